@@ -1,0 +1,25 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+
+.PHONY: serve test lint
+
+serve: .venv/installed
+	$(BIN)/radixserve serve $(MODEL) $(ARGS)
+
+test: .venv/installed
+	$(BIN)/pytest $(ARGS)
+
+# mypy and import-linter don't follow the package-dir mapping, so they read the source through links.
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/linked/radixserve
+	ln -sfn ../../../engine ../../../handler ../../../kernels build/linked/radixserve/
+	MYPYPATH=build/linked $(BIN)/mypy -p radixserve
+	PYTHONPATH=build/linked $(BIN)/lint-imports --no-cache
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

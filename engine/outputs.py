@@ -1,0 +1,62 @@
+"""What the engine says about a request as it runs."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """A token's log-probability under the model, before temperature, penalties or filters."""
+
+    token_id: int
+    bytes: bytes
+    logprob: float | None  # finite; None for a prompt's first token, which nothing predicts
+    top_logprobs: tuple["TokenLogprob", ...] = ()
+
+    @property
+    def token(self) -> str:
+        """The token's text, with bytes that are only part of a character written as escapes."""
+        return self.bytes.decode(errors="backslashreplace")
+
+
+@dataclass(slots=True)
+class ChoiceDelta:
+    """What one choice has added since its last delta."""
+
+    index: int
+    token_ids: list[int] = field(default_factory=list)
+    decoded_text: str = ""
+    logprobs: list[TokenLogprob] | None = None
+    finish_reason: FinishReason | None = None
+    # A grammar's jump may respell tokens that were already sent. `token_ids` then replaces that many of
+    # them, and `extra_prefix` is the part of the new spelling that the reader hasn't seen.
+    num_replaced_tokens: int = 0
+    extra_prefix: str = ""
+
+    @property
+    def text(self) -> str:
+        """The text to append to the reply."""
+        return self.extra_prefix + self.decoded_text
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int  # prompt tokens that weren't computed for this request
+    completion_tokens: int  # over all choices
+    queue_seconds: float  # from arrival until first scheduled
+    prefill_seconds: float  # from then until the first token
+    decode_seconds: float  # from then until the end
+
+
+@dataclass(slots=True)
+class RequestStreamOutput:
+    """One message of a request's stream. The last has no choices, and either `usage` or `error`."""
+
+    request_id: str
+    choices: list[ChoiceDelta] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprob] | None = None  # whole, in the request's first message
+    usage: Usage | None = None
+    error: str | None = None

@@ -1,0 +1,1 @@
+"""The TorchServe adapter, the REST protocol and the command line."""

@@ -1,0 +1,1 @@
+"""CPU kernels, compiled for the host by Numba."""

@@ -1,0 +1,201 @@
+"""What the engine asks of a kernel back end.
+
+Index tensors are int32 and live on the back end's device. No operation waits for the device. On CPU,
+and on a GPU in deterministic mode, a token's result never depends on the other tokens in its batch.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+Quantization = Literal["int8", "int4"]
+KVDtype = Literal["float32", "float16", "bfloat16", "int8"]
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@dataclass(frozen=True)
+class PoolSpec:
+    """The shape of a KV page: the keys and values of `page_size` tokens in every layer of a pool."""
+
+    num_layers: int
+    num_kv_heads: int
+    head_dim: int
+    page_size: int  # a power of two from 16 to 256
+    dtype: KVDtype  # int8 has one scale per token and head
+
+
+@dataclass(frozen=True)
+class KVPool:
+    """Pages of KV, and the block table of each decoder slot.
+
+    A page is one contiguous row of bytes, laid out as its back end likes, so it can be moved without
+    being understood. Bytes never written may hold anything, NaN included.
+    """
+
+    spec: PoolSpec
+    pages: Tensor  # uint8 [num_pages, page_bytes]
+    block_tables: Tensor  # [num_slots, max_pages]; updated in place between steps
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """Where one layer keeps its KV."""
+
+    pool: KVPool
+    layer: int  # counted within the pool
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    # float32 [max_positions, rotary_dim]: cosines, then sines. Element i of a head turns with element
+    # i + rotary_dim / 2, and elements from rotary_dim on stay as they are.
+    rope: Tensor | None = None
+    # A token at position p sees positions p - window + 1 to p. Block-table entries of pages that lie
+    # wholly before the window of a sequence's first new token are stale and must not be read.
+    window: int | None = None
+    soft_cap: float | None = None  # scaled scores become soft_cap * tanh(score / soft_cap)
+
+
+@dataclass(frozen=True)
+class TreeMask:
+    """Draft trees, whose nodes are stored in index order but attend along their own path.
+
+    In sequence s, position p of the history of token t is stored at index p if p < starts[s], and
+    otherwise at starts[s] + paths[t, p - starts[s]]. A sequence without a tree has starts[s] = kv_lens[s].
+    A node's result equals that of the same path computed as plain text.
+    """
+
+    starts: Tensor  # [num_sequences]
+    paths: Tensor  # [num_tokens, max_depth]; a node's path ends with the node itself
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The new tokens of several sequences, laid end to end.
+
+    The n new tokens of sequence s are stored at indices kv_lens[s] - n onwards of its block table.
+    Padding is allowed: sequences with no tokens (and kv_lens 0), and tokens from query_starts[-1] on,
+    which store nothing and whose results are unspecified. The integer fields only size launches, so a
+    captured CUDA graph stays valid when the tensors' contents change within them.
+    """
+
+    positions: Tensor  # [num_tokens]
+    query_starts: Tensor  # [num_sequences + 1]
+    kv_lens: Tensor  # [num_sequences], new tokens included
+    slots: Tensor  # [num_sequences], rows of the block tables
+    num_generation: int  # this many sequences come first, with at most one token each and no tree
+    max_kv_len: int  # an upper bound on kv_lens
+    tree: TreeMask | None = None
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    """One decoder layer as the checkpoint stores it: CPU tensors, matrices as [outputs, inputs].
+
+    It computes, with RMS norms (float32 weights), and skipping the parts that are None:
+
+        x += attention_output_norm(output(attention(q_norm, k_norm, qkv(attention_norm(x)))))
+        x += mlp_output_norm(down(activation(gate(h)) * up(h))), where h = mlp_norm(x)
+    """
+
+    attention: AttentionSpec
+    activation: Activation
+    norm_eps: float
+    attention_norm: Tensor
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    output: Tensor
+    mlp_norm: Tensor
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+    qkv_bias: Tensor | None = None  # float32, of the query, key and value outputs end to end
+    output_bias: Tensor | None = None
+    query_norm: Tensor | None = None  # [head_dim], applied to each head before RoPE
+    key_norm: Tensor | None = None
+    attention_output_norm: Tensor | None = None
+    mlp_output_norm: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class SamplingState:
+    """Each decoder slot's sampling settings, one row per slot."""
+
+    temperature: Tensor  # float32; 0 picks the largest logit (the lowest id of equals), else >= 1e-5
+    top_k: Tensor  # int32; 0 keeps every token
+    top_p: Tensor  # float32; 1 keeps every token, and 0 only the likeliest
+    min_p: Tensor  # float32; 0 keeps every token
+    seed: Tensor  # int64
+
+
+class LayerStack(Protocol):
+    """Consecutive decoder layers, bound to their KV and fused as far as the back end can."""
+
+    def __call__(self, hidden: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
+        """Run `hidden` [num_tokens, hidden_size] through the layers, which may overwrite it.
+
+        Every token's KV is stored. The result holds the tokens that `rows` names (in any order, perhaps
+        repeated or none), or all of them.
+        """
+
+
+Matrix = TypeVar("Matrix")
+Layer = TypeVar("Layer")
+
+
+class Backend(Protocol[Matrix, Layer]):
+    """The kernels of one kind of device. `Matrix` and `Layer` are weights in its own packed form."""
+
+    device: torch.device
+    dtype: torch.dtype  # of activations
+
+    def pack_matrix(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:
+        """Copy a bfloat16, float16 or float32 CPU matrix [outputs, inputs] of any size to the device."""
+
+    def pack_layer(self, weights: LayerWeights, quantization: Quantization | None = None) -> Layer:
+        """Copy a layer to the device, keeping no reference to the checkpoint's tensors."""
+
+    def stack(self, layers: Sequence[Layer], caches: Sequence[LayerCache]) -> LayerStack:
+        """Bind layers of one shape to the places where they keep their KV."""
+
+    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+        """Rows of a matrix, so that tied embeddings are stored once."""
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """x @ matrix.T, in the activations' dtype."""
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """x @ matrix.T, as contiguous float32."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Normalize each row and scale it by a float32 weight."""
+
+    def page_bytes(self, spec: PoolSpec) -> int:
+        """The size of one row of `KVPool.pages`."""
+
+    def attend(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
+        """Apply RoPE, store the new keys and values, and attend causally to the KV as stored.
+
+        `qkv` is [num_tokens, (num_heads + 2 * num_kv_heads) * head_dim] and may be overwritten. The
+        result is [num_tokens, num_heads * head_dim].
+        """
+
+    def copy_pages(self, pool: KVPool, sources: Tensor, targets: Tensor) -> None:
+        """Copy whole pages, as if one after another: a page may be a target and later a source."""
+
+    def sample(self, logits: Tensor, state: SamplingState, slots: Tensor, positions: Tensor) -> Tensor:
+        """Draw one token id (int32) per row of float32 `logits`, which may hold -inf and are left intact.
+
+        Temperature applies first, then top_k, then top_p over what top_k kept, then min_p. Tokens that
+        tie with the last one kept are kept too. The draw is the Gumbel-max over the kept tokens, with
+        noise that depends only on the slot's seed, the row's position and the token id. Even a row of
+        NaN gives an id inside the vocabulary.
+        """

@@ -1,0 +1,24 @@
+"""Round weights to 8 or 4 bits. Each back end packs the result in its own layout."""
+
+import torch
+from torch import Tensor
+
+from radixserve.kernels.interface import Quantization
+
+GROUP_SIZE = 32
+_BITS = {"int8": 8, "int4": 4}
+
+
+def quantize(weight: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor]:
+    """Return signed int8 codes [outputs, groups, GROUP_SIZE] and float16 scales [outputs, groups].
+
+    A weight is its code times its group's scale. The inputs are padded with zeros to whole groups.
+    """
+    lowest = -(2 ** (_BITS[quantization] - 1))
+    padded = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % GROUP_SIZE))
+    groups = padded.unflatten(1, (-1, GROUP_SIZE))
+    # The sign of the scale puts each group's extreme on the lowest code, which has no positive twin.
+    extremes = groups.gather(2, groups.abs().argmax(2, keepdim=True))
+    scales = (extremes / lowest).half()
+    codes = (groups / scales.float()).nan_to_num(0, 0, 0).round().clamp(lowest, -lowest - 1)
+    return codes.to(torch.int8), scales.squeeze(2)
