@@ -1,0 +1,204 @@
+"""The paged KV manager, with the prefix cache on top."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple, cast
+
+from radixserve.engine.cache.block_table import DROPPED, BlockTable
+from radixserve.engine.cache.page_pool import PagePool
+from radixserve.engine.cache.radix_tree import PagedRadixTree
+
+# Sequences that share a prefix differ only in what their windows dropped, so trying a few is enough.
+_MAX_DONORS = 4
+
+
+@dataclass(eq=False, slots=True)
+class CacheEntry:
+    """A sequence's KV. The entry is the sequence's id in the tree, where its salt precedes its keys."""
+
+    tables: list[BlockTable]  # one per pool
+    length: int  # tokens published: those whose KV others may reuse
+
+
+class PageCopy(NamedTuple):
+    pool: int
+    source: int
+    target: int
+
+
+class KVCache:
+    """Hands out pages, shares them between sequences with equal prefixes, and evicts finished ones.
+
+    Tokens are identified by keys: integers that cover all that their KV depends on. A salt is a key that
+    stands before the first token, so sequences under different salts share nothing.
+    """
+
+    def __init__(self, pools: list[PagePool], page_size: int, reuse_prefixes: bool = True) -> None:
+        self.pools = pools
+        self.page_size = page_size
+        self.reuse_prefixes = reuse_prefixes
+        self._tree = PagedRadixTree()
+        self._running: dict[CacheEntry, None] = {}
+        # Oldest first. A hit needs no touch: the new sequence itself holds the shared pages from then on.
+        self._finished: OrderedDict[CacheEntry, None] = OrderedDict()
+        self._copies: list[PageCopy] = []
+
+    def open(self, salt: int, keys: Sequence[int]) -> CacheEntry:
+        """Start a running sequence that holds the longest reusable prefix of `keys`."""
+        best_length, best_donor = 0, None
+        if self.reuse_prefixes:
+            depth, donors = self._tree.iter_match([salt, *keys])
+            for donor in islice(donors, _MAX_DONORS):
+                length = self._intact_length(cast(CacheEntry, donor), depth - 1)
+                if length > best_length:
+                    best_length, best_donor = length, cast(CacheEntry, donor)
+                if length == depth - 1:
+                    break
+        if best_donor:
+            return self.fork(best_donor, best_length)
+        entry = CacheEntry([BlockTable(pool, [], 0) for pool in self.pools], 0)
+        self._tree.add(entry)
+        self._tree.extend(entry, [salt])
+        self._running[entry] = None
+        return entry
+
+    def fork(self, parent: CacheEntry, length: int) -> CacheEntry:
+        """Start a running sequence that shares the parent's first `length` published tokens."""
+        tables = [
+            BlockTable(table.pool, table.pages[: self._pages_for(length)], self._first_needed(table, length))
+            for table in parent.tables
+        ]
+        entry = CacheEntry(tables, length)
+        self._tree.fork(entry, parent, 1 + length)
+        self._running[entry] = None
+        return entry
+
+    def can_reserve(self, entry: CacheEntry, start: int, stop: int) -> bool:
+        """Whether `reserve` would find its pages without taking any from a running sequence."""
+        first, count = start // self.page_size, self._pages_for(stop)
+        for table in entry.tables:
+            # A copy of a page that nobody else has locked costs nothing: the original becomes evictable.
+            needs_copy = first < len(table.pages) and table.pool.locks[table.pages[first]] > 1
+            if max(0, count - len(table.pages)) + needs_copy > table.pool.num_available:
+                return False
+        return True
+
+    def reserve(self, entry: CacheEntry, start: int, stop: int) -> None:
+        """Give the entry pages of its own for positions `start` to `stop`. Check `can_reserve` first."""
+        first, count = start // self.page_size, self._pages_for(stop)
+        for index, table in enumerate(entry.tables):
+            pool, pages = table.pool, table.pages
+            if first < len(pages) and pool.references[source := pages[first]] > 1:
+                pool.unlock(source)
+                pool.release(source)
+                pages[first] = self._allocate(pool)
+                if pages[first] != source:
+                    self._copies.append(PageCopy(index, source, pages[first]))
+            while len(pages) < count:
+                pages.append(self._allocate(pool))
+
+    def take_copies(self) -> list[PageCopy]:
+        """The copies that reservations called for. Run them in order, before any KV is next written."""
+        copies, self._copies = self._copies, []
+        return copies
+
+    def publish(self, entry: CacheEntry, keys: Sequence[int]) -> None:
+        """Offer the entry's next tokens, whose KV now exists, for reuse."""
+        self._tree.extend(entry, keys)
+        entry.length += len(keys)
+
+    def slide_windows(self, entry: CacheEntry, keep_before: int) -> None:
+        """Let go of the pages that have left a window.
+
+        Those of the first `keep_before` tokens (the prompt) stay cached, as others may start from there.
+        """
+        kept = self._pages_for(keep_before) if self.reuse_prefixes else 0
+        for table in entry.tables:
+            previous, first = table.first_locked, self._first_needed(table, entry.length)
+            if first > previous:
+                table.unlock_before(first)
+                table.drop(max(previous, kept), first)
+
+    def truncate(self, entry: CacheEntry, length: int) -> None:
+        """Keep only the first `length` published tokens, in the tree and in the pools alike."""
+        self._tree.rollback(entry, entry.length - length)
+        entry.length = length
+        for table in entry.tables:
+            table.truncate(self._pages_for(length))
+
+    def retire(self, entry: CacheEntry) -> None:
+        """End a running sequence, keeping its published tokens until their pages are needed."""
+        if not self.reuse_prefixes or not entry.length:
+            self.discard(entry)
+            return
+        self.truncate(entry, entry.length)
+        for table in entry.tables:
+            table.unlock_before(len(table.pages))
+        del self._running[entry]
+        self._finished[entry] = None
+
+    def discard(self, entry: CacheEntry) -> None:
+        """Forget a sequence, running or finished."""
+        for table in entry.tables:
+            table.truncate(0)
+        self._tree.remove(entry)
+        self._running.pop(entry, None)
+        self._finished.pop(entry, None)
+
+    def check_integrity(self) -> None:
+        """Recount every page from the block tables, and raise RuntimeError if the books differ."""
+        entries = [*self._running, *self._finished]
+        for entry in entries:
+            if self._tree.get_length(entry) != 1 + entry.length:
+                raise RuntimeError("KV cache is corrupt: the tree and an entry differ in length")
+        for index, pool in enumerate(self.pools):
+            tables = [entry.tables[index] for entry in entries]
+            references = Counter(page for table in tables for page in table.pages)
+            locks = Counter(page for table in tables for page in table.pages[table.first_locked :])
+            pages = range(pool.num_pages)
+            books = {
+                "reference counts": pool.references == [references[page] for page in pages],
+                "locks": pool.locks == [locks[page] for page in pages] and pool.num_locked == len(locks),
+                "free pages": sorted(pool.free) == [page for page in pages if not references[page]],
+            }
+            if wrong := [name for name, balanced in books.items() if not balanced]:
+                raise RuntimeError(f"KV cache is corrupt: pool {index} has wrong {' and '.join(wrong)}")
+
+    def _pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
+
+    def _first_needed(self, table: BlockTable, length: int) -> int:
+        """The first page that the token after `length` tokens attends to."""
+        window = table.pool.window
+        return 0 if window is None else max(0, length - window + 1) // self.page_size
+
+    def _intact_length(self, entry: CacheEntry, length: int) -> int:
+        """The longest prefix, up to `length`, that every pool still has the KV to continue from."""
+        for table in entry.tables:
+            if table.pool.window is not None:
+                needed = range(self._first_needed(table, length), self._pages_for(length))
+                hole = next((index for index in needed if table.pages[index] == DROPPED), None)
+                if hole is not None:
+                    while hole and table.pages[hole - 1] == DROPPED:
+                        hole -= 1
+                    return self._intact_length(entry, hole * self.page_size)
+        return length
+
+    def _allocate(self, pool: PagePool) -> int:
+        while not pool.free and self._finished:
+            self._evict_tail(next(iter(self._finished)))
+        if not pool.free:  # all that is left to take lies behind the windows of running sequences
+            for entry in self._running:
+                table = entry.tables[self.pools.index(pool)]
+                table.drop(0, table.first_locked)
+                if pool.free:
+                    break
+        return pool.allocate()
+
+    def _evict_tail(self, entry: CacheEntry) -> None:
+        if length := (self._pages_for(entry.length) - 1) * self.page_size:
+            self.truncate(entry, length)
+        else:
+            self.discard(entry)

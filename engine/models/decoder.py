@@ -1,0 +1,122 @@
+"""The one decoder that every family runs on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from radixserve.engine.models.config import ModelConfig
+from radixserve.engine.models.weights import Weights
+from radixserve.kernels.interface import (
+    AttentionSpec,
+    Backend,
+    Batch,
+    LayerCache,
+    LayerStack,
+    LayerWeights,
+    Quantization,
+)
+
+
+class Decoder:
+    """Loads a checkpoint onto a back end. Its layers run once `bind` has given them somewhere for KV."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        backend: Backend[Any, Any],
+        context_length: int,
+        quantization: Quantization | None = None,
+    ) -> None:
+        self.config = config
+        self.backend = backend
+        self.attention_specs = config.attention_specs(context_length, backend.device)
+        self.weight_bytes = 0  # as the checkpoint stores them
+        pretrained = config.pretrained
+        hidden_size = pretrained.hidden_size
+        self._norm_eps = pretrained.rms_norm_eps
+        self._embedding_scale = hidden_size**0.5 if config.family.scales_embeddings else None
+        self._logit_cap = getattr(pretrained, "final_logit_softcapping", None)
+
+        def read(name: str, *shape: int) -> Tensor:
+            return self._read(weights, {name: shape})[name]
+
+        def load_table(name: str) -> Any:
+            # Four bits cost the output head far more accuracy than they cost a layer.
+            return backend.pack_matrix(read(name, config.vocab_size, hidden_size), quantization and "int8")
+
+        self._embeddings = load_table("model.embed_tokens.weight")
+        self._head = self._embeddings if pretrained.tie_word_embeddings else load_table("lm_head.weight")
+        self._final_norm = self._norm_weight(read("model.norm.weight", hidden_size)).to(backend.device)
+        self._layers = [
+            backend.pack_layer(self._read_layer(weights, f"model.layers.{index}", spec), quantization)
+            for index, spec in enumerate(self.attention_specs)
+        ]
+        self._stack: LayerStack
+
+    def bind(self, caches: Sequence[LayerCache]) -> None:
+        self._stack = self.backend.stack(self._layers, caches)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        embeddings = self.backend.embed(token_ids, self._embeddings)
+        return embeddings.mul_(self._embedding_scale) if self._embedding_scale else embeddings
+
+    def forward(self, embeddings: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
+        """The final hidden states of the tokens that `rows` names, or of all."""
+        return self.backend.rms_norm(self._stack(embeddings, batch, rows), self._final_norm, self._norm_eps)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self.backend.logits(hidden, self._head)
+        return logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else logits
+
+    def _read(self, weights: Weights, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+        tensors = weights.read(shapes)
+        self.weight_bytes += sum(tensor.nbytes for tensor in tensors.values())
+        return tensors
+
+    def _norm_weight(self, stored: Tensor) -> Tensor:
+        return stored.float() + self.config.family.norm_offset
+
+    def _read_layer(self, weights: Weights, prefix: str, spec: AttentionSpec) -> LayerWeights:
+        field_shapes = _field_shapes(self.config.pretrained, spec)
+        module_fields: dict[str, list[str]] = {}
+        for name, module in self.config.family.modules.items():
+            module_fields.setdefault(f"{prefix}.{module}", []).append(name)
+
+        shapes: dict[str, tuple[int, ...]] = {}
+        for module, names in module_fields.items():
+            num_rows = sum(field_shapes[name][0] for name in names)
+            shapes[f"{module}.weight"] = (num_rows, *field_shapes[names[0]][1:])
+            if f"{module}.bias" in weights:
+                shapes[f"{module}.bias"] = (num_rows,)
+        tensors = self._read(weights, shapes)
+
+        fields: dict[str, Any] = {}
+        biases: dict[str, Tensor] = {}
+        for module, names in module_fields.items():
+            sizes = [field_shapes[name][0] for name in names]
+            for name, part in zip(names, tensors[f"{module}.weight"].split(sizes), strict=True):
+                fields[name] = self._norm_weight(part) if part.ndim == 1 else part
+            if (bias := tensors.get(f"{module}.bias")) is not None:
+                biases.update(zip(names, bias.to(torch.float32, copy=True).split(sizes), strict=True))
+        if "query" in biases:
+            fields["qkv_bias"] = torch.cat([biases["query"], biases["key"], biases["value"]])
+        return LayerWeights(
+            spec, self.config.activation, self._norm_eps, output_bias=biases.get("output"), **fields
+        )
+
+
+def _field_shapes(config: Any, spec: AttentionSpec) -> dict[str, tuple[int, ...]]:
+    hidden, mlp = config.hidden_size, config.intermediate_size
+    queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+    return {
+        "query": (queries, hidden),
+        "output": (hidden, queries),
+        "down": (hidden, mlp),
+        **dict.fromkeys(("key", "value"), (keys, hidden)),
+        **dict.fromkeys(("gate", "up"), (mlp, hidden)),
+        **dict.fromkeys(("query_norm", "key_norm"), (spec.head_dim,)),
+        **dict.fromkeys(("attention_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm"), (hidden,)),
+    }

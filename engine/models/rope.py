@@ -1,0 +1,39 @@
+"""Tables for rotary position embeddings."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from radixserve.engine.errors import StartupError
+
+
+def exact_context_length(config: Any) -> int:
+    """The longest context in which a position's rotation doesn't depend on the length of the text.
+
+    LongRoPE switches every position to other frequencies once a text outgrows the original context,
+    which no KV cache can follow. A longer `max_model_len` uses those frequencies from the first token.
+    """
+    parameters = config.rope_parameters
+    if parameters.get("rope_type") == "longrope":
+        return int(parameters["original_max_position_embeddings"])
+    return int(config.max_position_embeddings)
+
+
+def rope_table(config: Any, layer_type: str, head_dim: int, length: int) -> Tensor:
+    """Cosines then sines for each position, rounded just as transformers rounds them."""
+    is_per_type = layer_type in config.rope_parameters
+    parameters = config.rope_parameters[layer_type] if is_per_type else config.rope_parameters
+    rope_type = parameters["rope_type"]
+    if rope_type == "default":
+        size = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
+        frequencies, magnitude = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
+    elif rope_type in ROPE_INIT_FUNCTIONS:
+        frequencies, magnitude = ROPE_INIT_FUNCTIONS[rope_type](
+            config, seq_len=length, layer_type=layer_type if is_per_type else None
+        )
+    else:
+        raise StartupError(f"unsupported model: its rope_type is {rope_type!r}")
+    angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies.float())
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude

@@ -1,0 +1,171 @@
+"""Continuous batching under one token budget."""
+
+from collections import OrderedDict
+
+from radixserve.engine.cache.kv_cache import CacheEntry, KVCache
+from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
+from radixserve.engine.scheduler.sequence import Sequence
+
+# A common prefix shorter than this is cheaper to compute twice than to wait a step for.
+_MIN_AWAITED_PREFIX = 16
+# How far admission looks past sequences that wait for a prefix, so that a long queue costs nothing.
+_MAX_DEFERRED = 32
+
+
+class Scheduler:
+    """First come, first served: the oldest sequence always advances, and the newest is preempted.
+
+    Each step is `schedule()`, then the forward pass, then `advance()`. Every sequence must fit the pools
+    on its own.
+    """
+
+    def __init__(self, cache: KVCache, max_batch_tokens: int, num_slots: int) -> None:
+        self.cache = cache
+        self.max_batch_tokens = max_batch_tokens
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: list[Sequence] = []
+        self.num_preemptions = 0
+        # With no more slots than tokens, every running sequence is in every step.
+        self._free_slots = list(reversed(range(min(num_slots, max_batch_tokens))))
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence, keep_kv: bool = True) -> None:
+        """Take a sequence out, wherever it is. Without `keep_kv` its tokens leave the prefix cache too."""
+        self.waiting.pop(sequence, None)
+        if sequence.slot >= 0:
+            self._free_slots.append(sequence.slot)
+            sequence.slot = -1
+        if sequence.cache_entry:
+            self.running.remove(sequence)
+            if keep_kv:
+                self.cache.retire(self._publish(sequence))
+            else:
+                self.cache.discard(sequence.cache_entry)
+            sequence.cache_entry = None
+
+    def roll_back(self, sequence: Sequence, length: int) -> None:
+        """Forget the KV of a running sequence from position `length` on, as its tokens there will change."""
+        if length < sequence.num_computed_tokens:
+            self.cache.truncate(self._publish(sequence), length)
+            sequence.num_computed_tokens = length
+
+    def schedule(self) -> ScheduledRequests:
+        step = ScheduledRequests()
+        preemptions_before = self.num_preemptions
+        budget = self._schedule_running(step)
+        if self.num_preemptions == preemptions_before:
+            self._admit_waiting(step, budget)
+        step.page_copies = self.cache.take_copies()
+        return step
+
+    def advance(self, step: ScheduledRequests) -> None:
+        """Record that a step was launched. Its sampled tokens are pending until the caller appends them."""
+        for chunk in step.chunks:
+            sequence = chunk.sequence
+            sequence.num_computed_tokens = chunk.stop
+            entry = self._publish(sequence)
+            self.cache.slide_windows(entry, keep_before=sequence.num_prompt_tokens)
+            for sampler in chunk.samplers:
+                sampler.num_pending_tokens += 1
+            if chunk.samplers and sequence.forks:
+                self._start_forks(sequence, entry)
+
+    def _schedule_running(self, step: ScheduledRequests) -> int:
+        budget = self.max_batch_tokens
+        # Preemption shortens the list from its far end while we walk it.
+        for index, sequence in enumerate(self.running):
+            if sequence.num_pending_tokens and sequence.length >= sequence.max_length:
+                continue
+            start, num_later = sequence.num_computed_tokens, len(self.running) - index - 1
+            stop = min(sequence.length, start + budget - num_later)
+            while (entry := sequence.cache_entry) and not self.cache.can_reserve(entry, start, stop):
+                self._preempt(self.running[-1])
+            if entry:
+                self._add_chunk(step, sequence, entry, stop)
+                budget -= stop - start
+        return budget
+
+    def _admit_waiting(self, step: ScheduledRequests, budget: int) -> None:
+        admitted, num_deferred = [], 0
+        for sequence in self.waiting:
+            if not budget or not self._free_slots or num_deferred == _MAX_DEFERRED:
+                break
+            entry = self.cache.open(sequence.salt, sequence.cache_keys(0, sequence.num_reusable_tokens))
+            if self._prefix_is_coming(step, sequence, entry.length):
+                self.cache.discard(entry)
+                num_deferred += 1
+                continue
+            # Room for the first chunk alone would only lead to a preemption in mid-prompt.
+            if not self.cache.can_reserve(entry, entry.length, sequence.length):
+                self.cache.discard(entry)
+                break
+            sequence.cache_entry, sequence.num_computed_tokens = entry, entry.length
+            if sequence.num_cached_tokens is None:
+                sequence.num_cached_tokens = entry.length
+            self._take_slot(step, sequence)
+            stop = min(sequence.length, entry.length + budget)
+            self._add_chunk(step, sequence, entry, stop)
+            budget -= stop - entry.length
+            admitted.append(sequence)
+        for sequence in admitted:
+            del self.waiting[sequence]
+        self.running += admitted
+
+    def _prefix_is_coming(self, step: ScheduledRequests, sequence: Sequence, num_cached: int) -> bool:
+        """Whether this step computes more of the sequence's prefix for somebody else."""
+        length = max(num_cached + 1, _MIN_AWAITED_PREFIX)
+        if not self.cache.reuse_prefixes or length > sequence.num_reusable_tokens:
+            return False
+        keys = sequence.cache_keys(0, length)
+        return any(
+            chunk.start <= num_cached < chunk.stop
+            and chunk.sequence.salt == sequence.salt
+            and chunk.sequence.cache_keys(length - 1, length) == keys[-1:]
+            and chunk.sequence.cache_keys(0, length) == keys
+            for chunk in step.context
+        )
+
+    def _add_chunk(self, step: ScheduledRequests, sequence: Sequence, entry: CacheEntry, stop: int) -> None:
+        chunk = Chunk(sequence, sequence.num_computed_tokens, stop)
+        self.cache.reserve(entry, chunk.start, stop)
+        if stop == sequence.length:
+            chunk.samplers = [sequence, *sequence.forks[: len(self._free_slots)]]
+            for fork in chunk.samplers[1:]:
+                self._take_slot(step, fork)
+        is_generation = stop - chunk.start == 1 and chunk.start >= sequence.num_prompt_tokens
+        (step.generation if is_generation else step.context).append(chunk)
+
+    def _start_forks(self, parent: Sequence, entry: CacheEntry) -> None:
+        """Forks that got a slot run beside their parent. The rest are next in line."""
+        position = self.running.index(parent) + 1
+        for fork in reversed(parent.forks):
+            if fork.slot >= 0:
+                fork.cache_entry = self.cache.fork(entry, entry.length)
+                fork.num_computed_tokens = entry.length
+                self.running.insert(position, fork)
+            else:
+                self._wait_first(fork)
+        parent.forks = []
+
+    def _take_slot(self, step: ScheduledRequests, sequence: Sequence) -> None:
+        sequence.slot = self._free_slots.pop()
+        step.admitted.append(sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Its KV stays in the prefix cache, so it resumes from whatever hasn't been evicted by then."""
+        self.remove(sequence)
+        self._wait_first(sequence)
+        self.num_preemptions += 1
+
+    def _wait_first(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+
+    def _publish(self, sequence: Sequence) -> CacheEntry:
+        """Bring a running sequence's entry up to date with the tokens that are both computed and known."""
+        entry = sequence.cache_entry
+        assert entry is not None
+        self.cache.publish(entry, sequence.cache_keys(entry.length, sequence.num_computed_tokens))
+        return entry
