@@ -1,0 +1,1 @@
+"""`radixserve bench`: a load generator for any OpenAI-style server."""

@@ -1,0 +1,2 @@
+class BenchError(Exception):
+    """The benchmark can't run as asked. The message is written for the user."""
