@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from radixserve.engine.errors import StartupError
 
 PAGE_SIZES = (16, 32, 64, 128, 256)
-_POSITIVE = ("max_model_len", "kv_cache_tokens", "max_batch_tokens", "max_running")
+_MINIMUMS = {"max_model_len": 2, "kv_cache_tokens": 1, "max_batch_tokens": 1, "max_running": 1}
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Settings:
             raise StartupError(f"setting device: must be auto, cpu, cuda or cuda:N, not {self.device!r}")
         if self.page_size not in PAGE_SIZES:
             raise StartupError(f"setting page_size: must be one of {PAGE_SIZES}, not {self.page_size}")
-        for name in _POSITIVE:
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise StartupError(f"setting {name}: must be at least 1, not {value}")
+        for name, minimum in _MINIMUMS.items():
+            if (value := getattr(self, name)) is not None and value < minimum:
+                raise StartupError(f"setting {name}: must be at least {minimum}, not {value}")
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:

@@ -118,5 +118,7 @@ def _field_shapes(config: Any, spec: AttentionSpec) -> dict[str, tuple[int, ...]
         **dict.fromkeys(("key", "value"), (keys, hidden)),
         **dict.fromkeys(("gate", "up"), (mlp, hidden)),
         **dict.fromkeys(("query_norm", "key_norm"), (spec.head_dim,)),
-        **dict.fromkeys(("attention_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm"), (hidden,)),
+        **dict.fromkeys(
+            ("attention_norm", "attention_output_norm", "mlp_norm", "mlp_output_norm"), (hidden,)
+        ),
     }

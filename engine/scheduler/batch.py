@@ -1,20 +1,21 @@
 """The plan of one step."""
 
 from dataclasses import dataclass, field
+from typing import Generic
 
 from radixserve.engine.cache.kv_cache import PageCopy
-from radixserve.engine.scheduler.sequence import Sequence
+from radixserve.engine.scheduler.sequence import S
 
 
 @dataclass(slots=True)
-class Chunk:
+class Chunk(Generic[S]):
     """Positions `start` to `stop` of a sequence, to be computed in this step."""
 
-    sequence: Sequence
+    sequence: S
     start: int
     stop: int
     # Who draws a token from the last position: nobody in mid-prompt, else the sequence and its new forks.
-    samplers: list[Sequence] = field(default_factory=list)
+    samplers: list[S] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -47,16 +48,16 @@ def _round_up(count: int, base: int) -> int:
 
 
 @dataclass(slots=True)
-class ScheduledRequests:
+class ScheduledRequests(Generic[S]):
     """Generation requests (one new token) and context requests (the rest), for one forward pass."""
 
-    generation: list[Chunk] = field(default_factory=list)
-    context: list[Chunk] = field(default_factory=list)
-    admitted: list[Sequence] = field(default_factory=list)  # their slots need a reset
+    generation: list[Chunk[S]] = field(default_factory=list)
+    context: list[Chunk[S]] = field(default_factory=list)
+    admitted: list[S] = field(default_factory=list)  # their slots need a reset
     page_copies: list[PageCopy] = field(default_factory=list)
 
     @property
-    def chunks(self) -> list[Chunk]:
+    def chunks(self) -> list[Chunk[S]]:
         return self.generation + self.context
 
     @property

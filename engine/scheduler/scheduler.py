@@ -1,10 +1,11 @@
 """Continuous batching under one token budget."""
 
 from collections import OrderedDict
+from typing import Generic
 
 from radixserve.engine.cache.kv_cache import CacheEntry, KVCache
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
-from radixserve.engine.scheduler.sequence import Sequence
+from radixserve.engine.scheduler.sequence import S
 
 # A common prefix shorter than this is cheaper to compute twice than to wait a step for.
 _MIN_AWAITED_PREFIX = 16
@@ -12,7 +13,7 @@ _MIN_AWAITED_PREFIX = 16
 _MAX_DEFERRED = 32
 
 
-class Scheduler:
+class Scheduler(Generic[S]):
     """First come, first served: the oldest sequence always advances, and the newest is preempted.
 
     Each step is `schedule()`, then the forward pass, then `advance()`. Every sequence must fit the pools
@@ -22,16 +23,16 @@ class Scheduler:
     def __init__(self, cache: KVCache, max_batch_tokens: int, num_slots: int) -> None:
         self.cache = cache
         self.max_batch_tokens = max_batch_tokens
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: list[Sequence] = []
+        self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.running: list[S] = []
         self.num_preemptions = 0
         # With no more slots than tokens, every running sequence is in every step.
         self._free_slots = list(reversed(range(min(num_slots, max_batch_tokens))))
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: S) -> None:
         self.waiting[sequence] = None
 
-    def remove(self, sequence: Sequence, keep_kv: bool = True) -> None:
+    def remove(self, sequence: S, keep_kv: bool = True) -> None:
         """Take a sequence out, wherever it is. Without `keep_kv` its tokens leave the prefix cache too."""
         self.waiting.pop(sequence, None)
         if sequence.slot >= 0:
@@ -45,14 +46,14 @@ class Scheduler:
                 self.cache.discard(sequence.cache_entry)
             sequence.cache_entry = None
 
-    def roll_back(self, sequence: Sequence, length: int) -> None:
+    def roll_back(self, sequence: S, length: int) -> None:
         """Forget the KV of a running sequence from position `length` on, as its tokens there will change."""
         if length < sequence.num_computed_tokens:
             self.cache.truncate(self._publish(sequence), length)
             sequence.num_computed_tokens = length
 
-    def schedule(self) -> ScheduledRequests:
-        step = ScheduledRequests()
+    def schedule(self) -> ScheduledRequests[S]:
+        step: ScheduledRequests[S] = ScheduledRequests()
         preemptions_before = self.num_preemptions
         budget = self._schedule_running(step)
         if self.num_preemptions == preemptions_before:
@@ -60,7 +61,7 @@ class Scheduler:
         step.page_copies = self.cache.take_copies()
         return step
 
-    def advance(self, step: ScheduledRequests) -> None:
+    def advance(self, step: ScheduledRequests[S]) -> None:
         """Record that a step was launched. Its sampled tokens are pending until the caller appends them."""
         for chunk in step.chunks:
             sequence = chunk.sequence
@@ -72,7 +73,7 @@ class Scheduler:
             if chunk.samplers and sequence.forks:
                 self._start_forks(sequence, entry)
 
-    def _schedule_running(self, step: ScheduledRequests) -> int:
+    def _schedule_running(self, step: ScheduledRequests[S]) -> int:
         budget = self.max_batch_tokens
         # Preemption shortens the list from its far end while we walk it.
         for index, sequence in enumerate(self.running):
@@ -87,7 +88,7 @@ class Scheduler:
                 budget -= stop - start
         return budget
 
-    def _admit_waiting(self, step: ScheduledRequests, budget: int) -> None:
+    def _admit_waiting(self, step: ScheduledRequests[S], budget: int) -> None:
         admitted, num_deferred = [], 0
         for sequence in self.waiting:
             if not budget or not self._free_slots or num_deferred == _MAX_DEFERRED:
@@ -113,7 +114,7 @@ class Scheduler:
             del self.waiting[sequence]
         self.running += admitted
 
-    def _prefix_is_coming(self, step: ScheduledRequests, sequence: Sequence, num_cached: int) -> bool:
+    def _prefix_is_coming(self, step: ScheduledRequests[S], sequence: S, num_cached: int) -> bool:
         """Whether this step computes more of the sequence's prefix for somebody else."""
         length = max(num_cached + 1, _MIN_AWAITED_PREFIX)
         if not self.cache.reuse_prefixes or length > sequence.num_reusable_tokens:
@@ -127,7 +128,7 @@ class Scheduler:
             for chunk in step.context
         )
 
-    def _add_chunk(self, step: ScheduledRequests, sequence: Sequence, entry: CacheEntry, stop: int) -> None:
+    def _add_chunk(self, step: ScheduledRequests[S], sequence: S, entry: CacheEntry, stop: int) -> None:
         chunk = Chunk(sequence, sequence.num_computed_tokens, stop)
         self.cache.reserve(entry, chunk.start, stop)
         if stop == sequence.length:
@@ -137,7 +138,7 @@ class Scheduler:
         is_generation = stop - chunk.start == 1 and chunk.start >= sequence.num_prompt_tokens
         (step.generation if is_generation else step.context).append(chunk)
 
-    def _start_forks(self, parent: Sequence, entry: CacheEntry) -> None:
+    def _start_forks(self, parent: S, entry: CacheEntry) -> None:
         """Forks that got a slot run beside their parent. The rest are next in line."""
         position = self.running.index(parent) + 1
         for fork in reversed(parent.forks):
@@ -149,21 +150,21 @@ class Scheduler:
                 self._wait_first(fork)
         parent.forks = []
 
-    def _take_slot(self, step: ScheduledRequests, sequence: Sequence) -> None:
+    def _take_slot(self, step: ScheduledRequests[S], sequence: S) -> None:
         sequence.slot = self._free_slots.pop()
         step.admitted.append(sequence)
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: S) -> None:
         """Its KV stays in the prefix cache, so it resumes from whatever hasn't been evicted by then."""
         self.remove(sequence)
         self._wait_first(sequence)
         self.num_preemptions += 1
 
-    def _wait_first(self, sequence: Sequence) -> None:
+    def _wait_first(self, sequence: S) -> None:
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
 
-    def _publish(self, sequence: Sequence) -> CacheEntry:
+    def _publish(self, sequence: S) -> CacheEntry:
         """Bring a running sequence's entry up to date with the tokens that are both computed and known."""
         entry = sequence.cache_entry
         assert entry is not None

@@ -1,6 +1,7 @@
 """What the scheduler knows about one choice of a request."""
 
 from dataclasses import dataclass, field
+from typing import Self, TypeVar
 
 from radixserve.engine.cache.kv_cache import CacheEntry
 
@@ -19,7 +20,7 @@ class Sequence:
     # While the prompt's logprobs are wanted: how many of its positions have been scored. The rest must be
     # computed even if their KV is cached.
     num_scored_tokens: int | None = None
-    forks: list["Sequence"] = field(default_factory=list)  # choices that start once this prompt is computed
+    forks: list[Self] = field(default_factory=list)  # choices that start once this prompt is computed
     slot: int = -1
     cache_entry: CacheEntry | None = None  # set while running
 
@@ -37,3 +38,6 @@ class Sequence:
 
     def cache_keys(self, start: int, stop: int) -> list[int]:
         return self.token_ids[start:stop]
+
+
+S = TypeVar("S", bound=Sequence)

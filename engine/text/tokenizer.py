@@ -78,6 +78,9 @@ class Tokenizer:
             self._bytes[token_id] = self._spell(token_id)
         return self._bytes[token_id]
 
+    def join_bytes(self, token_ids: Sequence[int]) -> bytes:
+        return b"".join(map(self.token_bytes, token_ids))
+
     def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],

@@ -1,0 +1,137 @@
+"""Offline generation, without a server."""
+
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
+from radixserve.engine.data import Data, TextData, TokenData
+from radixserve.engine.engine import Engine
+from radixserve.engine.errors import RequestError
+from radixserve.engine.outputs import FinishReason, RequestStreamOutput, TokenLogprob, Usage
+from radixserve.engine.params import SamplingParams
+from radixserve.engine.settings import parse_settings
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclass
+class Reply:
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+
+@dataclass
+class Completion:
+    """All that one prompt gave. `text` and `token_ids` are those of its first choice."""
+
+    prompt_token_ids: list[int]
+    choices: list[Reply]
+    prompt_logprobs: list[TokenLogprob] | None = None
+    usage: Usage | None = None
+    error: str | None = None  # why generation broke off, if it did
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.choices[0].token_ids
+
+
+def gather(completion: Completion, output: RequestStreamOutput) -> None:
+    """Add one message of a request's stream to its completion."""
+    for delta in output.choices:
+        reply = completion.choices[delta.index]
+        reply.token_ids[len(reply.token_ids) - delta.num_replaced_tokens :] = delta.token_ids
+        reply.text += delta.text
+        reply.logprobs += delta.logprobs or ()
+        reply.finish_reason = delta.finish_reason
+    completion.prompt_logprobs = output.prompt_logprobs or completion.prompt_logprobs
+    completion.usage, completion.error = output.usage, output.error
+
+
+class LLM:
+    """A model in this process. Keyword arguments are settings, as in docs/settings.md."""
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self._engine = Engine(parse_settings({"model": os.fspath(model), **settings}))
+        self._request_ids = map(str, itertools.count())
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Params = None,
+        *,
+        cache_salt: str | None = None,
+        progress: bool = True,
+    ) -> list[Completion]:
+        """Continue a prompt (text or token ids) or a list of them, with one `params` or one for each."""
+        is_single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
+        listed: Sequence[Any] = [prompts] if is_single else prompts
+        data = [[TextData(each) if isinstance(each, str) else TokenData(each)] for each in listed]
+        return self._run(data, params, cache_salt, progress)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+        progress: bool = True,
+    ) -> list[Completion]:
+        """Reply to a conversation (a list of messages) or a list of them."""
+        listed: Sequence[Any] = [messages] if messages and isinstance(messages[0], Mapping) else messages
+        render = self._engine.tokenizer.render_chat
+        data = [render(each, tools, template_kwargs=chat_template_kwargs) for each in listed]
+        return self._run(data, params, cache_salt, progress)
+
+    def _run(
+        self, prompts: Sequence[Sequence[Data]], params: Params, cache_salt: str | None, progress: bool
+    ) -> list[Completion]:
+        if not isinstance(params, Sequence):
+            params = [params or SamplingParams()] * len(prompts)
+        if len(params) != len(prompts):
+            raise RequestError("params", f"there are {len(params)} for {len(prompts)} prompts")
+        # All are checked before any runs, so that a bad prompt costs no work.
+        requests = [
+            self._engine.prepare(next(self._request_ids), prompt, each, cache_salt)
+            for prompt, each in zip(prompts, params, strict=True)
+        ]
+        completions = {
+            request.request_id: Completion(request.prompt_ids, [Reply() for _ in range(request.params.n)])
+            for request in requests
+        }
+        try:
+            for request in requests:
+                self._engine.add(request)
+            self._run_to_end(completions, progress)
+        finally:  # after Ctrl-C, the engine must be usable again
+            for request_id in completions:
+                self._engine.cancel(request_id)
+        return list(completions.values())
+
+    def _run_to_end(self, completions: dict[str, Completion], progress: bool) -> None:
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[speed]}"))
+        with Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
+            task = bar.add_task("Generating", total=len(completions), speed="")
+            num_tokens = 0
+            while self._engine.has_work:
+                num_finished = 0
+                for output in self._engine.step():
+                    gather(completions[output.request_id], output)
+                    num_tokens += sum(len(delta.token_ids) for delta in output.choices)
+                    num_finished += not output.choices
+                speed = num_tokens / max(bar.tasks[task].elapsed or 0, 1e-3)
+                bar.update(task, advance=num_finished, speed=f"{speed:,.0f} tokens/s")

@@ -1,0 +1,117 @@
+"""A request that has been tokenized and checked, and is ready to schedule."""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from radixserve.engine.data import Data
+from radixserve.engine.errors import RequestError, StartupError
+from radixserve.engine.params import SamplingParams
+from radixserve.engine.sampling.grammar import GrammarCompiler, Matcher
+from radixserve.engine.sampling.rules import LogitRules
+from radixserve.engine.text.tokenizer import Tokenizer
+
+_NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    request_id: str
+    prompt_ids: list[int]
+    params: SamplingParams  # with every default filled in
+    max_length: int  # of the prompt and the reply together
+    salt: int
+    ending_token_ids: frozenset[int]
+    rules: LogitRules
+    matcher: Matcher | None  # at the grammar's start; each choice follows a copy
+    has_rules: bool  # whether anything edits this request's logits
+    reads_reply: bool  # whether a step depends on more of the reply than the device can supply
+    arrival_time: float = field(default_factory=time.monotonic)
+
+
+class RequestBuilder:
+    """Checks requests against one model. Safe to use from several threads."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        max_model_len: int,
+        eos_token_ids: frozenset[int],
+        sampling_defaults: Mapping[str, Any],
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._max_model_len = max_model_len
+        known_ids = {*eos_token_ids, tokenizer.pretrained.eos_token_id} - {None}
+        self._eos_token_ids = frozenset(i for i in known_ids if 0 <= i < tokenizer.vocab_size)
+        self._defaults = {**_NEUTRAL_SAMPLING, **sampling_defaults}
+        self._grammars = GrammarCompiler(tokenizer, self._eos_token_ids)
+        try:
+            SamplingParams(**self._defaults)
+        except RequestError as error:
+            raise StartupError(f"the model's generation_config.json is unusable: {error}") from error
+
+    def build(
+        self, request_id: str, prompt: Sequence[Data], params: SamplingParams, cache_salt: str | None
+    ) -> Request:
+        prompt_ids = self._tokenizer.encode_data(prompt)
+        self._check_prompt(prompt_ids, generates=params.max_tokens != 0)
+        self._tokenizer.check_ids("stop_token_ids", params.stop_token_ids)
+        self._tokenizer.check_ids("logit_bias", list(params.logit_bias))
+        params = self._with_defaults(params)
+        ending_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_token_ids)
+        rules = LogitRules(
+            repetition_penalty=params.repetition_penalty or 1.0,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            bias=dict(params.logit_bias),
+            bad_phrases=self._spell_bad_words(params.bad_words),
+            min_tokens=params.min_tokens,
+            ending_token_ids=sorted(ending_ids),
+        )
+        matcher = self._grammars.compile(params.grammar) if params.grammar else None
+        reads_reply = rules.reads_reply or matcher is not None
+        max_tokens = self._max_model_len if params.max_tokens is None else params.max_tokens
+        return Request(
+            request_id=request_id,
+            prompt_ids=prompt_ids,
+            params=params,
+            max_length=min(len(prompt_ids) + max_tokens, self._max_model_len),
+            salt=0 if cache_salt is None else _digest(cache_salt),
+            ending_token_ids=ending_ids,
+            rules=rules,
+            matcher=matcher,
+            has_rules=reads_reply or bool(rules.bias),
+            reads_reply=reads_reply,
+        )
+
+    def _check_prompt(self, prompt_ids: list[int], generates: bool) -> None:
+        if not prompt_ids:
+            raise RequestError("prompt", "must not be empty")
+        limit = self._max_model_len - generates
+        if len(prompt_ids) > limit:
+            context = f"the context is {self._max_model_len} tokens, reply included"
+            raise RequestError("prompt", f"has {len(prompt_ids)} tokens, but at most {limit} fit: {context}")
+        self._tokenizer.check_ids("prompt", prompt_ids)
+
+    def _with_defaults(self, params: SamplingParams) -> SamplingParams:
+        values = {name: default for name, default in self._defaults.items() if getattr(params, name) is None}
+        top_k = values.get("top_k", params.top_k)
+        values["top_k"] = top_k if 0 < top_k < self._tokenizer.vocab_size else 0
+        values["seed"] = secrets.randbits(63) if params.seed is None else params.seed
+        return replace(params, **values)
+
+    def _spell_bad_words(self, words: Sequence[str]) -> list[list[int]]:
+        """A word is spelled differently after a space, so both spellings are banned."""
+        try:
+            spellings = {form for word in words for form in (word, " " + word.lstrip())}
+            phrases = [self._tokenizer.encode(form, add_special_tokens=False) for form in sorted(spellings)]
+        except RequestError as error:
+            raise RequestError("bad_words", error.message) from None
+        return [phrase for phrase in phrases if phrase and max(phrase) < self._tokenizer.vocab_size]
+
+
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest())

@@ -1,0 +1,57 @@
+"""How the engine runs on a given device."""
+
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+
+from radixserve.engine.errors import StartupError
+from radixserve.engine.runner.graphs import Capture, cuda_capture
+from radixserve.engine.settings import Settings
+from radixserve.kernels.backends import create_backend
+from radixserve.kernels.interface import Backend, KVDtype
+
+
+@dataclass(frozen=True)
+class Platform:
+    backend: Backend[Any, Any]
+    kv_dtype: KVDtype
+    max_batch_tokens: int
+    overlap: bool = False  # read a step's tokens only after the next step has been launched
+    capture: Capture | None = None  # records a forward pass for replay; None runs every step eagerly
+
+
+def choose_platform(settings: Settings, checkpoint_dtype: torch.dtype) -> Platform:
+    device = _choose_device(settings.device)
+    if device.type == "cpu":
+        if settings.dtype not in ("auto", "float32"):
+            raise StartupError(f"setting dtype: activations are float32 on CPU, not {settings.dtype}")
+        return Platform(
+            backend=create_backend(device, torch.float32, deterministic=True),
+            kv_dtype="float16" if settings.kv_dtype == "auto" else settings.kv_dtype,
+            max_batch_tokens=settings.max_batch_tokens or 512,
+        )
+
+    torch.cuda.set_device(device)
+    dtype = checkpoint_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    dtype_name = cast(KVDtype, str(dtype).removeprefix("torch."))
+    return Platform(
+        backend=create_backend(device, dtype, settings.deterministic),
+        kv_dtype=dtype_name if settings.kv_dtype == "auto" else settings.kv_dtype,
+        max_batch_tokens=settings.max_batch_tokens or 4096,
+        overlap=True,
+        capture=cuda_capture() if settings.cuda_graphs else None,
+    )
+
+
+def _choose_device(name: str) -> torch.device:
+    num_gpus = 0 if name == "cpu" else torch.cuda.device_count()
+    if name in ("cpu", "auto") and not num_gpus:
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= num_gpus:
+        raise StartupError(f"setting device: {name} was asked for, but torch sees {num_gpus} GPUs")
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        gpu = torch.cuda.get_device_name(index)
+        raise StartupError(f"setting device: {gpu} is older than compute capability 8.0; set device=cpu")
+    return torch.device("cuda", index)

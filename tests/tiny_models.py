@@ -1,0 +1,80 @@
+"""Small random checkpoints, with tokenizers trained on the spot."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCAB_SIZE = 512
+SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+CORPUS = [
+    "The quick brown fox jumps over the lazy dog, and then the dog chases the fox into the forest.",
+    "A system tells the user what the assistant can answer: questions about weather, names and numbers.",
+    '{"name": "value", "items": [1, 2, 3], "nested": {"enabled": true, "other": false, "none": null}}',
+    "Voilà un café naïve, 你好，世界, and an emoji 🙂 to finish with something different.",  # noqa: RUF001
+]
+
+
+def byte_level_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=500, special_tokens=SPECIAL_TOKENS, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    return _wrap(tokenizer)
+
+
+def sentencepiece_tokenizer():
+    """As Llama 2's: a mark for spaces, and a token for each byte of an unknown character."""
+    pieces = [*SPECIAL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefghijklmnopqrstuvwxyzé"]
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "a"), ("o", "x"), ("▁", "f"), ("▁f", "ox")]
+    vocabulary = {piece: index for index, piece in enumerate(pieces + ["".join(pair) for pair in merges])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    return _wrap(tokenizer)
+
+
+def _wrap(tokenizer):
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        unk_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def save_tiny_model(
+    folder, model_type="llama", dtype=torch.bfloat16, tokenizer=None, max_shard_size="1GB", seed=0, **config
+):
+    defaults = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 112,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 2048,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": 0,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **defaults | config))
+    # The usual start (tiny matrices, unit norms, zero biases) would hide most mistakes.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.15)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
+    return folder
