@@ -1,18 +1,26 @@
-"""Sending requests. The client may share cores with the server, so it only records bytes while timing."""
+"""Sending requests.
 
-import asyncio
+The client may share cores with the server, so while the clock runs it only records bytes. It uses a
+blocking thread for each stream: waking an event loop for a token costs about three times as much.
+"""
+
 import random
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
+from urllib.parse import quote, urlsplit
 
-import aiohttp
 import msgspec
 
 from radixserve.handler.bench.errors import BenchError
 from radixserve.handler.bench.replies import Read, Reply, excerpt, parse_reply
 from radixserve.handler.bench.workloads import Request, Vocabulary
+
+_NETWORK_ERRORS = (OSError, HTTPException, UnicodeError)  # the last, for a malformed host name
 
 
 @dataclass(frozen=True)
@@ -34,34 +42,33 @@ class _ModelList(msgspec.Struct):
     data: list[_Model]
 
 
-def open_session(server: Server) -> aiohttp.ClientSession:
-    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-    if server.api_key:
-        headers["Authorization"] = f"Bearer {server.api_key}"
-    return aiohttp.ClientSession(
-        headers=headers,
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(sock_connect=server.timeout_seconds, sock_read=server.timeout_seconds),
-    )
-
-
-async def find_model(server: Server) -> str:
-    """The name of the server's only model."""
-    url = f"{server.url}/models"
+def get(server: Server, path: str) -> bytes:
+    """The body at `path`, which follows the server's base URL."""
     try:
-        async with open_session(server) as session, session.get(url, allow_redirects=False) as response:
-            body = await response.read()
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise BenchError(f"{url}: {_describe(error, server)}") from None
-    advice = "Check the URL and --api-key, or name the model with --model."
+        with closing(_connect(server)) as connection:
+            response = _request(connection, server, path)
+            body = response.read()
+    except _NETWORK_ERRORS as error:
+        raise BenchError(f"{server.url}{path}: {_describe(error, server)}") from None
     if response.status != 200:
-        raise BenchError(f"{url}: HTTP {response.status}: {excerpt(body)}\n{advice}")
+        raise BenchError(f"{server.url}{path}: HTTP {response.status}: {excerpt(body)}")
+    return body
+
+
+def find_model(server: Server) -> str:
+    """The name of the server's only model."""
+    advice = "Check the URL and --api-key, or name the model with --model."
     try:
+        body = get(server, "/models")
         names = [model.id for model in msgspec.json.decode(body, type=_ModelList).data]
+    except BenchError as error:
+        raise BenchError(f"{error}\n{advice}") from None
     except (msgspec.DecodeError, UnicodeDecodeError):
-        raise BenchError(f"{url} is not a list of models: {excerpt(body)}\n{advice}") from None
+        raise BenchError(f"{server.url}/models is not a list of models: {excerpt(body)}\n{advice}") from None
     if len(names) != 1:
-        raise BenchError(f"{url} lists {len(names)} models {names[:10]}: choose one with --model")
+        raise BenchError(
+            f"{server.url}/models lists {len(names)} models {names[:10]}: choose one with --model"
+        )
     return names[0]
 
 
@@ -70,7 +77,7 @@ class Exchange:
 
     def __init__(self, server: Server, request: Request) -> None:
         self._server, self._request = server, request
-        self._url = server.url + ("/completions" if request.messages is None else "/chat/completions")
+        self._path = "/completions" if request.messages is None else "/chat/completions"
         fields = {
             "model": server.model,
             "prompt": request.prompt,
@@ -87,18 +94,19 @@ class Exchange:
         self._reads: list[Read] = []
         self._error: str | None = None
 
-    async def send(self, session: aiohttp.ClientSession, due_at: float | None = None) -> None:
+    def send(self, connection: HTTPConnection, due_at: float | None = None) -> None:
         # A request is timed from when it was due, so a client that falls behind hides no waiting.
         self._sent_at = time.perf_counter() if due_at is None else due_at
         try:
-            async with session.post(self._url, data=self._body, allow_redirects=False) as response:
+            with _request(connection, self._server, self._path, self._body) as response:
                 if response.status != 200:
-                    self._error = f"HTTP {response.status}: {excerpt(await response.read())}"
+                    self._error = f"HTTP {response.status}: {excerpt(response.read())}"
                     return
-                while data := await response.content.readany():
+                while data := response.read1(65536):
                     self._reads.append((time.perf_counter(), data))
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except _NETWORK_ERRORS as error:
             self._error = _describe(error, self._server)
+            connection.close()  # the next request reopens it
 
     def reply(self) -> Reply:
         if self._error:
@@ -106,46 +114,65 @@ class Exchange:
         return parse_reply(self._request, self._sent_at, self._reads)
 
 
-async def send_one(server: Server, request: Request) -> Reply:
+def send_one(server: Server, request: Request) -> Reply:
     exchange = Exchange(server, request)
-    async with open_session(server) as session:
-        await exchange.send(session)
+    with closing(_connect(server)) as connection:
+        exchange.send(connection)
     return exchange.reply()
 
 
-async def send_from_clients(
-    session: aiohttp.ClientSession, exchanges: Sequence[Exchange], clients: int, on_reply: Callable[[], None]
+def send_from_clients(
+    server: Server, exchanges: Sequence[Exchange], clients: int, on_reply: Callable[[], None]
 ) -> None:
     """Each client sends its next request when its last one ends."""
     unsent = iter(exchanges)
-
-    async def client() -> None:
-        for exchange in unsent:
-            await exchange.send(session)
-            on_reply()
-
-    await asyncio.gather(*(client() for _ in range(min(clients, len(exchanges)))))
+    for thread in [_start_client(server, unsent, on_reply) for _ in range(min(clients, len(exchanges)))]:
+        thread.join()
 
 
-async def send_at_rate(
-    session: aiohttp.ClientSession,
-    exchanges: Sequence[Exchange],
-    rate: float,
-    seed: int,
-    on_reply: Callable[[], None],
+def send_at_rate(
+    server: Server, exchanges: Sequence[Exchange], rate: float, seed: int, on_reply: Callable[[], None]
 ) -> None:
     """Requests arrive as a Poisson process, whether or not earlier ones have ended."""
-
-    async def send(exchange: Exchange, due_at: float) -> None:
-        await exchange.send(session, due_at)
-        on_reply()
-
+    threads = []
     gaps, due_at = random.Random(seed), time.perf_counter()
-    async with asyncio.TaskGroup() as tasks:
-        for exchange in exchanges:
-            await asyncio.sleep(due_at - time.perf_counter())
-            tasks.create_task(send(exchange, min(due_at, time.perf_counter())))
-            due_at += gaps.expovariate(rate)
+    for exchange in exchanges:
+        time.sleep(max(0, due_at - time.perf_counter()))
+        threads.append(_start_client(server, iter([exchange]), on_reply, due_at))
+        due_at += gaps.expovariate(rate)
+    for thread in threads:
+        thread.join()
+
+
+def _start_client(
+    server: Server, unsent: Iterator[Exchange], on_reply: Callable[[], None], due_at: float | None = None
+) -> threading.Thread:
+    def client() -> None:
+        with closing(_connect(server)) as connection:
+            for exchange in unsent:
+                exchange.send(connection, due_at)
+                on_reply()
+
+    thread = threading.Thread(target=client, daemon=True)  # Ctrl-C must not wait for a slow server
+    thread.start()
+    return thread
+
+
+def _connect(server: Server) -> HTTPConnection:
+    parts = urlsplit(server.url)
+    kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+    return kind(parts.netloc, timeout=server.timeout_seconds)
+
+
+def _request(
+    connection: HTTPConnection, server: Server, path: str, body: bytes | None = None
+) -> HTTPResponse:
+    headers = {"Content-Type": "application/json"} if body else {}
+    if server.api_key:
+        headers["Authorization"] = f"Bearer {server.api_key}"
+    target = quote(urlsplit(server.url).path, safe="/%:@") + path
+    connection.request("POST" if body else "GET", target, body, headers)
+    return connection.getresponse()
 
 
 def _describe(error: Exception, server: Server) -> str:

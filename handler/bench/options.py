@@ -90,7 +90,7 @@ def _parse_target(target: str) -> tuple[str, str]:
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         is_valid = False
-    if not is_valid or parts.query or parts.fragment:
+    if not is_valid or not url.isprintable() or re.search(r"[ ?#]", url):
         raise BenchError(f"{url!r} is not a base URL, such as http://127.0.0.1:8000/v1")
     if "@" in parts.netloc:
         raise BenchError("a URL can't hold a user name or password: use --api-key")

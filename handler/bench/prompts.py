@@ -30,7 +30,10 @@ def read_prompts(path: Path, max_tokens: int, ignore_eos: bool) -> tuple[list[Re
             continue
         try:
             fields = _parse_fields(text)
-            requests.append(_to_request(msgspec.convert(fields, _Line, strict=False), max_tokens, ignore_eos))
+            line = msgspec.convert(fields, _Line, strict=False)
+            # Lenient about "5" for max_tokens, but a list of strings is not a list of token ids.
+            msgspec.convert({"prompt": fields.get("prompt")}, _Line)
+            requests.append(_to_request(line, max_tokens, ignore_eos))
         except (ValueError, msgspec.ValidationError) as error:
             raise BenchError(f"{path}, line {number}: {error}") from None
         unused_keys.update(fields)

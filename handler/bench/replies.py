@@ -81,7 +81,8 @@ def _read_stream(reply: Reply, reads: Sequence[Read]) -> str | None:
     """Fill in `reply`, and return what is wrong with the stream."""
     events = list(_events(reads))
     if not events:
-        return f"the reply is not an event stream: {excerpt(b''.join(data for _, data in reads)) or 'it is empty'}"
+        body = b"".join(data for _, data in reads)
+        return f"the reply is not an event stream: {excerpt(body) or 'it is empty'}"
     usage, finished = None, False
     for arrived_at, data in events:
         if data == b"[DONE]":

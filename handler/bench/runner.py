@@ -1,6 +1,5 @@
 """Timing workloads on servers, in alternation."""
 
-import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -21,14 +20,14 @@ _SECONDS_BETWEEN_REDRAWS = 0.5
 def check_server(server: Server, workload: Workload) -> Server:
     """Fill in the model's name and try one request, so that a mistake shows before minutes of timing."""
     if server.model is None:
-        server = replace(server, model=asyncio.run(client.find_model(server)))
-    reply = asyncio.run(client.send_one(server, workload.warm_up(server.vocabulary)))
+        server = replace(server, model=client.find_model(server))
+    reply = client.send_one(server, workload.warm_up(server.vocabulary))
     if reply.error:
         raise BenchError(f"a trial request to {server.url} failed: {reply.error}")
     return server
 
 
-async def time_workload(
+def time_workload(
     server: Server,
     workload: Workload,
     pace: Pace,
@@ -36,19 +35,16 @@ async def time_workload(
     on_reply: Callable[[], None] = lambda: None,
 ) -> Run:
     """One warm-up request, then one timed run."""
-    warm_up = Exchange(server, workload.warm_up(server.vocabulary))
     exchanges = [Exchange(server, request) for request in workload.requests(server.vocabulary)]
-    async with client.open_session(server) as session:
-        await warm_up.send(session)
-        if (reply := warm_up.reply()).error:
-            return measure(workload.name, server.label, round_number, [reply])
-        cpu_before = time.thread_time()
-        if pace.rate is None:
-            await client.send_from_clients(session, exchanges, pace.concurrency or workload.clients, on_reply)
-        else:
-            # Seeded by the round, so that every server meets the same arrival times.
-            await client.send_at_rate(session, exchanges, pace.rate, round_number, on_reply)
-        cpu_seconds = time.thread_time() - cpu_before
+    if (warm_up := client.send_one(server, workload.warm_up(server.vocabulary))).error:
+        return measure(workload.name, server.label, round_number, [warm_up])
+    cpu_before = time.process_time()
+    if pace.rate is None:
+        client.send_from_clients(server, exchanges, pace.concurrency or workload.clients, on_reply)
+    else:
+        # Seeded by the round, so that every server meets the same arrival times.
+        client.send_at_rate(server, exchanges, pace.rate, round_number, on_reply)
+    cpu_seconds = time.process_time() - cpu_before
     run = measure(workload.name, server.label, round_number, [exchange.reply() for exchange in exchanges])
     run.client_cpu_seconds = cpu_seconds
     return run
@@ -83,5 +79,5 @@ def alternate(
         for workload, round_number, server in product(workloads, range(1, rounds + 1), servers):
             description = f"{workload.name} on {server.label}, round {round_number} of {rounds}"
             progress.update(task, description=description, completed=completed, refresh=True)
-            yield asyncio.run(time_workload(server, workload, pace, round_number, on_reply))
+            yield time_workload(server, workload, pace, round_number, on_reply)
             completed += workload.num_requests

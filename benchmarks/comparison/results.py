@@ -1,0 +1,121 @@
+"""The JSON file of results. Each entry says where it was measured, since entries are replaced one by one."""
+
+import os
+import platform
+import subprocess
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from radixserve.handler.bench.errors import BenchError
+from radixserve.handler.bench.metrics import Run, Summary, summarize
+
+_PACKAGES = ("radixserve", "torch", "transformers", "numba", "torchserve")
+
+
+class Environment(msgspec.Struct):
+    date: str
+    commit: str
+    hardware: str
+    versions: dict[str, str]
+    settings: list[str]  # ours
+    transformers_dtype: str | None = None
+
+
+class Pairing(msgspec.Struct):
+    """Ours and one other, in alternation."""
+
+    environment: Environment
+    runs: list[Run]
+    summary: list[Summary]  # ours, then the other's with the ratio
+
+    @classmethod
+    def of(cls, environment: Environment, runs: list[Run]) -> "Pairing":
+        return cls(environment, runs, summarize(runs))
+
+
+class Startup(msgspec.Struct):
+    """Seconds from start to first token, round by round."""
+
+    environment: Environment
+    ours: list[float]
+    transformers: list[float]
+
+
+class Memory(msgspec.Struct):
+    """The worker's, in bytes."""
+
+    resident: int
+    peak: int
+    weights: int
+    kv_in_use: int
+
+
+class MemoryUse(msgspec.Struct):
+    environment: Environment
+    after_loading: Memory
+    after_workload: Memory
+
+
+class Results(msgspec.Struct):
+    """The dictionaries are keyed by the row's name."""
+
+    model: str
+    peer: dict[str, Pairing] = {}
+    transformers: dict[str, Pairing] = {}
+    engine: dict[str, Pairing] = {}
+    memory: dict[str, MemoryUse] = {}
+    startup: Startup | None = None
+
+    def environments(self) -> list[Environment]:
+        entries = [
+            *self.peer.values(),
+            *self.transformers.values(),
+            *self.engine.values(),
+            *self.memory.values(),
+        ]
+        return [entry.environment for entry in (*entries, self.startup) if entry]
+
+
+def load_results(path: Path, model: str) -> Results:
+    if not path.exists():
+        return Results(model)
+    try:
+        results = msgspec.json.decode(path.read_bytes(), type=Results)
+    except msgspec.DecodeError as error:
+        raise BenchError(f"{path} is not a file of results ({error}): choose another --output") from None
+    if results.model != model:
+        raise BenchError(f"{path} holds results for {results.model}, not {model}: choose another --output")
+    return results
+
+
+def save_results(path: Path, results: Results) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_suffix(".partial")
+    unfinished.write_bytes(msgspec.json.format(msgspec.json.encode(results), indent=1) + b"\n")
+    unfinished.replace(path)
+
+
+def describe_environment(settings: list[str], other_versions: dict[str, str]) -> Environment:
+    git = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+    versions = {"Python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
+    return Environment(
+        date=datetime.now(UTC).isoformat(timespec="seconds"),
+        commit=subprocess.run(git, capture_output=True, text=True).stdout.strip() or "unknown",
+        hardware=_describe_hardware(),
+        versions=versions | other_versions,
+        settings=settings,
+    )
+
+
+def _describe_hardware() -> str:
+    lines = [line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines()]
+    fields = {name.strip(): value.strip() for name, _, value in lines}
+    flags = (fields.get("flags") or fields.get("Features", "")).split()
+    vectors = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
+    widest = next((name for flag, name in vectors.items() if flag in flags), platform.machine())
+    cores, gibibytes = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
+    return f"{fields.get('model name', platform.machine())}, {cores} cores, {widest}, {gibibytes:.0f} GiB"

@@ -1,0 +1,130 @@
+"""The measurements that compare.py can take."""
+
+import json
+import sys
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from radixserve.handler.bench.client import get
+from radixserve.handler.bench.errors import BenchError
+from radixserve.handler.bench.report import format_number
+
+from . import contenders
+from .contenders import BareEngine, HttpContender
+from .results import Environment, Memory, MemoryUse, Pairing, Results, Startup, describe_environment
+from .rows import LLAMA, ROWS, Row
+from .workspace import Workspace, find_versions
+
+SECTIONS = ("peer", "transformers", "engine", "memory", "startup")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    workspace: Workspace
+    results: Results
+    rounds: int
+    extra_settings: list[str]
+    transformers_dtype: str | None  # None leaves it to the row
+    on_result: Callable[[], None]
+
+    def measure_row(self, row: Row, sections: Collection[str]) -> None:
+        """Pair one fresh server of ours with each of the others in turn, so that only two are ever loaded."""
+        wanted = set(sections) - {"startup"} - ({"transformers"} if row.bits != 16 else set())
+        if not wanted:
+            return
+        workspace, results, settings = self.workspace, self.results, [*row.settings, *self.extra_settings]
+        _say(f"{row.name}: starting {contenders.OURS}")
+        with contenders.start_ours(workspace, settings) as ours:
+            if "memory" in wanted:
+                results.memory[row.name] = _measure_memory(ours, row, describe_environment(settings, {}))
+                self.on_result()
+            if "peer" in wanted:
+                package = "llama-cpp-python" if row.peer == LLAMA else "openvino-genai"
+                environment = describe_environment(settings, find_versions(workspace.peers_python, [package]))
+                results.peer[row.name] = self._pair(
+                    row, ours, contenders.start_peer(workspace, row), environment
+                )
+                self.on_result()
+            if "engine" in wanted:
+                engine = contenders.start_bare_engine(workspace, settings)
+                results.engine[row.name] = self._pair(row, ours, engine, describe_environment(settings, {}))
+                self.on_result()
+            if "transformers" in wanted:
+                dtype = self.transformers_dtype or row.transformers_dtype
+                other = contenders.start_transformers(workspace, row, dtype)
+                results.transformers[row.name] = self._pair(
+                    row, ours, other, self._transformers_environment(dtype)
+                )
+                self.on_result()
+
+    def measure_startup(self) -> None:
+        row = ROWS["16bit-single"]
+        dtype = self.transformers_dtype or row.transformers_dtype
+        startup = Startup(self._transformers_environment(dtype), ours=[], transformers=[])
+        for round_number in range(self.rounds + 1):  # round 0 only warms the disk and compiler caches
+            with contenders.start_ours(self.workspace, self.extra_settings) as ours:
+                ours_seconds = ours.seconds_to_first_token
+            with contenders.start_transformers(self.workspace, row, dtype) as other:
+                other_seconds = other.seconds_to_first_token
+            _say(f"startup, round {round_number}: {ours_seconds:.1f} s against {other_seconds:.1f} s")
+            if round_number:
+                startup.ours.append(ours_seconds)
+                startup.transformers.append(other_seconds)
+        self.results.startup = startup
+        self.on_result()
+
+    def _transformers_environment(self, dtype: str) -> Environment:
+        versions = find_versions(self.workspace.transformers_python, ["transformers", "torch"])
+        environment = describe_environment(self.extra_settings, versions)
+        environment.transformers_dtype = dtype
+        return environment
+
+    def _pair(
+        self,
+        row: Row,
+        ours: HttpContender,
+        start_other: AbstractContextManager[HttpContender | BareEngine],
+        environment: Environment,
+    ) -> Pairing:
+        runs = []
+        with start_other as other:
+            for round_number in range(1, self.rounds + 1):
+                for contender in ours, other:
+                    runs.append(run := contender.run(row.workload, round_number))
+                    outcome = (
+                        run.errors or f"{format_number(run.tokens_per_second)} tokens/s, {run.seconds:.1f} s"
+                    )
+                    _say(f"{row.name}, round {round_number} of {self.rounds}, {run.server}: {outcome}")
+        return Pairing.of(environment, runs)
+
+
+def _measure_memory(ours: HttpContender, row: Row, environment: Environment) -> MemoryUse:
+    after_loading = _read_memory(ours)
+    if errors := ours.run(row.workload, 1).errors:
+        raise ours.processes.failure(f"{row.workload} failed: {errors}")
+    return MemoryUse(environment, after_loading, _read_memory(ours))
+
+
+def _read_memory(ours: HttpContender) -> Memory:
+    with ours.processes.running():
+        stats = json.loads(get(ours.server, "/stats"))
+    workers = [
+        each for each in ours.processes.members() if "model_service_worker" in " ".join(each.cmdline())
+    ]
+    if len(workers) != 1:
+        raise BenchError(f"expected one TorchServe worker, and found {len(workers)}")
+    # psutil doesn't report the peak on Linux.
+    status = dict(
+        line.split(":", 1) for line in Path(f"/proc/{workers[0].pid}/status").read_text().splitlines()
+    )
+    resident, peak = (int(status[name].split()[0]) * 1024 for name in ("VmRSS", "VmHWM"))
+    kv = stats["kv"]
+    return Memory(
+        resident, peak, stats["weight_bytes"], (kv["total_pages"] - kv["free_pages"]) * kv["page_bytes"]
+    )
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
