@@ -35,6 +35,7 @@ def write_chart(path: Path, results: Results) -> None:
             for each in summaries
         ]
         draw_bars(axes, bars)
+        axes.set_ylim(bottom=2.7 if results.transformers else 1.7)  # bars are equally thick in every panel
         ratio = pairing.summary[1].ratio
         outcome = "failed" if ratio is None else f"{ratio:.2f}\N{MULTIPLICATION SIGN} {row.peer}"
         axes.set_title(f"{row.bits}-bit {row.workload}: {outcome}", loc="left", fontsize=10, weight="bold")

@@ -71,13 +71,14 @@ class Results(msgspec.Struct):
     startup: Startup | None = None
 
     def environments(self) -> list[Environment]:
-        entries = [
+        entries: list[Pairing | MemoryUse | Startup | None] = [
             *self.peer.values(),
             *self.transformers.values(),
             *self.engine.values(),
             *self.memory.values(),
+            self.startup,
         ]
-        return [entry.environment for entry in (*entries, self.startup) if entry]
+        return [entry.environment for entry in entries if entry]
 
 
 def load_results(path: Path, model: str) -> Results:

@@ -58,7 +58,7 @@ class Workspace:
         """A KV cache so large that the peer never has to preempt."""
         config = json.loads((self.checkpoint / "config.json").read_bytes())
         head_size = config["hidden_size"] // config["num_attention_heads"]
-        values_per_token = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_size
+        values_per_token: int = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_size
         return math.ceil(2 * values_per_token * _PEER_CACHE_TOKENS / 2**30)
 
 

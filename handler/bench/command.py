@@ -73,7 +73,7 @@ def bench(
     ] = None,
     api_key: Annotated[
         list[str] | None,
-        typer.Option(envvar="RADIXSERVE_API_KEY", help="Sent as a bearer token.", rich_help_panel=_SERVER),
+        typer.Option(help="Default: OPENAI_API_KEY, for the first URL only.", rich_help_panel=_SERVER),
     ] = None,
     extra_body: Annotated[
         list[str] | None,

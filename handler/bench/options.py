@@ -26,8 +26,10 @@ def parse_servers(
     vocabulary: Vocabulary,
     timeout_seconds: float,
 ) -> list[Server]:
+    # The environment's key belongs to one server, and the others must not see it.
+    api_keys = api_keys or [os.environ.get("OPENAI_API_KEY", ""), *[""] * (len(targets) - 1)]
     if not all(key.isascii() and key.isprintable() for key in api_keys):
-        raise BenchError("--api-key has a character that a header can't carry, such as a line break")
+        raise BenchError("the API key has a character that a header can't carry, such as a line break")
     servers: list[Server] = []
     for target, model, api_key, extra_body in zip(
         targets,

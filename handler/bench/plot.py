@@ -38,7 +38,7 @@ def draw_bars(axes: Axes, bars: Sequence[Bar], show_names: bool = True) -> None:
         axes.annotate(
             bar.caption, (end, row), xytext=(4, 0), textcoords="offset points", va="center", fontsize=9
         )
-    axes.set_xlim(0, 1.6 * max(max(bar.length, bar.pale_length) for bar in bars) or 1)
+    axes.set_xlim(0, 1.75 * max(max(bar.length, bar.pale_length) for bar in bars) or 1)
     axes.set_ylim(len(bars) - 0.3, -0.7)
     axes.set_xticks([])
     axes.set_yticks(range(len(bars)), [bar.name if show_names else "" for bar in bars], parse_math=False)
@@ -79,8 +79,10 @@ def write_plot(path: Path, summaries: Sequence[Summary]) -> None:
 
 def _throughput_bar(summary: Summary, color: str) -> Bar:
     caption = format_throughput(summary)
-    if summary.ratio is not None:
-        caption += f"  (ratio {summary.ratio:.2f})"
+    if ratio := summary.ratio:
+        caption += (
+            f"  ({max(ratio, 1 / ratio):.2f}\N{MULTIPLICATION SIGN} {'slower' if ratio >= 1 else 'faster'})"
+        )
     return Bar(summary.server, color, summary.tokens_per_second or 0, caption)
 
 

@@ -64,8 +64,10 @@ def _parse_fields(text: str) -> dict[str, Any]:
         ) from None
     if isinstance(value, dict):
         return value
-    is_chat = isinstance(value, list) and any(isinstance(item, dict) for item in value)
-    return {"messages" if is_chat else "prompt": value}
+    objects = [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    if any(item.keys() & {"prompt", "messages"} for item in objects):
+        raise ValueError("this is a list of requests: put each on a line of its own")
+    return {"messages" if objects else "prompt": value}
 
 
 def _to_request(line: _Line, max_tokens: int, ignore_eos: bool) -> Request:

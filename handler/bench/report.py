@@ -35,7 +35,14 @@ def make_table(summaries: Sequence[Summary]) -> Table:
     caption = "TTFT: time to first token. ITL: inter-token latency."
     if has_ratios:
         caption += f"\nRatio: the throughput of {first_server} over that of the row's server."
-    table = Table(box=box.SIMPLE_HEAD, caption=Text(caption), caption_justify="left", padding=(0, 1, 0, 0))
+    table = Table(
+        box=box.SIMPLE_HEAD,
+        caption=Text(caption),
+        caption_justify="left",
+        padding=(0, 1, 0, 0),
+        show_edge=False,
+        pad_edge=False,
+    )
     table.add_column("Workload", overflow="fold")
     table.add_column("Server", overflow="fold")
     headers = ["Tokens/s", "TTFT, ms\nmedian / p99", "ITL, ms\nmedian / p99", "Cache\nhits"]

@@ -21,7 +21,7 @@ def server():
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("RADIXSERVE_API_KEY", raising=False)
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     app = typer.Typer()
     app.command()(bench)
     return lambda *arguments: CliRunner().invoke(app, ["--json=out.json", *arguments], catch_exceptions=False)
@@ -166,6 +166,14 @@ def test_an_unusable_server_is_found_before_timing(server, run, change, options,
     result = run(server.url, *options)
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def test_the_environments_key_goes_only_to_the_first_server(server, run, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "k")
+    with running_server() as other:
+        server.api_key = other.api_key = "k"
+        result = run(server.url, other.url)
+    assert f"{other.url}/models: HTTP 401" in result.stderr
 
 
 def test_a_server_that_is_not_listening(run):

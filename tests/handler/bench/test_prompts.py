@@ -44,6 +44,7 @@ def test_every_form_of_line_however_it_was_saved(tmp_path, encoding, newline):
         (b'{"prompt": "a", "messages": []}', "not both"),
         (b"[1, -2]", r"prompt\[1\]"),
         (b'["1", "2"]', r"prompt\[0\]"),
+        (b'[{"prompt": "a"}]', "a line of its own"),
         (b"7", "got `int`"),
         (b'{"prompt": "a", "max_tokens": 0}', "max_tokens"),
         (b'[{"role": "user"}]', "message 1 needs"),
