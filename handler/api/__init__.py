@@ -1,0 +1,1 @@
+"""The OpenAI-style REST protocol, apart from the server that carries it."""

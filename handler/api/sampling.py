@@ -1,0 +1,71 @@
+"""From a request body to the engine's SamplingParams."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from radixserve.engine.errors import RequestError
+from radixserve.engine.params import Grammar, SamplingParams
+from radixserve.handler.api.schema import GenerationBody, JsonObject, SamplingFields, StructuredOutputs
+
+
+def sampling_params(body: GenerationBody, **overrides: Any) -> SamplingParams:
+    if body.best_of is not None and body.best_of > max(body.n, 1):
+        raise RequestError("best_of", "above n is not supported by this server")
+    values = {name: getattr(body, name) for name in SamplingFields.__struct_fields__}
+    if body.max_completion_tokens is not None:
+        values["max_tokens"] = body.max_completion_tokens
+    return SamplingParams(**values | overrides)
+
+
+def max_tokens_field(body: GenerationBody) -> str:
+    return "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+
+
+def requested_grammar(body: GenerationBody) -> tuple[str, Grammar | None]:
+    """The shape that the reply must have, if any, after the name of the field that asks for it."""
+    found = list(_grammars(body))
+    if len(found) > 1:
+        raise RequestError(found[1][0], f"can't be combined with {found[0][0]}")
+    return found[0] if found else ("grammar", None)
+
+
+def _grammars(body: GenerationBody) -> Iterator[tuple[str, Grammar]]:
+    if (wanted := body.response_format) and wanted.type == "json_object":
+        yield "response_format", Grammar("json_schema", {"type": "object"})
+    elif wanted and wanted.type == "json_schema":
+        if wanted.json_schema is None or wanted.json_schema.schema is None:
+            raise RequestError("response_format.json_schema.schema", "is required")
+        yield "response_format", Grammar("json_schema", wanted.json_schema.schema)
+    if body.structured_outputs is not None:
+        yield from _vllm_grammars("structured_outputs.", body.structured_outputs)
+    guided = StructuredOutputs(
+        json=body.guided_json, regex=body.guided_regex, choice=body.guided_choice, grammar=body.guided_grammar
+    )
+    yield from _vllm_grammars("guided_", guided)
+
+
+def _vllm_grammars(prefix: str, wanted: StructuredOutputs) -> Iterator[tuple[str, Grammar]]:
+    for name in ("structural_tag", "whitespace_pattern"):
+        if getattr(wanted, name) is not None:
+            raise RequestError(prefix + name, "is not supported by this server")
+    if wanted.json is not None:
+        yield prefix + "json", Grammar("json_schema", _schema(prefix + "json", wanted.json))
+    if wanted.json_object:
+        yield prefix + "json_object", Grammar("json_schema", {"type": "object"})
+    if wanted.regex is not None:
+        yield prefix + "regex", Grammar("regex", wanted.regex)
+    if wanted.choice is not None:
+        yield prefix + "choice", Grammar("choice", wanted.choice)
+    if wanted.grammar is not None:
+        yield prefix + "grammar", Grammar("grammar", wanted.grammar)
+
+
+def _schema(field: str, schema: JsonObject | str) -> JsonObject:
+    if not isinstance(schema, str):
+        return schema
+    try:
+        return msgspec.json.decode(schema, type=JsonObject)
+    except msgspec.DecodeError as error:
+        raise RequestError(field, f"is not a JSON schema: {error}") from None

@@ -1,0 +1,148 @@
+"""The shapes of request bodies. Ranges are the engine's to check."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+JsonObject = dict[str, Any]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class NamedSchema(Struct):
+    schema: JsonObject | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Struct):
+    json: JsonObject | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    structural_tag: Any = None
+    whitespace_pattern: Any = None
+
+
+class SamplingFields(Struct, kw_only=True):
+    """The fields that go into SamplingParams under their own names."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    n: int = 1
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] = {}
+    bad_words: str | list[str] = []
+    stop: str | list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+
+class GenerationBody(SamplingFields, kw_only=True):
+    model: str = ""  # the URL picks the model, so any name will do
+    max_completion_tokens: int | None = None
+    best_of: int | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    cache_salt: str | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: JsonObject | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class FunctionCall(Struct):
+    name: str
+    arguments: str | JsonObject | None = None
+
+
+class ToolCall(Struct):
+    function: FunctionCall
+    id: str | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart | str] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    audio: Any = None
+    function_call: Any = None
+
+
+class Function(Struct, omit_defaults=True):
+    name: str
+    description: str | None = None
+    parameters: JsonObject | None = None
+
+
+class Tool(Struct):
+    function: Function
+    type: Literal["function"] | None = None
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class ToolChoice(Struct):
+    type: Literal["function", "allowed_tools"] | None = None
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    messages: list[Message]
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: list[Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: JsonObject = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    echo: bool = False
+
+
+class TokenizeBody(Struct):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeBody(Struct):
+    tokens: list[int]
+    skip_special_tokens: bool = False

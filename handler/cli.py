@@ -1,0 +1,129 @@
+"""The `radixserve` command. It never imports torch: that is the worker's to wait for."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from radixserve.engine.errors import StartupError
+from radixserve.engine.models import checkpoint
+from radixserve.engine.settings import parse_settings
+from radixserve.handler.bench.command import bench
+from radixserve.handler.client import Client, ClientError
+from radixserve.handler.launch.archive import model_name, write_archive
+from radixserve.handler.launch.front_end import NUM_PORTS, check_ports
+from radixserve.handler.launch.serve import run_server
+from radixserve.handler.terminal_chat import TerminalChat
+
+app = typer.Typer(
+    help="Serve an LLM through TorchServe, with an OpenAI-style API.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id or a folder.")]
+Name = Annotated[str | None, typer.Option(help="The model's name in the URL.", show_default="from MODEL")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An engine setting. Can be repeated.")
+]
+
+
+@app.command()
+def serve(
+    model: Model,
+    name: Name = None,
+    port: Annotated[
+        int,
+        typer.Option(
+            min=1, max=65536 - NUM_PORTS, help="The API's port. TorchServe takes the next four too."
+        ),
+    ] = 8080,
+    no_auth: Annotated[bool, typer.Option("--no-auth", help="Ask for no key, on any of the ports.")] = False,
+    assignments: Assignments = None,
+) -> None:
+    """Run TorchServe with the model, in the foreground."""
+    name, settings = model_name(model, name), _settings(model, assignments)
+    check_ports(port)
+    settings["model"] = str(checkpoint.locate(model).absolute())  # the worker reads the weights in place
+    run_server(name, settings, port, auth=not no_auth, on_ready=_announce)
+
+
+@app.command()
+def archive(
+    model: Model,
+    name: Name = None,
+    export_path: Annotated[Path, typer.Option(help="Where NAME.mar goes.")] = Path("model_store"),
+    with_weights: Annotated[
+        bool, typer.Option("--with-weights", help="Pack a hub model's weights, as a folder's always are.")
+    ] = False,
+    assignments: Assignments = None,
+) -> None:
+    """Pack the model for a TorchServe of your own."""
+    name, settings = model_name(model, name), _settings(model, assignments)
+    folder = checkpoint.locate(model)
+    files = {}
+    if with_weights or Path(model).expanduser().is_dir():
+        files = {str(path.relative_to(folder)): path for path in checkpoint.model_files(folder)}
+        settings["model"] = "."
+    print(write_archive(name, settings, files, export_path))
+
+
+@app.command()
+def chat(
+    base_url: Annotated[
+        str, typer.Argument(envvar="OPENAI_BASE_URL", help="As printed by `radixserve serve`.")
+    ],
+    api_key: Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY", help="The server's key.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, show_default="the model's")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply.")] = None,
+) -> None:
+    """Chat with a running server."""
+    TerminalChat(
+        Client(base_url, api_key), system, {"temperature": temperature, "max_tokens": max_tokens}
+    ).run()
+
+
+app.command()(bench)
+
+
+def _settings(model: str, assignments: list[str] | None) -> dict[str, Any]:
+    """The handler section for MODEL and the --set options, checked. A dotted key goes into a subsection."""
+    settings: dict[str, Any] = {"model": model}
+    for assignment in assignments or ():
+        key, equals, value = assignment.partition("=")
+        *sections, leaf = key.strip().split(".")
+        if not equals or key.strip() == "model":
+            raise StartupError(f"--set takes KEY=VALUE, for any setting but model, not {assignment!r}")
+        target = settings
+        for section in sections:
+            if not isinstance(target := target.setdefault(section, {}), dict):
+                raise StartupError(f"--set {key}: {section} has a value, and no settings under it")
+        target[leaf] = value
+    template = parse_settings(settings).chat_template
+    if template and os.path.isfile(template):  # noqa: PTH113  (Path.is_file raises on a long template)
+        try:  # the worker runs in another folder, or on another machine
+            settings["chat_template"] = Path(template).read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise StartupError(f"setting chat_template: {error}") from None
+    return settings
+
+
+def _announce(base_url: str, key: str | None) -> None:
+    print(
+        "Ready. For `radixserve chat` and OpenAI clients:\n"
+        f"  export OPENAI_BASE_URL={base_url}\n"
+        f"  export OPENAI_API_KEY={shlex.quote(key or 'unused')}",
+        flush=True,
+    )
+
+
+def main() -> None:
+    try:
+        app()
+    except (StartupError, ClientError) as error:
+        sys.exit(f"radixserve: {error}")

@@ -1,0 +1,20 @@
+<?xml version="1.0" encoding="UTF-8"?>
+<!-- TorchServe logs five lines for each call to the handler. This keeps warnings and the worker's own output. -->
+<Configuration>
+  <Appenders>
+    <Console name="console" target="SYSTEM_OUT">
+      <PatternLayout pattern="%d{HH:mm:ss} %m%n"/>
+    </Console>
+  </Appenders>
+  <Loggers>
+    <Logger name="MODEL_LOG" level="info">
+      <RegexFilter onMatch="DENY" onMismatch="NEUTRAL"
+        regex="(s_name_part0=|Listening on |Successfully loaded |\[PID]|Torch worker started|Python runtime: |Connection accepted: |model_name: ).*"/>
+    </Logger>
+    <Logger name="io.netty" level="error"/>
+    <Logger name="org.apache" level="off"/>
+    <Root level="warn">
+      <AppenderRef ref="console"/>
+    </Root>
+  </Loggers>
+</Configuration>

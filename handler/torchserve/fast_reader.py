@@ -1,0 +1,80 @@
+"""A quicker reader for the messages that TorchServe's front end sends to its worker.
+
+The stock reader makes a system call per field, and parses the headers of every live request on every
+call. This one reads through a buffer and gives a request's headers once. Bodies always stay bytes.
+"""
+
+import logging
+import socket
+import struct
+import sys
+from typing import Any, BinaryIO
+
+import ts
+from ts.protocol import otf_message_handler
+
+SUPPORTED_VERSION = "0.12.0"
+
+_END_OF_LIST = -1
+_INT = struct.Struct("!i")
+
+logger = logging.getLogger(__name__)
+
+
+class FastReader:
+    def __init__(self) -> None:
+        self._connection: socket.socket | None = None
+        self._stream: BinaryIO
+        self._header_sizes: dict[bytes, int] = {}  # for the requests of the last message
+
+    def read_bytes(self, connection: socket.socket, length: int) -> bytes:
+        if connection is not self._connection:
+            self._connection, self._stream = connection, connection.makefile("rb")
+        data = self._stream.read(length)
+        if len(data) < length:
+            logger.info("Frontend disconnected.")
+            sys.exit(0)
+        return data
+
+    def read_batch(self, connection: socket.socket) -> list[dict[str, Any]]:
+        batch = []
+        header_sizes = {}
+        while (request_id := self._read_field(connection)) is not None:
+            headers = []
+            if size := self._header_sizes.get(request_id):
+                self.read_bytes(connection, size)
+            else:
+                size = _INT.size
+                while (name := self._read_field(connection)) is not None:
+                    value = self._read_field(connection) or b""
+                    headers.append({"name": name, "value": value})
+                    size += 2 * _INT.size + len(name) + len(value)
+            header_sizes[request_id] = size
+            parameters = self._read_parameters(connection)
+            batch.append({"requestId": request_id, "headers": headers, "parameters": parameters})
+        self._header_sizes = header_sizes
+        return batch
+
+    def _read_parameters(self, connection: socket.socket) -> list[dict[str, Any]]:
+        parameters = []
+        while (name := self._read_field(connection)) is not None:
+            content_type = self._read_field(connection) or b""
+            value = self._read_field(connection)
+            parameters.append({"name": name.decode(), "contentType": content_type.decode(), "value": value})
+        return parameters
+
+    def _read_field(self, connection: socket.socket) -> bytes | None:
+        (length,) = _INT.unpack(self.read_bytes(connection, _INT.size))
+        return None if length == _END_OF_LIST else self.read_bytes(connection, length)
+
+
+def install() -> None:
+    """Replace the stock reader, if this is the version whose private functions we know."""
+    if ts.__version__ != SUPPORTED_VERSION:
+        logger.warning(
+            "TorchServe %s is not %s: keeping its slower reader", ts.__version__, SUPPORTED_VERSION
+        )
+        return
+    reader = FastReader()
+    otf_message_handler._retrieve_buffer = reader.read_bytes
+    otf_message_handler._retrieve_inference_msg = reader.read_batch

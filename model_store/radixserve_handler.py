@@ -1,0 +1,1 @@
+../handler/launch/files/radixserve_handler.py
