@@ -1,0 +1,80 @@
+"""Compile kernels on first use, and keep the machine code on disk."""
+
+import functools
+import hashlib
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+import numba
+from numba import types
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import register_jitable
+
+from radixserve.kernels.cpu.memory import PointerType, numba_type
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+KernelFunction = Callable[[Any, int, int], None]
+
+_FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+CPU_FEATURES = frozenset(feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+"))
+
+# Kernels allocate nothing and raise nothing. There is no fastmath: every sum runs in the order written.
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_compiling = threading.Lock()
+
+
+def compiled(function: Function) -> Function:
+    """Let compiled code call a function, which then specializes on the types of its pointers."""
+    return cast(Function, register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function))
+
+
+def inlined(function: Function) -> Function:
+    """Like `compiled`, for a function too small to be worth a call."""
+    return cast(Function, register_jitable(no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
+class Kernel:
+    """A C function `(job pointer, task, worker)`, with a variant for each element of `Stored` pointers.
+
+    Kernels call each other by address, so each is compiled once, and only if it is used.
+    """
+
+    def __init__(self, job: type, function: KernelFunction) -> None:
+        self._job = job
+        self._function = function
+        self._variants: dict[str, Any] = {}
+
+    def address(self, stored: str = "uint8") -> int:
+        if stored not in self._variants:
+            with _compiling:
+                if stored not in self._variants:
+                    self._variants[stored] = self._compile(stored)
+        address: int = self._variants[stored].address
+        return address
+
+    def _compile(self, stored: str) -> Any:
+        # Numba names cache files after the function, and watches only the file that defines it. With all
+        # that matters in the name, no code is stale, and processes never race to fill one file differently.
+        function = FunctionType(self._function.__code__, self._function.__globals__)
+        function.__qualname__ = f"{function.__name__}_{stored}_{_fingerprint()}"
+        signature = types.void(PointerType(numba_type(self._job, stored)), types.int64, types.int64)
+        try:
+            return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        except (OSError, RuntimeError):  # nowhere to write
+            return numba.cfunc(signature, **_OPTIONS)(function)
+
+
+def kernel(job: type) -> Callable[[KernelFunction], Kernel]:
+    return functools.partial(Kernel, job)
+
+
+@functools.cache
+def _fingerprint() -> str:
+    folder = Path(__file__).parent
+    digest = hashlib.sha256(f"{numba.config.CPU_NAME} {_FEATURES}".encode())
+    for source in (*sorted(folder.glob("*.py")), folder.parent / "quantize.py"):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:12]

@@ -1,0 +1,165 @@
+"""The threads that run kernels.
+
+The calling thread leads: it deals a kernel's tasks into one share per thread, and waits until the tasks
+are done. It never waits for a thread, so one that is asleep or descheduled just loses its share to the
+others. Results can't depend on who ran what, as no two tasks add to the same number.
+"""
+
+import ctypes
+import functools
+import os
+import threading
+from typing import Any, NamedTuple
+
+import torch
+
+from radixserve.kernels.cpu.atomics import (
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    call_kernel,
+    compare_and_swap,
+    pause,
+    yield_core,
+)
+from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
+from radixserve.kernels.cpu.cores import usable_cores
+from radixserve.kernels.cpu.memory import Longs, Pointer, to_bytes
+
+# The words of the board. Those that different threads write are two cache lines apart.
+_SPACING = 16
+_ROUND, _KERNEL, _JOB, _IN_CALL = range(4)
+_DONE = _SPACING
+_SHARES = 2 * _SPACING  # each holds the end of a share in its high half, and its next task in its low half
+
+_SPINS_BEFORE_YIELD = 256
+_SPINS_BEFORE_SLEEP = 1024  # a few hundred microseconds, which outlasts the gaps within an engine step
+
+_NativeKernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)  # releases the GIL
+
+
+class Crew(NamedTuple):
+    """A team as compiled code sees it."""
+
+    board: Longs
+    size: int
+
+
+class _Call(NamedTuple):
+    crew: Crew
+    kernel: int
+
+
+@inlined
+def _wait(spins: int) -> None:
+    if spins < _SPINS_BEFORE_YIELD:
+        pause()
+    else:
+        yield_core()
+
+
+@compiled
+def _work(crew: Crew, worker: int) -> None:
+    """Run this thread's share of the tasks, then what is left of the others'."""
+    board = crew.board
+    done = 0
+    for offset in range(crew.size):
+        share = board + _SHARES + (worker + offset) % crew.size * _SPACING
+        while True:
+            state = atomic_load(share)
+            task = state & 0xFFFFFFFF
+            if task >= state >> 32:
+                break
+            # A round can't end while one of its tasks is claimed, so the board is read after the claim.
+            if compare_and_swap(share, state, state + 1):
+                call_kernel(board[_KERNEL], board[_JOB], task, worker)
+                done += 1
+    if done:
+        atomic_add(board + _DONE, done)
+
+
+@compiled
+def run_tasks(crew: Crew, kernel: int, job: int, num_tasks: int) -> None:
+    """Run a kernel's tasks on the whole team. Only the leader may call this."""
+    if num_tasks == 1:
+        call_kernel(kernel, job, 0, 0)
+        return
+    board = crew.board
+    board[_KERNEL], board[_JOB], board[_DONE] = kernel, job, 0
+    for worker in range(crew.size):
+        start, stop = num_tasks * worker // crew.size, num_tasks * (worker + 1) // crew.size
+        atomic_store(board + _SHARES + worker * _SPACING, stop << 32 | start)
+    atomic_store(board + _ROUND, board[_ROUND] + 1)
+    _work(crew, 0)
+    spins = 0
+    while atomic_load(board + _DONE) < num_tasks:
+        _wait(spins)
+        spins += 1
+
+
+@kernel(_Call)
+def _lead(calls: Pointer, job: int, num_tasks: int) -> None:
+    crew = calls[0].crew
+    atomic_store(crew.board + _IN_CALL, 1)
+    run_tasks(crew, calls[0].kernel, job, num_tasks)
+    atomic_store(crew.board + _IN_CALL, 0)
+
+
+@kernel(Crew)
+def _follow(crews: Pointer, _: int, worker: int) -> None:
+    """Join every round, and return once no call has been running for a while."""
+    crew = crews[0]
+    last_round, spins = -1, 0
+    while spins < _SPINS_BEFORE_SLEEP or atomic_load(crew.board + _IN_CALL):
+        this_round = atomic_load(crew.board + _ROUND)
+        if this_round != last_round:
+            _work(crew, worker)
+            last_round, spins = this_round, 0
+        _wait(spins)
+        spins += 1
+
+
+class Team:
+    """The calling thread and `size - 1` followers, which sleep between bursts of calls."""
+
+    def __init__(self, size: int) -> None:
+        self._board = torch.zeros(_SHARES + size * _SPACING, dtype=torch.int64)
+        self.crew = Crew(self._board.data_ptr(), size)
+        lead = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
+        self._lead, self._follow = lead(_lead.address()), _NativeKernel(_follow.address())
+        self._calls = functools.cache(lambda kernel: to_bytes(_Call(self.crew, kernel)))
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def run(self, kernel: int, job: tuple[Any, ...], num_tasks: int = 1) -> None:
+        """Run a kernel's tasks without the GIL. A lone task may lead the team through other kernels."""
+        with self._leading:
+            if len(self._alarms) < self.crew.size - 1:
+                self._start_followers()
+            for alarm in self._alarms:
+                if alarm.locked():
+                    alarm.release()
+            self._lead(self._calls(kernel), to_bytes(job), num_tasks)
+
+    def _reset(self) -> None:
+        """Begin with no followers, as the child of a fork also does."""
+        self._board.numpy().fill(0)
+        self._leading = threading.Lock()
+        self._alarms: list[threading.Lock] = []
+
+    def _start_followers(self) -> None:
+        for worker in range(len(self._alarms) + 1, self.crew.size):
+            alarm = threading.Lock()
+            name = f"radixserve-cpu-{worker}"
+            threading.Thread(target=self._serve, args=(worker, alarm), name=name, daemon=True).start()
+            self._alarms.append(alarm)
+
+    def _serve(self, worker: int, alarm: threading.Lock) -> None:
+        while alarm.acquire():
+            self._follow(to_bytes(self.crew), 0, worker)
+
+
+@functools.cache
+def shared_team() -> Team:
+    """The one team of this process. Engines take turns on it, instead of fighting for the cores."""
+    return Team(usable_cores())

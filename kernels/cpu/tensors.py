@@ -1,0 +1,44 @@
+"""Turn tensors into the raw pointers that kernels take."""
+
+import threading
+
+import torch
+from torch import Tensor
+
+from radixserve.kernels.cpu.functions import round_up
+from radixserve.kernels.cpu.matmul import Rows
+from radixserve.kernels.cpu.vector import LANES
+
+
+def address(tensor: Tensor, dtype: torch.dtype) -> int:
+    """The address of a tensor whose last dimension has no gaps."""
+    if tensor.dtype != dtype:
+        raise TypeError(f"expected a tensor of {dtype}, not {tensor.dtype}")
+    if not tensor.is_contiguous() and tensor.stride(-1) != 1:
+        raise ValueError(f"expected a tensor with a contiguous last dimension, not strides {tensor.stride()}")
+    return tensor.data_ptr()
+
+
+def rows_of(tensor: Tensor, size: int) -> Rows:
+    """Contiguous float32 rows of `size`."""
+    if tensor.shape[-1] != size:
+        raise ValueError(f"expected rows of size {size}, not a tensor of shape {tuple(tensor.shape)}")
+    return Rows(address(tensor, torch.float32), size)
+
+
+class Workspace(threading.local):
+    """Memory for the length of one call. Each calling thread has its own, which grows as needed."""
+
+    def __init__(self) -> None:
+        self._floats = torch.empty(0, dtype=torch.float32)
+
+    def reserve(self, *sizes: int) -> list[int]:
+        """The addresses of separate buffers with room for these numbers of floats."""
+        offsets, total = [], 0
+        for size in sizes:
+            offsets.append(total)
+            total += round_up(size, LANES)
+        if total > self._floats.numel():
+            self._floats = torch.zeros(total, dtype=torch.float32)
+        start = self._floats.data_ptr()
+        return [start + 4 * offset for offset in offsets]
