@@ -15,7 +15,7 @@ _OUTPUT = "Output"
 def bench(
     urls: Annotated[
         list[str],
-        typer.Argument(metavar="[LABEL=]URL...", help="Base URLs. The first is compared with each other."),
+        typer.Argument(metavar="[LABEL=]URL", help="Base URLs. The first is compared with the rest."),
     ],
     workload: Annotated[
         list[str] | None,

@@ -99,7 +99,8 @@ def _read_stream(reply: Reply, reads: Sequence[Read]) -> str | None:
             if (choice.finish_reason or None) not in _GOOD_ENDINGS:
                 return f"the reply ended with {choice.finish_reason!r}"
             finished = finished or bool(choice.finish_reason)
-            if choice.has_text():
+            # Events that arrive together are one chunk: as gaps of zero they would flatter the latency.
+            if choice.has_text() and arrived_at not in reply.chunk_times[-1:]:
                 reply.chunk_times.append(arrived_at)
     if not finished:
         return "the stream broke off before its end"

@@ -30,7 +30,7 @@ def test_only_chunks_with_text_are_timed_and_tokens_come_from_usage():
     reply = parse_reply(REQUEST, 0, list(enumerate(reads, start=1)))
     assert reply.error is None
     assert (reply.chunk_times, reply.ended_at, reply.output_tokens, reply.cached_tokens) == (
-        [3, 4, 4],
+        [3, 4],
         6,
         4,
         None,
