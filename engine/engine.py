@@ -16,10 +16,10 @@ from radixserve.engine.params import SamplingParams
 from radixserve.engine.request import Request, RequestBuilder
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.runner.runner import LaunchedStep
-from radixserve.engine.runner.self_check import check_gpu
 from radixserve.engine.scheduler.batch import ScheduledRequests
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.settings import Settings
+from radixserve.engine.stats import TOTALS, kv_stats
 
 logger = logging.getLogger(__name__)
 
@@ -58,8 +58,6 @@ class Engine:
         self._by_id: dict[str, Request] = {}
         self._in_flight: LaunchedStep | None = None
         self._totals: Counter[str] = Counter()
-        if loaded.platform.backend.device.type == "cuda":
-            check_gpu(self.runner, settings)
         self._warm_up()
 
     @property
@@ -100,37 +98,13 @@ class Engine:
         return outputs
 
     def stats(self) -> dict[str, Any]:
-        pools = [
-            {
-                "window": window,
-                "total_pages": pool.num_pages,
-                "free_pages": len(pool.free),
-                "cached_pages": pool.num_cached,
-                "page_bytes": stored.pages.shape[1],
-            }
-            for pool, stored, window in zip(
-                self.scheduler.cache.pools,
-                self.runner.kv_store.pools,
-                self.runner.kv_store.windows,
-                strict=True,
-            )
-        ]
-        kv = {key: sum(pool[key] for pool in pools) for key in ("total_pages", "free_pages", "cached_pages")}
-        totals = (
-            "steps",
-            "computed_tokens",
-            "requests",
-            "prompt_tokens",
-            "cached_tokens",
-            "completion_tokens",
-        )
         return {
             "running": len(self.scheduler.running),
             "waiting": len(self.scheduler.waiting),
             "preemptions": self.scheduler.num_preemptions,
-            "kv": {**kv, "page_size": self.settings.page_size, "pools": pools},
+            "kv": kv_stats(self.scheduler.cache, self.runner.kv_store),
             "weight_bytes": self.runner.model.weight_bytes,
-            "totals": {name: self._totals[name] for name in totals},
+            "totals": {name: self._totals[name] for name in TOTALS},
         }
 
     def _launch(

@@ -14,7 +14,7 @@ MAX_LOGPROBS = 20
 MAX_PHRASES = 256
 MAX_PHRASE_LENGTH = 1024
 
-_INTEGER_RANGES = {
+_INTEGER_RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (0, math.inf),
     "min_tokens": (0, math.inf),
     "n": (1, MAX_CHOICES),
@@ -23,7 +23,7 @@ _INTEGER_RANGES = {
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
 }
-_REAL_RANGES = {
+_REAL_RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 100),
     "top_p": (0, 1),
     "min_p": (0, 1),

@@ -98,7 +98,7 @@ class RequestBuilder:
 
     def _with_defaults(self, params: SamplingParams) -> SamplingParams:
         values = {name: default for name, default in self._defaults.items() if getattr(params, name) is None}
-        top_k = values.get("top_k", params.top_k)
+        top_k = values.get("top_k", params.top_k) or 0
         values["top_k"] = top_k if 0 < top_k < self._tokenizer.vocab_size else 0
         values["seed"] = secrets.randbits(63) if params.seed is None else params.seed
         return replace(params, **values)

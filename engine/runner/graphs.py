@@ -19,7 +19,7 @@ _MAX_GRAPHS = 96
 def cuda_capture() -> Capture:
     """Graphs share one memory pool, so a replay's result is valid only until the next replay of any."""
     pool = torch.cuda.graph_pool_handle()
-    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream = torch.cuda.Stream()
 
     def capture(forward: Replay) -> Replay:
         graph = torch.cuda.CUDAGraph()

@@ -15,6 +15,7 @@ from radixserve.engine.runner.sampler import PendingSamples, Sampler
 from radixserve.engine.runner.transfer import upload, upload_indices
 from radixserve.engine.sampling.logprobs import Scores, score
 from radixserve.engine.scheduler.batch import BatchState, Chunk, ScheduledRequests
+from radixserve.engine.scheduler.sequence import S
 
 # A whole prompt's logits would take gigabytes.
 _SCORING_SLICE = 128
@@ -37,9 +38,6 @@ class Runner:
 
     def launch(self, step: ScheduledRequests[Choice]) -> LaunchedStep | None:
         """Queue a step's work on the device. None means that no sequence has reached its last token."""
-        chunks = step.chunks
-        self.kv_store.copy_pages(step.page_copies)
-        self.kv_store.update_block_tables(chunk.sequence for chunk in chunks)
         self._sampler.reset_slots(step.admitted)
 
         choices: list[Choice] = []
@@ -47,7 +45,7 @@ class Runner:
         scored_rows: list[int] = []
         scored_chunks: list[tuple[Chunk[Choice], int]] = []
         num_rows = 0
-        for chunk in chunks:
+        for chunk in step.chunks:
             if count := _count_scored(chunk):
                 scored_chunks.append((chunk, count))
                 scored_rows += range(num_rows, num_rows + count)
@@ -64,10 +62,12 @@ class Runner:
             return None
         return LaunchedStep(choices, self._sampler.sample(self.model.logits(hidden[: len(choices)]), choices))
 
-    def hidden_states(self, step: ScheduledRequests[Choice], rows: list[int]) -> Tensor:
+    def hidden_states(self, step: ScheduledRequests[S], rows: list[int], eager: bool = False) -> Tensor:
         """Compute the step's KV, and give the final hidden states of the listed tokens."""
+        self.kv_store.copy_pages(step.page_copies)
+        self.kv_store.update_block_tables(chunk.sequence for chunk in step.chunks)
         shape, selection = step.state, upload_indices(rows, self._device)
-        if self.graphs is None or shape.num_tokens > MAX_GRAPH_TOKENS:
+        if eager or self.graphs is None or shape.num_tokens > MAX_GRAPH_TOKENS:
             return self._forward(upload(pack_inputs(step, shape), self._device), shape, selection)
         shape = shape.padded()
         return self.graphs.run(upload(pack_inputs(step, shape), self._device), shape)[selection]

@@ -42,7 +42,7 @@ class Tokenizer:
     @property
     def chat_template(self) -> str | None:
         templates = self.pretrained.chat_template
-        return templates.get("default") if isinstance(templates, dict) else templates  # type: ignore[no-any-return]
+        return templates.get("default") if isinstance(templates, dict) else templates
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:

@@ -1,0 +1,183 @@
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from radixserve.engine.cache.kv_cache import KVCache
+from radixserve.engine.cache.page_pool import PagePool
+from radixserve.engine.scheduler.batch import BatchState
+from radixserve.engine.scheduler.scheduler import Scheduler
+from radixserve.engine.scheduler.sequence import Sequence
+from tests.engine.cache.fake_device import FakeDevice
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 3
+
+
+class Simulation:
+    """Drives a scheduler as the engine does, checking every step on a fake device."""
+
+    def __init__(self, num_pages=400, budget=64, slots=8, windows=(None,), reuse=True, late=False):
+        self.cache = KVCache([PagePool(num_pages, window) for window in windows], 4, reuse)
+        self.scheduler = Scheduler(self.cache, budget, slots)
+        self.device, self.late = FakeDevice(self.cache), late
+        self.live, self.unread, self.last_tokens, self.num_computed = [], [], {}, 0
+
+    def add(self, prompt, num_new, n=1, salt=0):
+        group = [Sequence(list(prompt), len(prompt) + num_new, salt) for _ in range(n)]
+        group[0].forks = group[1:]
+        self.scheduler.add(group[0])
+        self.live += group
+        return group
+
+    def cancel(self, group):
+        for sequence in group:
+            self.scheduler.remove(sequence)
+        self.live = [sequence for sequence in self.live if sequence not in group]
+
+    def step(self):
+        oldest = self.scheduler.running[:1] or list(self.scheduler.waiting)[:1]
+        step = self.scheduler.schedule()
+        assert step.state.num_tokens <= self.scheduler.max_batch_tokens
+        scheduled = [chunk.sequence for chunk in step.chunks]
+        assert all(each in scheduled or each.length >= each.max_length for each in oldest)
+        self.num_computed += step.state.num_tokens
+
+        self.device.copy(step.page_copies)
+        histories = []
+        for chunk in step.chunks:
+            sequence = chunk.sequence
+            assert chunk.start < chunk.stop
+            histories.append([*sequence.token_ids, self.last_tokens.get(sequence.slot)][: chunk.stop])
+            self.device.write(sequence.cache_entry, sequence.salt, histories[-1], chunk.start)
+        sampled = []
+        for chunk, history in zip(step.chunks, histories, strict=True):
+            self.device.check(chunk.sequence.cache_entry, chunk.sequence.salt, history, chunk.start)
+            for sampler in chunk.samplers:
+                self.last_tokens[sampler.slot] = next_token(history)
+                sampled.append((sampler, next_token(history)))
+        self.scheduler.advance(step)
+
+        ready, self.unread = (self.unread, sampled) if self.late else (sampled, [])
+        for sequence, token in ready:
+            if sequence in self.live:
+                assert token == next_token(sequence.token_ids)
+                sequence.token_ids.append(token)
+                sequence.num_pending_tokens -= 1
+                if len(sequence.token_ids) == sequence.max_length:
+                    self.cancel([sequence])
+        return step
+
+    def drain(self):
+        for _ in range(sum(sequence.max_length + 2 for sequence in self.live)):
+            if self.live:
+                self.step()
+        assert not self.live
+
+
+class SchedulerAgainstPlainDecoding(RuleBasedStateMachine):
+    @initialize(
+        num_pages=st.sampled_from([10, 14, 100]),
+        budget=st.sampled_from([1, 3, 16, 64]),
+        slots=st.sampled_from([1, 3, 8]),
+        windows=st.sampled_from([(None,), (None, 7)]),
+        reuse=st.booleans(),
+        late=st.booleans(),
+    )
+    def start(self, **options):
+        self.simulation, self.groups = Simulation(**options), []
+
+    @rule(
+        shared=st.sampled_from([0, 8, 19]),
+        rest=st.lists(st.integers(0, 2), min_size=1, max_size=9),
+        num_new=st.integers(1, 12),
+        n=st.sampled_from([1, 1, 4]),
+        salt=st.sampled_from([0, 0, 1]),
+    )
+    def add(self, shared, rest, num_new, n, salt):
+        self.groups.append(self.simulation.add([1] * shared + rest, num_new, n, salt))
+
+    @rule(count=st.integers(1, 4))
+    def step(self, count):
+        for _ in range(count):
+            self.simulation.step()
+
+    @precondition(lambda self: self.groups)
+    @rule(data=st.data())
+    def cancel(self, data):
+        self.simulation.cancel(self.groups.pop(data.draw(st.integers(0, len(self.groups) - 1))))
+
+    @invariant()
+    def books_balance(self):
+        self.simulation.cache.check_integrity()
+        slots = [sequence.slot for sequence in self.simulation.scheduler.running]
+        assert len(set(slots)) == len(slots)
+
+    def teardown(self):
+        if simulation := getattr(self, "simulation", None):
+            simulation.drain()
+            assert all(len(each.token_ids) == each.max_length for group in self.groups for each in group)
+            assert not simulation.scheduler.running
+            assert not simulation.scheduler.waiting
+            assert all(pool.num_locked == 0 for pool in simulation.cache.pools)
+
+
+TestScheduler = SchedulerAgainstPlainDecoding.TestCase
+TestScheduler.settings = settings(max_examples=200, stateful_step_count=30, deadline=None)
+
+
+def test_a_burst_computes_its_common_prefix_once():
+    simulation = Simulation()
+    sequences = [simulation.add([7] * 133 + [100 + i, 5], 1)[0] for i in range(8)]
+    simulation.drain()
+    assert [sequence.num_cached_tokens for sequence in sequences] == [0] + [133] * 7
+    assert simulation.num_computed == 133 + 8 * 2
+
+
+def test_a_fully_cached_prompt_of_whole_pages_still_computes_its_last_token():
+    simulation = Simulation()
+    for expected in (0, 15):
+        (sequence,) = simulation.add([7] * 16, 2)
+        simulation.drain()
+        assert sequence.num_cached_tokens == expected
+
+
+def test_a_long_prompt_is_chunked_beside_running_streams():
+    simulation = Simulation(budget=16)
+    simulation.add([1], 50)
+    simulation.step()
+    simulation.add([2] * 100, 1)
+    assert [simulation.step().state for _ in range(2)] == [BatchState(1, 1, 16, 15), BatchState(1, 1, 16, 30)]
+
+
+def test_eviction_comes_before_preemption_which_takes_the_newest():
+    simulation = Simulation(num_pages=8)
+    simulation.add([1] * 28, 2)
+    simulation.drain()
+    (old,), (new,) = simulation.add([2] * 4, 24), simulation.add([3] * 4, 24)
+    while not simulation.scheduler.num_preemptions:
+        simulation.step()
+    assert len(old.token_ids) > 16
+    assert (simulation.scheduler.running, list(simulation.scheduler.waiting)) == ([old], [new])
+
+
+def test_small_requests_never_overtake_a_large_one_that_waits_for_pages():
+    simulation = Simulation(num_pages=8)
+    simulation.add([1] * 8, 6)
+    simulation.step()
+    (large,), (small,) = simulation.add([2] * 30, 1), simulation.add([3], 1)
+    while large in simulation.live:
+        assert small in simulation.scheduler.waiting
+        simulation.step()
+
+
+def test_padded_states_cover_the_step_and_are_few():
+    keys = set()
+    for count in range(1, 257):
+        for kv_len in (1, 300, 5000):
+            padded = BatchState(0, count, count, kv_len).padded()
+            assert count <= padded.num_generation == padded.num_tokens <= count * 1.25
+            assert padded.max_kv_len >= kv_len
+            keys.add(padded)
+    assert len({hash(key) for key in keys}) == len(keys) <= 3 * 28
+    assert BatchState(3, 5, 70, 1000).padded() == BatchState(4, 16, 80, 1024)
