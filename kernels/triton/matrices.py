@@ -1,0 +1,172 @@
+"""Packed matrices, our own matrix product, and embedding."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from radixserve.kernels.interface import Quantization
+from radixserve.kernels.quantize import GROUP_SIZE, quantize
+from radixserve.kernels.triton.tiles import UNFUSED, product_tile
+
+_GROUP_SIZE = tl.constexpr(GROUP_SIZE)
+# Programs that run together share this many tiles of tokens, which then stay in the L2 cache.
+_TILES_PER_BAND = tl.constexpr(8)
+# Quantizing makes float32 copies, so a large matrix goes in slices.
+_ROWS_PER_SLICE = 4096
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    values: Tensor  # [outputs, inputs]; or unsigned codes, in int4 two to a byte with the first one low
+    scales: Tensor | None  # [groups, outputs]
+    bits: int  # of a code, or 0
+    inputs: int
+
+
+def pack(
+    weight: Tensor, quantization: Quantization | None, device: torch.device, dtype: torch.dtype
+) -> PackedMatrix:
+    if quantization is None:
+        values = weight.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        return PackedMatrix(values, None, 0, weight.shape[1])
+
+    bits = 8 if quantization == "int8" else 4
+    code_slices, scale_slices = [], []
+    for rows in weight.split(_ROWS_PER_SLICE):
+        signed, scales = quantize(rows.to(device), quantization)
+        codes = (signed.flatten(1).short() + 2 ** (bits - 1)).to(torch.uint8)
+        code_slices.append(codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4)
+        scale_slices.append(scales)
+    return PackedMatrix(torch.cat(code_slices), torch.cat(scale_slices).T.contiguous(), bits, weight.shape[1])
+
+
+@triton.jit
+def _load_weights(
+    values: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    outputs: tl.constexpr,
+    inputs: tl.constexpr,
+    bits: tl.constexpr,
+    depth: tl.constexpr,
+) -> tl.tensor:
+    """Inputs `first` to `first + depth` of some rows, with zeros past the matrix's end."""
+    if bits == 0:
+        columns = (first + tl.arange(0, depth))[None, :]
+        weights = tl.load(values + rows.to(tl.int64)[:, None] * inputs + columns, columns < inputs, 0.0)
+    else:
+        num_groups: tl.constexpr = (inputs + _GROUP_SIZE - 1) // _GROUP_SIZE
+        row_bytes: tl.constexpr = num_groups * _GROUP_SIZE * bits // 8
+        step_bytes: tl.constexpr = depth * bits // 8
+        columns = tl.arange(0, step_bytes)[None, :] + first // depth * step_bytes
+        codes = tl.load(values + rows.to(tl.int64)[:, None] * row_bytes + columns, columns < row_bytes, 0)
+        if bits == 4:
+            codes = tl.join(codes & 15, codes >> 4)
+        # Placed in the mantissa of 2**23, a code becomes a float without the slow conversion unit.
+        levels = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 2 ** (bits - 1))
+        groups = tl.arange(0, depth // _GROUP_SIZE)[None, :] + first // _GROUP_SIZE
+        steps = tl.load(scales + groups * outputs + rows[:, None], groups < num_groups, 0.0).to(tl.float32)
+        grouped = tl.reshape(levels, [rows.shape[0], depth // _GROUP_SIZE, _GROUP_SIZE]) * steps[:, :, None]
+        weights = tl.reshape(grouped, [rows.shape[0], depth])
+    return weights
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _product(
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    result: tl.tensor,
+    num_tokens: tl.tensor,
+    outputs: tl.constexpr,
+    inputs: tl.constexpr,
+    bits: tl.constexpr,
+    block_outputs: tl.constexpr,
+    block_tokens: tl.constexpr,
+    depth: tl.constexpr,
+) -> None:
+    """Each output is summed by one program, from its first input to its last.
+
+    The weights are the left operand: Hopper takes only that one from registers, where they are
+    dequantized, and lets only the right one be narrow.
+    """
+    band_size: tl.constexpr = _TILES_PER_BAND * ((outputs + block_outputs - 1) // block_outputs)
+    band_start, in_band = tl.program_id(0) // band_size * _TILES_PER_BAND, tl.program_id(0) % band_size
+    band_tiles = tl.minimum(tl.cdiv(num_tokens, block_tokens) - band_start, _TILES_PER_BAND)
+    tokens = (band_start + in_band % band_tiles) * block_tokens + tl.arange(0, block_tokens)
+    rows = in_band // band_tiles * block_outputs + tl.arange(0, block_outputs)
+    real_tokens = (tokens < num_tokens)[:, None]
+
+    sums = tl.full([block_outputs, block_tokens], 0.0, tl.float32)
+    for step in range((inputs + depth - 1) // depth):
+        columns = (step * depth + tl.arange(0, depth))[None, :]
+        block = tl.load(
+            x + tokens.to(tl.int64)[:, None] * inputs + columns, real_tokens & (columns < inputs), 0.0
+        )
+        weights = _load_weights(values, scales, rows % outputs, step * depth, outputs, inputs, bits, depth)
+        sums = tl.dot(weights.to(block.dtype), tl.trans(block), sums, input_precision="ieee")
+    offsets = tokens.to(tl.int64)[:, None] * outputs + rows[None, :]
+    tl.store(result + offsets, tl.trans(sums), real_tokens & (rows[None, :] < outputs))
+
+
+def product(x: Tensor, matrix: PackedMatrix, dtype: torch.dtype, deterministic: bool) -> Tensor:
+    """x @ matrix.T, summed in float32 and rounded to `dtype`."""
+    outputs = len(matrix.values)
+    result = x.new_empty(len(x), outputs, dtype=dtype)
+    tile = product_tile(len(x), x.dtype, matrix.bits > 0, deterministic)
+    _product[(triton.cdiv(outputs, tile.rows) * triton.cdiv(len(x), tile.columns),)](
+        x,
+        matrix.values,
+        matrix.scales,
+        result,
+        len(x),
+        outputs,
+        matrix.inputs,
+        matrix.bits,
+        tile.rows,
+        tile.columns,
+        tile.depth,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+        **UNFUSED,
+    )
+    return result
+
+
+@triton.jit(do_not_specialize=["token_ids"])
+def _embed(
+    token_ids: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    result: tl.tensor,
+    outputs: tl.constexpr,
+    inputs: tl.constexpr,
+    bits: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    token, first = tl.program_id(0), tl.program_id(1) * block
+    # The id of a padding token may be anything.
+    row = tl.minimum(tl.maximum(tl.load(token_ids + token + tl.arange(0, 1)), 0), outputs - 1)
+    weights = _load_weights(values, scales, row, first, outputs, inputs, bits, block)
+    columns = (first + tl.arange(0, block))[None, :]
+    tl.store(result + token.to(tl.int64) * inputs + columns, weights, columns < inputs)
+
+
+def embed(token_ids: Tensor, table: PackedMatrix, dtype: torch.dtype) -> Tensor:
+    result, block = table.values.new_empty(len(token_ids), table.inputs, dtype=dtype), 1024
+    _embed[len(token_ids), triton.cdiv(table.inputs, block)](
+        token_ids,
+        table.values,
+        table.scales,
+        result,
+        len(table.values),
+        table.inputs,
+        table.bits,
+        block,
+        **UNFUSED,
+    )
+    return result

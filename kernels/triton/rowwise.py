@@ -1,0 +1,106 @@
+"""The kernels between a layer's matrix products: residual add with RMSNorm, and the gated activation."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from radixserve.kernels.interface import Activation
+from radixserve.kernels.triton.tiles import UNFUSED
+
+_GELU_FACTOR = tl.constexpr(2 * math.sqrt(2 / math.pi))
+
+
+@triton.jit
+def _normalized(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    columns = tl.arange(0, x.shape[0])
+    return x * tl.rsqrt(tl.sum(x * x) / width + eps) * tl.load(weight + columns, columns < width, 0.0)
+
+
+@triton.jit
+def _add_and_norm(
+    hidden: tl.tensor,
+    update: tl.tensor,
+    bias: tl.tensor,
+    update_norm: tl.tensor,
+    norm: tl.tensor,
+    summed: tl.tensor,
+    normed: tl.tensor,
+    eps: tl.tensor,
+    width: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, block)
+    inside = columns < width
+    offsets = tl.program_id(0).to(tl.int64) * width + columns
+    x = tl.load(hidden + offsets, inside, 0.0).to(tl.float32)
+    if update is not None:
+        change = tl.load(update + offsets, inside, 0.0).to(tl.float32)
+        if bias is not None:
+            change += tl.load(bias + columns, inside, 0.0)
+        if update_norm is not None:
+            change = _normalized(change, update_norm, eps, width)
+        # The norm sees the sum as stored, as it would at the start of another stack.
+        rounded = (x + change).to(summed.dtype.element_ty)
+        tl.store(summed + offsets, rounded, inside)
+        x = rounded.to(tl.float32)
+    if norm is not None:
+        tl.store(normed + offsets, _normalized(x, norm, eps, width), inside)
+
+
+def add_and_norm(
+    hidden: Tensor,
+    norm: Tensor | None,
+    eps: float,
+    update: Tensor | None = None,
+    bias: Tensor | None = None,
+    update_norm: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return hidden + update_norm(update + bias), and its norm. Parts that are None are skipped."""
+    summed = hidden if update is None else hidden.new_empty(hidden.shape)
+    normed = summed if norm is None else hidden.new_empty(hidden.shape)
+    width = hidden.shape[1]
+    block = triton.next_power_of_2(width)
+    num_warps = min(max(block // 512, 1), 16)
+    _add_and_norm[(len(hidden),)](
+        hidden,
+        update,
+        bias,
+        update_norm,
+        norm,
+        summed,
+        normed,
+        eps,
+        width,
+        block,
+        num_warps=num_warps,
+        **UNFUSED,
+    )
+    return summed, normed
+
+
+@triton.jit
+def _gate(
+    gate_up: tl.tensor, result: tl.tensor, width: tl.constexpr, gelu: tl.constexpr, block: tl.constexpr
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * block + tl.arange(0, block)
+    inside = columns < width
+    gate = tl.load(gate_up + 2 * token * width + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + (2 * token + 1) * width + columns, inside, 0.0).to(tl.float32)
+    # Both activations are the gate times a sigmoid, as (1 + tanh(y)) / 2 = sigmoid(2y).
+    argument = _GELU_FACTOR * (gate + 0.044715 * gate * gate * gate) if gelu else gate
+    decay = tl.exp(-tl.abs(argument))
+    sigmoid = tl.where(argument < 0, decay, 1.0) / (1 + decay)
+    tl.store(result + token * width + columns, gate * sigmoid * up, inside)
+
+
+def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
+    """activation(gate) * up, where each row holds its gates and then its ups."""
+    width, block = gate_up.shape[1] // 2, 1024
+    result = gate_up.new_empty(len(gate_up), width)
+    _gate[len(gate_up), triton.cdiv(width, block)](
+        gate_up, result, width, activation == "gelu_tanh", block, **UNFUSED
+    )
+    return result
