@@ -20,7 +20,13 @@ HOST = "127.0.0.1"
 NUM_PORTS = 5
 STOP_SECONDS = 10
 
-_CHATTER = ("Warning: TorchServe is using non-default JVM parameters", "Model server started.")
+# TorchServe prints these past its logger, on a healthy start.
+_CHATTER = (
+    "Warning: TorchServe is using non-default JVM parameters",
+    "WARNING: sun.reflect.Reflection.getCallerClass",
+    "nvidia-smi not available",
+    "Model server started.",
+)
 
 
 def check_ports(first_port: int) -> None:

@@ -1,0 +1,17 @@
+import pytest
+
+from radixserve.engine.engine import Engine
+from radixserve.engine.settings import Settings
+from tests.handler.api.host import Host
+
+
+@pytest.fixture(scope="session")
+def engine(tiny_model):
+    return Engine(Settings(model=tiny_model, device="cpu", kv_cache_tokens=8192))
+
+
+@pytest.fixture
+def host(engine):
+    host = Host(engine)
+    yield host
+    host.service.close_all_but(())

@@ -1,0 +1,41 @@
+"""Drives the service as TorchServe would, without a server."""
+
+import json
+import uuid
+
+from radixserve.handler.api.routes import HttpRequest
+from radixserve.handler.api.service import Service
+
+
+class Host:
+    def __init__(self, engine):
+        self.service = Service(engine, "tiny")
+
+    def open(self, path, body, content_type="application/json"):
+        request_id = uuid.uuid4().hex
+        encoded = json.dumps(body).encode() if isinstance(body, dict) else body
+        self.service.open(request_id, HttpRequest(path, content_type, encoded))
+        return request_id
+
+    def read(self, request_id):
+        """The status, and the reply's JSON or its list of events."""
+        received = b""
+        while True:
+            self.service.advance()
+            if reply := self.service.reply(request_id):
+                received += reply.take_piece()
+                if reply.is_delivered:
+                    break
+        if not reply.is_event_stream:
+            return reply.status, json.loads(received)
+        *events, done, rest = received.split(b"\n\n")
+        assert (done, rest) == (b"data: [DONE]", b"")
+        return reply.status, [json.loads(event.removeprefix(b"data: ")) for event in events]
+
+    def call(self, path, body, content_type="application/json"):
+        return self.read(self.open(path, body, content_type))
+
+    def post(self, path, **fields):
+        status, reply = self.call(f"v1/{path}", fields)
+        assert status == 200, reply
+        return reply

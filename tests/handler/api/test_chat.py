@@ -1,0 +1,164 @@
+import json
+
+import jsonschema
+import pytest
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from radixserve.engine.engine import Engine
+from radixserve.engine.outputs import ChoiceDelta
+from radixserve.engine.settings import Settings
+from radixserve.handler.api.chat import ChatChoice
+from radixserve.handler.api.reasoning import ReasoningParser
+from radixserve.handler.api.schema import Function
+from radixserve.handler.api.tools import ToolPolicy
+from tests.handler.api.host import Host
+from tests.tiny_models import SPECIAL_TOKENS
+
+HELLO = [{"role": "user", "content": "hello"}]
+SCHEMAS = {
+    "switch": {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]},
+    'say "é"': {
+        "$defs": {"tone": {"enum": ["low }", 'high "']}},
+        "properties": {"tone": {"$ref": "#/$defs/tone"}},
+        "required": ["tone"],
+    },
+    "nothing": None,
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMAS[name]}} for name in SCHEMAS]
+CALL = {"id": "call_1", "type": "function", "function": {"name": "switch", "arguments": '{"on": true}'}}
+HISTORY = [
+    *HELLO,
+    {"role": "assistant", "content": None, "tool_calls": [CALL, CALL]},
+    {"role": "tool", "tool_call_id": "call_1", "content": "done"},
+    {"role": "tool", "tool_call_id": "call_1", "content": "again"},
+]
+# It knows tools, and opens a reasoning block unless told not to.
+RICH_TEMPLATE = (
+    "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}"
+    "{% for call in message.tool_calls %}"
+    "{{ call.function.name }}({{ call.function.arguments.on }}){% endfor %};"
+    "{% endfor %}{% if enable_thinking is not false %}<think>\n{% endif %}"
+)
+
+
+@pytest.fixture(scope="module")
+def rich_host(tiny_model):
+    return Host(
+        Engine(Settings(model=tiny_model, device="cpu", kv_cache_tokens=2048, chat_template=RICH_TEMPLATE))
+    )
+
+
+def rendered(host, **fields):
+    return host.post("detokenize", tokens=host.post("tokenize", **fields)["tokens"])["prompt"]
+
+
+def streamed_calls(events):
+    calls = []
+    for event in events:
+        for piece in ChatCompletionChunk.model_validate(event, strict=True).choices[0].delta.tool_calls or ():
+            if piece.id:
+                calls.append({"name": piece.function.name, "arguments": ""})
+            calls[piece.index]["arguments"] += piece.function.arguments
+    return calls
+
+
+def test_whole_and_streamed_replies_agree_and_have_openais_shape(host):
+    fields = {"messages": HELLO, "seed": 1, "max_completion_tokens": 20, "logprobs": True, "top_logprobs": 2}
+    (whole,) = ChatCompletion.model_validate(host.post("chat/completions", **fields), strict=True).choices
+    events = host.post("chat/completions", stream=True, **fields)
+    chunks = [ChatCompletionChunk.model_validate(event, strict=True).choices[0] for event in events]
+    assert [chunk.delta.role for chunk in chunks] == ["assistant"] + [None] * (len(chunks) - 1)
+    assert "".join(chunk.delta.content or "" for chunk in chunks) == whole.message.content
+    assert [entry for chunk in chunks for entry in chunk.logprobs.content] == whole.logprobs.content
+    assert chunks[-1].finish_reason == whole.finish_reason
+    assert {len(entry.top_logprobs) for entry in whole.logprobs.content} == {2}
+    spelled = b"".join(
+        bytes(entry.bytes) for entry in whole.logprobs.content if entry.token not in SPECIAL_TOKENS
+    )
+    assert spelled.decode(errors="replace") == whole.message.content
+
+
+def test_parts_the_developer_role_and_a_prefilled_reply_reach_the_template(host):
+    messages = [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]},
+        {"role": "assistant", "content": " Well,"},
+    ]
+    prompt = rendered(host, messages=messages, continue_final_message=True)
+    assert prompt == "<s>system: Be brief.</s>user: one\ntwo</s>assistant: Well,"
+
+
+def test_a_template_that_ignores_tools_gets_them_as_text(host):
+    prompt = rendered(host, messages=HISTORY, tools=TOOLS)
+    assert json.dumps(TOOLS[0]["function"]) in prompt
+    assert prompt.count('<tool_call>\n{"name": "switch", "arguments": {"on": true}}\n</tool_call>') == 2
+    assert (
+        "user: <tool_response>\ndone\n</tool_response>\n<tool_response>\nagain\n</tool_response></s>"
+        in prompt
+    )
+    assert rendered(host, messages=HELLO, tools=TOOLS, tool_choice="none") == rendered(host, messages=HELLO)
+
+
+def test_a_template_that_knows_tools_gets_them_as_they_are(rich_host):
+    prompt = rendered(
+        rich_host, messages=HISTORY, tools=TOOLS[:1], chat_template_kwargs={"enable_thinking": False}
+    )
+    assert prompt == "[switch]user: hello;assistant: switch(True)switch(True);tool: done;tool: again;"
+
+
+def test_a_block_that_the_prompt_opens_is_reasoning_unless_a_grammar_rules(rich_host):
+    def message(**fields):
+        reply = rich_host.post("chat/completions", messages=HELLO, max_tokens=6, temperature=0, **fields)
+        return reply["choices"][0]["message"]
+
+    assert message()["content"] == ""
+    assert message()["reasoning_content"]
+    assert "reasoning_content" not in message(reasoning_effort="none")
+    assert message(guided_choice=["yes"]) == {"role": "assistant", "content": "yes", "refusal": None}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_even_a_random_model_makes_valid_required_calls(host, seed):
+    fields = {"messages": HELLO, "tools": TOOLS, "tool_choice": "required", "seed": seed}
+    (choice,) = ChatCompletion.model_validate(host.post("chat/completions", **fields), strict=True).choices
+    calls = [call.function.model_dump() for call in choice.message.tool_calls]
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert len({call.id for call in choice.message.tool_calls}) == len(calls)
+    for call in calls:
+        closed = {**(SCHEMAS[call["name"]] or {}), "additionalProperties": False}
+        jsonschema.validate(json.loads(call["arguments"]), closed)
+    assert streamed_calls(host.post("chat/completions", stream=True, **fields)) == calls
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_a_named_or_lone_allowed_tool_is_called_once(host, tool):
+    named = {"type": "function", "function": {"name": tool["function"]["name"]}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
+    for fields in ({"tool_choice": named}, {"tool_choice": allowed, "parallel_tool_calls": False}):
+        (choice,) = host.post("chat/completions", messages=HELLO, tools=TOOLS, **fields)["choices"]
+        assert [call["function"]["name"] for call in choice["message"]["tool_calls"]] == [
+            named["function"]["name"]
+        ]
+
+
+def test_with_a_format_and_optional_tools_a_choice_is_a_call_or_an_answer(host):
+    wanted = {"type": "json_schema", "json_schema": {"name": "reply", "schema": {"const": 7}}}
+    fields = {"tools": TOOLS, "response_format": wanted, "n": 32, "seed": 0, "temperature": 50}
+    choices = host.post("chat/completions", messages=HELLO, **fields)["choices"]
+    endings = {(choice["finish_reason"], choice["message"]["content"]) for choice in choices}
+    assert endings == {("stop", "7"), ("tool_calls", None)}
+
+
+@pytest.mark.parametrize(("allows_several", "names"), [(True, ["a", "b"]), (False, ["a"])])
+def test_a_free_reply_splits_into_reasoning_content_and_calls(allows_several, names):
+    policy = ToolPolicy([Function("a"), Function("b")], is_forced=False, allows_several=allows_several)
+    calls = "".join(f'<tool_call>\n{{"name": "{name}", "arguments": {{}}}}\n</tool_call>\n' for name in "ab")
+    delta = ChoiceDelta(0, decoded_text=f"<think>\nHmm.</think>\n\nSure.{calls}", finish_reason="stop")
+    choice = ChatChoice(ReasoningParser(opened_by_prompt=False), policy, wants_logprobs=False).whole(
+        delta, ()
+    )
+    message = choice["message"]
+    assert (message["reasoning_content"], message["content"]) == ("Hmm.", "Sure.")
+    assert [call["function"]["name"] for call in message["tool_calls"]] == names
+    assert choice["finish_reason"] == "tool_calls"

@@ -1,0 +1,105 @@
+"""Real servers for tests, and plain HTTP to reach them."""
+
+import http.client
+import json
+import re
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from random import SystemRandom
+from urllib.parse import urlsplit
+
+import openai
+import psutil
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+JSON_TYPE = "application/json"
+STARTUP_SECONDS = 400  # the first start compiles the kernels
+
+
+def free_ports():
+    """The first of five free ports in a row, below the range that outgoing connections draw from."""
+    while True:
+        first = SystemRandom().randrange(15000, 30000)
+        with suppress(OSError), ExitStack() as sockets:
+            for port in range(first, first + 5):
+                sockets.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+@dataclass
+class Server:
+    base_url: str
+    key: str
+    process: subprocess.Popen | None = None
+    log: Path | None = None
+
+    @property
+    def name(self):
+        return self.base_url.split("/")[-3]
+
+    def client(self, kind=openai.OpenAI):
+        return kind(base_url=self.base_url, api_key=self.key, max_retries=0, timeout=120)
+
+    @contextmanager
+    def open(self, path, body=None, content_type=JSON_TYPE):
+        """`path` follows the base URL, unless it starts with a slash."""
+        url = urlsplit(self.base_url)
+        headers = {"Authorization": f"Bearer {self.key}"}
+        if body is not None:
+            headers["Content-Type"] = content_type
+        with closing(http.client.HTTPConnection(url.netloc, timeout=STARTUP_SECONDS)) as connection:
+            target = path if path.startswith("/") else f"{url.path}/{path}"
+            encoded = json.dumps(body).encode() if isinstance(body, dict) else body
+            connection.request("GET" if body is None else "POST", target, encoded, headers)
+            with connection.getresponse() as response:
+                yield response
+
+    def call(self, path, body=None, content_type=JSON_TYPE):
+        with self.open(path, body, content_type) as response:
+            return response.status, json.load(response)
+
+    def stats(self):
+        return self.call("stats")[1]
+
+    def is_idle(self):
+        stats = self.stats()
+        kv = stats["kv"]
+        has_no_work = stats["running"] == stats["waiting"] == 0
+        return has_no_work and kv["free_pages"] + kv["cached_pages"] == kv["total_pages"]
+
+
+@contextmanager
+def serving(model, folder, *options, command=(BIN / "radixserve",), env=None):
+    """Run `radixserve serve` in `folder` until the block ends."""
+    log = folder / "serve.log"
+    with log.open("w") as output:
+        arguments = [*command, "serve", model, "--port", str(free_ports()), *options]
+        process = subprocess.Popen(arguments, cwd=folder, env=env, stdout=output, stderr=output)
+    try:
+        wait_for(lambda: "OPENAI_API_KEY" in log.read_text() or process.poll() is not None, STARTUP_SECONDS)
+        announced = re.search(r"OPENAI_BASE_URL=(\S+)\s+export OPENAI_API_KEY=(\S+)", log.read_text())
+        assert announced, log.read_text()
+        yield Server(announced[1], announced[2], process, log)
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
