@@ -21,6 +21,7 @@ from .workspace import PEERS_FOLDER, Workspace
 
 OURS, TRANSFORMERS, BARE_ENGINE = "radixserve", "transformers serve", "bare engine"
 _START_TIMEOUT_SECONDS = 900
+Arguments = list[str | Path]
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class BareEngine:
 
 def start_ours(workspace: Workspace, settings: Sequence[str]) -> AbstractContextManager[HttpContender]:
     port = find_free_ports(5)
-    command = [Path(sys.executable).with_name("radixserve"), "serve", workspace.checkpoint]
+    command: Arguments = [Path(sys.executable).with_name("radixserve"), "serve", workspace.checkpoint]
     options = ["--name=bench", f"--port={port}", "--no-auth", *(f"--set={setting}" for setting in settings)]
     server = Server(OURS, f"http://127.0.0.1:{port}/predictions/bench/1.0/v1", model="bench")
     return start_server(server, [*command, *options], workspace.log_folder)
@@ -60,12 +61,12 @@ def start_ours(workspace: Workspace, settings: Sequence[str]) -> AbstractContext
 
 def start_peer(workspace: Workspace, row: Row) -> AbstractContextManager[HttpContender]:
     port = find_free_ports(1)
-    command = [
+    command: Arguments = [
         workspace.peers_python,
         PEERS_FOLDER / "serve_peer.py",
         "llama" if row.peer == LLAMA else "openvino",
     ]
-    options = [
+    options: Arguments = [
         workspace.gguf(row.gguf_format),
         str(port),
         f"--cache-gigabytes={workspace.peer_cache_gigabytes()}",
@@ -77,14 +78,14 @@ def start_peer(workspace: Workspace, row: Row) -> AbstractContextManager[HttpCon
 
 def start_transformers(workspace: Workspace, row: Row, dtype: str) -> AbstractContextManager[HttpContender]:
     port = find_free_ports(1)
-    command = [
+    command: Arguments = [
         workspace.transformers_python,
         "-m",
         "transformers.cli.transformers",
         "serve",
         workspace.checkpoint,
     ]
-    options = [
+    options: Arguments = [
         "--continuous-batching",
         "--device=cpu",
         f"--dtype={dtype}",
@@ -106,7 +107,12 @@ def start_transformers(workspace: Workspace, row: Row, dtype: str) -> AbstractCo
 
 @contextmanager
 def start_bare_engine(workspace: Workspace, settings: Sequence[str]) -> Iterator[BareEngine]:
-    command = [sys.executable, Path(__file__).with_name("bare_engine.py"), workspace.checkpoint, *settings]
+    command: Arguments = [
+        sys.executable,
+        Path(__file__).with_name("bare_engine.py"),
+        workspace.checkpoint,
+        *settings,
+    ]
     processes = ProcessTree(command, workspace.log_folder / "bare-engine.log", piped=True)
     try:
         engine = BareEngine(processes)
