@@ -5,9 +5,9 @@ from typing import Any
 
 from radixserve.engine.cache.radix_tree import PagedRadixTree
 from radixserve.engine.errors import RequestError, StartupError
-from radixserve.engine.params import Grammar, SamplingParams
+from radixserve.engine.params import Draft, Grammar, SamplingParams
 
-__all__ = ["LLM", "Grammar", "PagedRadixTree", "RequestError", "SamplingParams", "StartupError"]
+__all__ = ["LLM", "Draft", "Grammar", "PagedRadixTree", "RequestError", "SamplingParams", "StartupError"]
 
 
 def __getattr__(name: str) -> Any:

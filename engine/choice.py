@@ -23,6 +23,7 @@ class Choice(Sequence):
         self.seed = int.from_bytes(key.digest(), signed=True)
         self.matcher = request.matcher.copy() if request.matcher else None
         self.finish_reason: FinishReason | None = None
+        self.num_accepted_drafts = self.num_rejected_drafts = 0
         self.prompt_logprobs: list[TokenLogprob] | None = None
         if index == 0 and request.params.prompt_logprobs is not None:
             first = self.token_ids[0]
@@ -48,23 +49,22 @@ class Choice(Sequence):
         is_done = len(self.prompt_logprobs) == self.num_prompt_tokens
         self.num_scored_tokens = None if is_done else len(self.prompt_logprobs) - 1
 
-    def accept(self, token_id: int, scores: Scores | None) -> int:
+    def accept(self, token_id: int, scores: Scores | None) -> int | None:
         """Append a sampled token, and any that a grammar then forces.
 
-        Returns how many of the tokens from before the call still stand.
+        If that respells tokens, returns the position of the first that changed.
         """
-        num_kept = len(self.token_ids)
-        if num_kept >= self.max_length:  # only the prompt was asked about
+        if len(self.token_ids) >= self.max_length:  # only the prompt was asked about
             self._finish("length")
-            return num_kept
+            return None
         if scores and token_id not in self.request.ending_token_ids:
             entry = scores.entry(self.request.params.logprobs or 0, self._tokenizer.token_bytes)
             self._held_logprobs.append((self._text.num_decoded, entry))
         self._append(token_id, self._bytes_shown(token_id))
         # Forced tokens have no logprobs, so a request that wants them takes each token at a step.
         if self.matcher and not self.finish_reason and not scores:
-            num_kept = min(num_kept, self._jump_forward(self.matcher))
-        return num_kept
+            return self._jump_forward(self.matcher)
+        return None
 
     def take_delta(self) -> ChoiceDelta:
         delta, self._delta = self._delta, ChoiceDelta(self.index)
@@ -95,14 +95,13 @@ class Choice(Sequence):
         elif len(self.token_ids) >= self.max_length:
             self._finish("length")
 
-    def _jump_forward(self, matcher: Matcher) -> int:
-        """Append what the grammar forces, and return the position of the first token that changed."""
+    def _jump_forward(self, matcher: Matcher) -> int | None:
         tail_start = max(self.num_prompt_tokens, len(self.token_ids) - MAX_RESPELLED_TOKENS)
         jump = matcher.find_jump(self.token_ids[tail_start:])
         first_changed = len(self.token_ids) - jump.num_replaced
         if jump.num_replaced and first_changed + len(jump.token_ids) > self.max_length:
             # A new spelling that is cut short might not even cover the text already sent.
-            jump, first_changed = matcher.find_jump([]), len(self.token_ids)
+            jump = matcher.find_jump([])
         num_seen_bytes = self._retract(matcher, jump)
         for token_id in jump.token_ids:
             shown = self._bytes_shown(token_id)
@@ -112,7 +111,7 @@ class Choice(Sequence):
             num_seen_bytes = max(0, num_seen_bytes - len(shown))
             if self.finish_reason:
                 break
-        return first_changed
+        return first_changed if jump.num_replaced else None
 
     def _retract(self, matcher: Matcher, jump: Jump) -> int:
         """Take back the tokens that a jump respells, and return the size of their text."""

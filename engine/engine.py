@@ -4,31 +4,27 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from radixserve.engine.choice import Choice
+from radixserve.engine.collector import Collector
 from radixserve.engine.data import Data, TokenData
-from radixserve.engine.loading import load_model
+from radixserve.engine.loading import load_parts
 from radixserve.engine.models.weights import Weights
-from radixserve.engine.outputs import RequestStreamOutput, Usage
+from radixserve.engine.outputs import RequestStreamOutput
 from radixserve.engine.params import SamplingParams
+from radixserve.engine.progress import Progress
 from radixserve.engine.request import Request, RequestBuilder
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.runner.runner import LaunchedStep
 from radixserve.engine.scheduler.batch import ScheduledRequests
-from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.settings import Settings
-from radixserve.engine.stats import TOTALS, kv_stats
+from radixserve.engine.stats import TOTALS, USAGE_TOTALS, kv_stats
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass
-class _Progress:
-    choices: list[Choice]
-    scheduled_time: float | None = None
-    first_token_time: float | None = None
+# How long a step rests when every request is waiting for work in the background.
+_IDLE_SECONDS = 0.002
 
 
 class Engine:
@@ -40,22 +36,18 @@ class Engine:
     def __init__(
         self, settings: Settings, platform: Platform | None = None, weights: Weights | None = None
     ) -> None:
-        loaded = load_model(settings, platform, weights)
-        config = loaded.config
+        parts = load_parts(settings, platform, weights)
         self.settings = settings
-        self.tokenizer = loaded.tokenizer
-        self.max_model_len = loaded.max_model_len
-        self.vocab_size = config.vocab_size
-        self.runner = loaded.runner
-        self.scheduler: Scheduler[Choice] = Scheduler(
-            loaded.cache, loaded.platform.max_batch_tokens, settings.max_running
-        )
-        self._builder = RequestBuilder(
-            self.tokenizer, self.max_model_len, config.eos_token_ids, config.sampling_defaults
-        )
-        self._overlap = loaded.platform.overlap
-        self._requests: dict[Request, _Progress] = {}
-        self._by_id: dict[str, Request] = {}
+        self.tokenizer = parts.source.tokenizer
+        self.max_model_len = parts.max_model_len
+        self.vocab_size = parts.source.config.vocab_size
+        self.runner = parts.runner
+        self.scheduler = parts.scheduler
+        self.speculator = parts.speculator
+        self._builder = RequestBuilder(self.tokenizer, self.runner.forward.model, self.max_model_len)
+        self._collector = Collector(self.scheduler, self.runner.forward.kv_store, self.speculator)
+        self._overlap = parts.platform.overlap and self.speculator.drafter is None
+        self._requests: dict[str, Progress] = {}
         self._in_flight: LaunchedStep | None = None
         self._totals: Counter[str] = Counter()
         self._warm_up()
@@ -71,128 +63,102 @@ class Engine:
         return self._builder.build(request_id, prompt, params, cache_salt)
 
     def add(self, request: Request) -> None:
-        if request.request_id in self._by_id:
+        if request.request_id in self._requests:
             raise ValueError(f"request {request.request_id!r} is already running")
-        choices = [Choice(request, index, self.tokenizer) for index in range(request.params.n)]
-        choices[0].forks = choices[1:]
-        self._requests[request] = _Progress(choices)
-        self._by_id[request.request_id] = request
-        self.scheduler.add(choices[0])
+        progress = self._requests[request.request_id] = Progress(request, self.tokenizer)
+        self.scheduler.add(progress.choices[0])
 
     def cancel(self, request_id: str) -> None:
         """Stop every choice of a request, which then gives no more output. Unknown ids are ignored."""
-        if request := self._by_id.get(request_id):
-            self._drop(request, keep_kv=True)
+        if request_id in self._requests:
+            self._drop(request_id, keep_kv=True)
 
     def step(self) -> list[RequestStreamOutput]:
         """Run one forward pass. With overlap, what it returns is the output of the pass before."""
-        outputs: list[RequestStreamOutput] = []
-        previous, self._in_flight = self._in_flight, None
-        launched = self._launch(self.scheduler.schedule(), outputs)
-        if previous:
-            self._collect(previous, outputs)
-        if launched and self._overlap and not any(choice.request.reads_reply for choice in launched.choices):
-            self._in_flight = launched
-        elif launched:
-            self._collect(launched, outputs)
-        return outputs
+        step = self.scheduler.schedule()
+        try:
+            return self._run(step)
+        except Exception as error:
+            logger.exception("A step failed")
+            # Every running sequence is in the step or in the one before, whose tokens may now be lost.
+            affected = [*self.scheduler.running, *(c for c in self.scheduler.waiting if c.num_pending_tokens)]
+            return self._fail(affected, f"{type(error).__name__}: {error}")
 
     def stats(self) -> dict[str, Any]:
         return {
             "running": len(self.scheduler.running),
             "waiting": len(self.scheduler.waiting),
             "preemptions": self.scheduler.num_preemptions,
-            "kv": kv_stats(self.scheduler.cache, self.runner.kv_store),
-            "weight_bytes": self.runner.model.weight_bytes,
+            "kv": kv_stats(self.scheduler.cache, self.runner.forward.kv_store),
+            "weight_bytes": self.runner.forward.model.weight_bytes,
             "totals": {name: self._totals[name] for name in TOTALS},
         }
 
-    def _launch(
-        self, step: ScheduledRequests[Choice], outputs: list[RequestStreamOutput]
-    ) -> LaunchedStep | None:
-        if not (step.generation or step.context):
-            return None
+    def _run(self, step: ScheduledRequests[Choice]) -> list[RequestStreamOutput]:
+        previous, self._in_flight = self._in_flight, None
+        launched = self._launch(step) if step.generation or step.context else None
+        if not launched and not previous and self._requests:
+            time.sleep(_IDLE_SECONDS)
+        outputs = self._collect(previous) if previous else []
+        if launched and self._overlap and not any(c.sequence.request.reads_reply for c in step.chunks):
+            self._in_flight = launched
+        elif launched:
+            outputs += self._collect(launched)
+        return outputs
+
+    def _launch(self, step: ScheduledRequests[Choice]) -> LaunchedStep:
         for choice in step.admitted:
-            progress = self._requests[choice.request]
-            progress.scheduled_time = progress.scheduled_time or time.monotonic()
-        try:
-            launched = self.runner.launch(step)
-        except Exception as error:
-            logger.exception("A step failed")
-            self._fail((chunk.sequence for chunk in step.chunks), f"{type(error).__name__}: {error}", outputs)
-            return None
+            self._requests[choice.request.request_id].mark_scheduled()
+        self.runner.begin(step)
+        self.speculator.add_drafts(step, self.scheduler, self.runner.forward.kv_store)
+        launched = self.runner.launch(step)
         self.scheduler.advance(step)
-        self._totals.update(steps=1, computed_tokens=step.state.num_tokens)
+        self._totals["steps"] += 1
+        self._totals["computed_tokens"] += step.state.num_tokens
         return launched
 
-    def _collect(self, launched: LaunchedStep, outputs: list[RequestStreamOutput]) -> None:
-        """Append a step's tokens to their choices, skipping those that have ended since its launch."""
-        messages: dict[Request, RequestStreamOutput] = {}
-        broken: list[Choice] = []
-        for choice, sample in zip(launched.choices, launched.samples.read(), strict=True):
-            request = choice.request
-            if choice.finish_reason or request not in self._requests:
-                continue
-            choice.num_pending_tokens -= 1
-            self.scheduler.roll_back(choice, choice.accept(sample.token_id, sample.scores))
-            if choice.matcher and choice.matcher.error:
-                broken.append(choice)
-                continue
-            message = messages.setdefault(request, RequestStreamOutput(request.request_id))
-            message.choices.append(choice.take_delta())
-            if choice.prompt_logprobs:
-                message.prompt_logprobs, choice.prompt_logprobs = choice.prompt_logprobs, None
+    def _collect(self, launched: LaunchedStep) -> list[RequestStreamOutput]:
+        advanced: dict[str, list[Choice]] = {}
+        for choice in self._collector.collect(launched, self._is_live):
+            advanced.setdefault(choice.request.request_id, []).append(choice)
             if choice.finish_reason:
                 self.scheduler.remove(choice)
 
-        outputs += messages.values()
-        for choice in broken:
-            self._fail(
-                [choice], f"the grammar can't go on: {choice.matcher and choice.matcher.error}", outputs
-            )
-        now = time.monotonic()
-        for request in messages:
-            if progress := self._requests.get(request):
-                progress.first_token_time = progress.first_token_time or now
-                if all(choice.finish_reason for choice in progress.choices):
-                    outputs.append(RequestStreamOutput(request.request_id, usage=self._usage(request, now)))
-                    self._drop(request, keep_kv=True)
+        outputs = []
+        for request_id, choices in advanced.items():
+            progress = self._requests[request_id]
+            if errors := [
+                choice.matcher.error for choice in choices if choice.matcher and choice.matcher.error
+            ]:
+                outputs += self._fail(choices, f"the grammar can't go on: {errors[0]}")
+                continue
+            outputs.append(progress.take_output(choices))
+            if progress.is_finished:
+                usage = progress.usage()
+                self._totals.update({name: getattr(usage, name) for name in USAGE_TOTALS}, requests=1)
+                outputs.append(RequestStreamOutput(request_id, usage=usage))
+                self._drop(request_id, keep_kv=True)
+        return outputs
 
-    def _usage(self, request: Request, now: float) -> Usage:
-        progress = self._requests[request]
-        scheduled, first_token = progress.scheduled_time or now, progress.first_token_time or now
-        counts = {
-            "prompt_tokens": len(request.prompt_ids),
-            "cached_tokens": progress.choices[0].num_cached_tokens or 0,
-            "completion_tokens": sum(choice.num_generated_tokens for choice in progress.choices),
-        }
-        self._totals.update(counts, requests=1)
-        return Usage(
-            **counts,
-            queue_seconds=scheduled - request.arrival_time,
-            prefill_seconds=first_token - scheduled,
-            decode_seconds=now - first_token,
-        )
+    def _is_live(self, choice: Choice) -> bool:
+        progress = self._requests.get(choice.request.request_id)
+        return not choice.finish_reason and progress is not None and progress.choices[choice.index] is choice
 
-    def _fail(self, choices: Iterable[Choice], reason: str, outputs: list[RequestStreamOutput]) -> None:
-        for choice in choices:
-            if choice.request in self._requests:
-                self._drop(choice.request, keep_kv=False)
-                outputs.append(RequestStreamOutput(choice.request.request_id, error=reason))
+    def _fail(self, choices: Iterable[Choice], reason: str) -> list[RequestStreamOutput]:
+        request_ids = dict.fromkeys(choice.request.request_id for choice in choices)
+        for request_id in request_ids:
+            self._drop(request_id, keep_kv=False)
+        return [RequestStreamOutput(request_id, error=reason) for request_id in request_ids]
 
-    def _drop(self, request: Request, keep_kv: bool) -> None:
-        del self._by_id[request.request_id]
-        for choice in self._requests.pop(request).choices:
+    def _drop(self, request_id: str, keep_kv: bool) -> None:
+        for choice in self._requests.pop(request_id).choices:
             self.scheduler.remove(choice, keep_kv)
 
     def _warm_up(self) -> None:
         """Compile the kernels before the first request, leaving nothing behind in the cache."""
-        request = self.prepare("warm-up", [TokenData([0])], SamplingParams(temperature=1.0, ignore_eos=True))
-        self.add(request)
+        params = SamplingParams(temperature=1.0, seed=0, ignore_eos=True)
+        self.add(self.prepare("warm-up", [TokenData([0])], params))
         for _ in range(min(2, self.max_model_len - 2)):
-            step = self.scheduler.schedule()
-            launched = self.runner.launch(step)
-            self.scheduler.advance(step)
-            if launched:
-                self._collect(launched, [])
-        self._drop(request, keep_kv=False)
+            self._collector.collect(self._launch(self.scheduler.schedule()), self._is_live)
+        self._drop("warm-up", keep_kv=False)
+        self._totals.clear()

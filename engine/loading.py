@@ -2,63 +2,70 @@
 
 import logging
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from radixserve.engine.cache.kv_cache import KVCache
-from radixserve.engine.cache.page_pool import PagePool
+from radixserve.engine.choice import Choice
 from radixserve.engine.errors import StartupError
-from radixserve.engine.models.checkpoint import locate, weight_files
-from radixserve.engine.models.config import ModelConfig
-from radixserve.engine.models.decoder import Decoder
-from radixserve.engine.models.weights import SafetensorsWeights, Weights
+from radixserve.engine.models.source import ModelSource
+from radixserve.engine.models.weights import Weights
+from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.runner.platform import Platform, choose_platform
 from radixserve.engine.runner.runner import Runner
-from radixserve.engine.sampling.grammar import MAX_RESPELLED_TOKENS
+from radixserve.engine.runner.sampler import Sampler
+from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.settings import Settings
-from radixserve.engine.text.tokenizer import Tokenizer
+from radixserve.engine.speculation.methods import create_drafter
+from radixserve.engine.speculation.speculator import Speculator
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class LoadedModel:
-    config: ModelConfig
-    tokenizer: Tokenizer
+class EngineParts:
+    source: ModelSource
     platform: Platform
     runner: Runner
-    cache: KVCache
+    scheduler: Scheduler[Choice]
+    speculator: Speculator
     max_model_len: int
 
 
-def load_model(settings: Settings, platform: Platform | None, weights: Weights | None) -> LoadedModel:
-    folder = locate(settings.model) if weights is None else Path(settings.model)
-    config = ModelConfig.read(folder)
-    context_length = config.context_length(settings.max_model_len)
-    platform = platform or choose_platform(settings, config.dtype)
+def load_parts(settings: Settings, platform: Platform | None, weights: Weights | None) -> EngineParts:
+    source = ModelSource(settings, weights)
+    platform = platform or choose_platform(settings, source.config.dtype)
     settings = replace(settings, max_running=min(settings.max_running, platform.max_batch_tokens))
-    tokenizer = Tokenizer(folder, config.vocab_size, settings.chat_template)
-    quantization = None if settings.quantization == "none" else settings.quantization
-    weights = weights or SafetensorsWeights(weight_files(folder))
-    model = Decoder(config, weights, platform.backend, context_length, quantization)
+    backend = platform.backend
+    model = source.load(backend)
+    sampler = Sampler(backend, settings.max_running, keep_last_tokens=platform.overlap)
+    drafter = create_drafter(settings, source, model, platform, sampler)
 
-    store = KVStore(platform.backend, model.attention_specs, platform.kv_dtype, settings, context_length)
-    if store.capacity_tokens < context_length:
-        if settings.max_model_len:
-            holds = f"the KV cache holds only {store.capacity_tokens} tokens"
-            raise StartupError(f"setting max_model_len: is {context_length}, but {holds}")
-        logger.warning("The KV cache limits the context to %d tokens", store.capacity_tokens)
-        context_length = store.capacity_tokens
-    # A jump rolls a few tokens back, and their windows must still be there.
-    pools = [
-        PagePool(len(pool.pages), window and window + MAX_RESPELLED_TOKENS)
-        for pool, window in zip(store.pools, store.windows, strict=True)
-    ]
-    runner = Runner(model, store, platform, settings.max_running)
-    cache = KVCache(pools, settings.page_size, settings.prefix_cache)
+    drafter_layers = drafter.attention_specs if drafter else ()
+    layers = [*model.attention_specs, *drafter_layers]
+    store = KVStore(backend, layers, platform.kv_dtype, settings, source.context_length)
+    max_model_len = _fit_context(source.context_length, store, settings)
+    num_layers = len(model.attention_specs)
+    model.bind(store.layer_caches[:num_layers], drafter.tapped_layers if drafter else ())
+    if drafter:
+        drafter.bind(store.layer_caches[num_layers:])
+
+    forward = ForwardPass(model, store, platform.capture, sampler.last_tokens)
+    runner = Runner(forward, sampler, keeps_all_states=drafter is not None and drafter.hidden_states == "all")
+    cache = store.new_cache(lookback=1 if drafter_layers else 0)
+    scheduler: Scheduler[Choice] = Scheduler(cache, platform.max_batch_tokens, settings.max_running)
+    speculator = Speculator(drafter, settings.speculative.adaptive, max_model_len, source.config.vocab_size)
     logger.info(
         "Loaded %s on %s: a context of %d tokens, and %s KV for %d",
-        *(settings.model, platform.backend.device, context_length, platform.kv_dtype),
-        pools[0].num_pages * settings.page_size,
+        *(settings.model, backend.device, max_model_len, platform.kv_dtype),
+        cache.pools[0].num_pages * settings.page_size,
     )
-    return LoadedModel(config, tokenizer, platform, runner, cache, context_length)
+    return EngineParts(source, platform, runner, scheduler, speculator, max_model_len)
+
+
+def _fit_context(context_length: int, store: KVStore, settings: Settings) -> int:
+    if store.capacity_tokens >= context_length:
+        return context_length
+    if settings.max_model_len:
+        holds = f"the KV cache holds only {store.capacity_tokens} tokens"
+        raise StartupError(f"setting max_model_len: is {context_length}, but {holds}")
+    logger.warning("The KV cache limits the context to %d tokens", store.capacity_tokens)
+    return store.capacity_tokens

@@ -49,6 +49,8 @@ class Usage:
     queue_seconds: float  # from arrival until first scheduled
     prefill_seconds: float  # from then until the first token
     decode_seconds: float  # from then until the end
+    accepted_draft_tokens: int = 0
+    rejected_draft_tokens: int = 0
 
 
 @dataclass(slots=True)

@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 from radixserve.engine.errors import RequestError
 
+# Below this, sampling is greedy for all purposes, and dividing by the temperature could overflow.
+MIN_TEMPERATURE = 1e-5
 MAX_CHOICES = 64
 MAX_LOGPROBS = 20
 MAX_PHRASES = 256
@@ -30,6 +32,7 @@ _REAL_RANGES: dict[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
     "presence_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
+    "pin_seconds": (0, 86_400),
 }
 
 
@@ -43,6 +46,38 @@ class Grammar:
 
     kind: Literal["json_schema", "regex", "choice", "grammar"]
     source: Any
+
+
+@dataclass(frozen=True)
+class Draft:
+    """Tokens that the caller expects the reply to start with.
+
+    `distributions` gives, for each token, the sparse distribution that it was drawn from, and turns on
+    rejection sampling. `acceptance_threshold` is lossy: a token is accepted as soon as the model gives it
+    that share of its probability in the draft.
+    """
+
+    token_ids: Sequence[int]
+    distributions: Sequence[Mapping[int, float]] | None = None
+    acceptance_threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        _check_number("draft.acceptance_threshold", self.acceptance_threshold, numbers.Real, 1e-9, 1)
+        if self.distributions is None:
+            return
+        if len(self.distributions) != len(self.token_ids):
+            counts = f"{len(self.distributions)} for {len(self.token_ids)} tokens"
+            raise RequestError("draft.distributions", f"there must be one for each token, not {counts}")
+        for index, (token_id, distribution) in enumerate(
+            zip(self.token_ids, self.distributions, strict=True)
+        ):
+            name = f"draft.distributions[{index}]"
+            for probability in distribution.values():
+                _check_number(name, probability, numbers.Real, 0, 1)
+            if not distribution.get(token_id):
+                raise RequestError(name, f"gives no probability to the drafted token {token_id}")
+            if abs((total := sum(distribution.values())) - 1) > 1e-3:
+                raise RequestError(name, f"must sum to 1, not {total:.4f}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +108,9 @@ class SamplingParams:
     logprobs: int | None = None  # how many alternatives to list beside each token
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
+    prediction: str | None = None  # text that the reply is expected to repeat much of
+    draft: Draft | None = None
+    pin_seconds: float = 0  # how long to keep the prompt safe from eviction
 
     def __post_init__(self) -> None:
         for name, bounds in _INTEGER_RANGES.items():
@@ -83,6 +121,8 @@ class SamplingParams:
             _check_number("logit_bias", bias, numbers.Real, -100, 100)
         for name in ("stop", "bad_words"):
             object.__setattr__(self, name, _checked_phrases(name, getattr(self, name)))
+        if self.prediction and self.draft:
+            raise RequestError("draft", "give either a draft or a prediction, not both")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError("min_tokens", f"must be at most max_tokens ({self.max_tokens})")
 

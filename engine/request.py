@@ -3,12 +3,12 @@
 import hashlib
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from radixserve.engine.data import Data
 from radixserve.engine.errors import RequestError, StartupError
+from radixserve.engine.models.decoder import Decoder
 from radixserve.engine.params import SamplingParams
 from radixserve.engine.sampling.grammar import GrammarCompiler, Matcher
 from radixserve.engine.sampling.rules import LogitRules
@@ -27,6 +27,7 @@ class Request:
     ending_token_ids: frozenset[int]
     rules: LogitRules
     matcher: Matcher | None  # at the grammar's start; each choice follows a copy
+    predicted_ids: list[int]  # the caller's prediction or draft
     has_rules: bool  # whether anything edits this request's logits
     reads_reply: bool  # whether a step depends on more of the reply than the device can supply
     arrival_time: float = field(default_factory=time.monotonic)
@@ -35,18 +36,12 @@ class Request:
 class RequestBuilder:
     """Checks requests against one model. Safe to use from several threads."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        max_model_len: int,
-        eos_token_ids: frozenset[int],
-        sampling_defaults: Mapping[str, Any],
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, model: Decoder, max_model_len: int) -> None:
         self._tokenizer = tokenizer
         self._max_model_len = max_model_len
-        known_ids = {*eos_token_ids, tokenizer.pretrained.eos_token_id} - {None}
+        known_ids = {*model.config.eos_token_ids, tokenizer.pretrained.eos_token_id} - {None}
         self._eos_token_ids = frozenset(i for i in known_ids if 0 <= i < tokenizer.vocab_size)
-        self._defaults = {**_NEUTRAL_SAMPLING, **sampling_defaults}
+        self._defaults = {**_NEUTRAL_SAMPLING, **model.config.sampling_defaults}
         self._grammars = GrammarCompiler(tokenizer, self._eos_token_ids)
         try:
             SamplingParams(**self._defaults)
@@ -72,7 +67,8 @@ class RequestBuilder:
             ending_token_ids=sorted(ending_ids),
         )
         matcher = self._grammars.compile(params.grammar) if params.grammar else None
-        reads_reply = rules.reads_reply or matcher is not None
+        predicted_ids = self._predicted_ids(params)
+        edits_by_reply = rules.reads_reply or matcher is not None
         max_tokens = self._max_model_len if params.max_tokens is None else params.max_tokens
         return Request(
             request_id=request_id,
@@ -83,8 +79,9 @@ class RequestBuilder:
             ending_token_ids=ending_ids,
             rules=rules,
             matcher=matcher,
-            has_rules=reads_reply or bool(rules.bias),
-            reads_reply=reads_reply,
+            predicted_ids=predicted_ids,
+            has_rules=edits_by_reply or bool(rules.bias),
+            reads_reply=edits_by_reply or bool(predicted_ids),
         )
 
     def _check_prompt(self, prompt_ids: list[int], generates: bool) -> None:
@@ -103,13 +100,26 @@ class RequestBuilder:
         values["seed"] = secrets.randbits(63) if params.seed is None else params.seed
         return replace(params, **values)
 
+    def _predicted_ids(self, params: SamplingParams) -> list[int]:
+        if params.draft is None:
+            token_ids = self._encode("prediction", params.prediction) if params.prediction else []
+            self._tokenizer.check_ids("prediction", token_ids)
+            return token_ids[: self._max_model_len]
+        self._tokenizer.check_ids("draft.token_ids", params.draft.token_ids)
+        for distribution in params.draft.distributions or ():
+            self._tokenizer.check_ids("draft.distributions", list(distribution))
+        return list(params.draft.token_ids[: self._max_model_len])
+
+    def _encode(self, field_name: str, text: str) -> list[int]:
+        try:
+            return self._tokenizer.encode(text, add_special_tokens=False)
+        except RequestError as error:
+            raise RequestError(field_name, error.message) from None
+
     def _spell_bad_words(self, words: Sequence[str]) -> list[list[int]]:
         """A word is spelled differently after a space, so both spellings are banned."""
-        try:
-            spellings = {form for word in words for form in (word, " " + word.lstrip())}
-            phrases = [self._tokenizer.encode(form, add_special_tokens=False) for form in sorted(spellings)]
-        except RequestError as error:
-            raise RequestError("bad_words", error.message) from None
+        spellings = {form for word in words for form in (word, " " + word.lstrip())}
+        phrases = [self._encode("bad_words", form) for form in sorted(spellings)]
         return [phrase for phrase in phrases if phrase and max(phrase) < self._tokenizer.vocab_size]
 
 

@@ -5,7 +5,14 @@ from typing import Any
 from radixserve.engine.cache.kv_cache import KVCache
 from radixserve.engine.runner.kv_store import KVStore
 
-TOTALS = ("steps", "computed_tokens", "requests", "prompt_tokens", "cached_tokens", "completion_tokens")
+USAGE_TOTALS = (
+    "prompt_tokens",
+    "cached_tokens",
+    "completion_tokens",
+    "accepted_draft_tokens",
+    "rejected_draft_tokens",
+)
+TOTALS = ("steps", "computed_tokens", "requests", *USAGE_TOTALS)
 
 
 def kv_stats(cache: KVCache, store: KVStore) -> dict[str, Any]:

@@ -35,10 +35,13 @@ class KVCache:
     stands before the first token, so sequences under different salts share nothing.
     """
 
-    def __init__(self, pools: list[PagePool], page_size: int, reuse_prefixes: bool = True) -> None:
+    def __init__(
+        self, pools: list[PagePool], page_size: int, reuse_prefixes: bool = True, lookback: int = 0
+    ) -> None:
         self.pools = pools
         self.page_size = page_size
         self.reuse_prefixes = reuse_prefixes
+        self.lookback = lookback  # how many following tokens a position's KV depends on
         self._tree = PagedRadixTree()
         self._running: dict[CacheEntry, None] = {}
         # Oldest first. A hit needs no touch: the new sequence itself holds the shared pages from then on.
@@ -50,11 +53,12 @@ class KVCache:
         best_length, best_donor = 0, None
         if self.reuse_prefixes:
             depth, donors = self._tree.iter_match([salt, *keys])
+            matched = max(0, depth - 1 - self.lookback)
             for donor in islice(donors, _MAX_DONORS):
-                length = self._intact_length(cast(CacheEntry, donor), depth - 1)
+                length = self._intact_length(cast(CacheEntry, donor), matched)
                 if length > best_length:
                     best_length, best_donor = length, cast(CacheEntry, donor)
-                if length == depth - 1:
+                if length == matched:
                     break
         if best_donor:
             return self.fork(best_donor, best_length)

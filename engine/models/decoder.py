@@ -1,6 +1,7 @@
 """The one decoder that every family runs on."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -54,20 +55,33 @@ class Decoder:
             backend.pack_layer(self._read_layer(weights, f"model.layers.{index}", spec), quantization)
             for index, spec in enumerate(self.attention_specs)
         ]
-        self._stack: LayerStack
+        self._stacks: list[LayerStack | None] = []
 
-    def bind(self, caches: Sequence[LayerCache]) -> None:
-        self._stack = self.backend.stack(self._layers, caches)
+    def bind(self, caches: Sequence[LayerCache], tapped_layers: Sequence[int] = ()) -> None:
+        """`forward` will also give the input of each of `tapped_layers`, which are in ascending order."""
+        bounds = pairwise([0, *tapped_layers, len(self._layers)])
+        self._stacks = [
+            self.backend.stack(self._layers[a:b], caches[a:b]) if a < b else None for a, b in bounds
+        ]
 
     def embed(self, token_ids: Tensor) -> Tensor:
         embeddings = self.backend.embed(token_ids, self._embeddings)
         return embeddings.mul_(self._embedding_scale) if self._embedding_scale else embeddings
 
     def forward(self, embeddings: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
-        """The final hidden states of the tokens that `rows` names, or of all."""
-        return self.backend.rms_norm(self._stack(embeddings, batch, rows), self._final_norm, self._norm_eps)
+        """The final hidden states of the tokens that `rows` names, or of all, and their taps beside them."""
+        hidden, taps = embeddings, []
+        *earlier, last = self._stacks
+        for stack in earlier:
+            hidden = stack(hidden, batch) if stack else hidden
+            taps.append(hidden.clone() if rows is None else hidden[rows])
+        assert last is not None
+        hidden = self.backend.rms_norm(last(hidden, batch, rows), self._final_norm, self._norm_eps)
+        return torch.cat([hidden, *taps], dim=1) if taps else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
+        if hidden.shape[1] > len(self._final_norm):
+            hidden = hidden[:, : len(self._final_norm)].contiguous()  # without the taps
         logits = self.backend.logits(hidden, self._head)
         return logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else logits
 

@@ -4,19 +4,19 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from radixserve.engine.scheduler.batch import BatchState, ScheduledRequests
+from radixserve.engine.scheduler.batch import BatchState, Chunk, ScheduledRequests
 from radixserve.engine.scheduler.sequence import S
-from radixserve.kernels.interface import Batch
+from radixserve.kernels.interface import Batch, TreeMask
 
 
 def pack_inputs(step: ScheduledRequests[S], shape: BatchState) -> NDArray[np.int32]:
     """Lay the step's chunks end to end, padded to `shape`.
 
-    A token that is still on the device stands as -1 - slot, for the runner to fill in there.
+    A token that is still on the device stands as -1 - slot, for the forward pass to fill in there.
     """
     token_ids: list[int] = []
     positions: list[int] = []
-    query_starts, kv_lens, slots = [0], [], []
+    query_starts, kv_lens, slots, tree_starts, tree_paths = [0], [], [], [], []
     for chunks, size in ((step.generation, shape.num_generation), (step.context, shape.num_context)):
         for chunk in chunks:
             sequence = chunk.sequence
@@ -24,17 +24,23 @@ def pack_inputs(step: ScheduledRequests[S], shape: BatchState) -> NDArray[np.int
             if chunk.stop > len(sequence.token_ids):
                 token_ids.append(-1 - sequence.slot)
             positions += range(chunk.start, chunk.stop)
+            if chunk.draft:
+                token_ids += chunk.draft.token_ids
+                positions += [chunk.stop - 1 + len(path) for path in chunk.draft.paths]
+            if shape.tree_depth:
+                tree_paths += _path_rows(chunk, shape.tree_depth)
             query_starts.append(len(token_ids))
-            kv_lens.append(chunk.stop)
+            kv_lens.append(chunk.start + chunk.num_tokens)
             slots.append(sequence.slot)
+            tree_starts.append(chunk.stop)
         num_empty = size - len(chunks)
         query_starts += [len(token_ids)] * num_empty
-        kv_lens += [0] * num_empty
-        slots += [0] * num_empty
+        for column in (kv_lens, slots, tree_starts):
+            column.extend([0] * num_empty)
 
-    fields = (token_ids, positions, query_starts, kv_lens, slots)
+    fields = (token_ids, positions, query_starts, kv_lens, slots, tree_starts, tree_paths)
     packed: list[int] = []
-    for values, size in zip(fields, _field_sizes(shape), strict=True):
+    for values, size in zip(fields, _field_sizes(shape), strict=False):
         packed += values + [0] * (_aligned(size) - len(values))
     return np.array(packed, np.int32)
 
@@ -45,13 +51,23 @@ def unpack_inputs(packed: Tensor, shape: BatchState) -> tuple[Tensor, Batch]:
     for size in _field_sizes(shape):
         fields.append(packed[start : start + size])
         start += _aligned(size)
-    token_ids, positions, query_starts, kv_lens, slots = fields
-    return token_ids, Batch(positions, query_starts, kv_lens, slots, shape.num_generation, shape.max_kv_len)
+    token_ids, positions, query_starts, kv_lens, slots, *mask = fields
+    tree = TreeMask(mask[0], mask[1].view(-1, shape.tree_depth)) if mask else None
+    batch = Batch(positions, query_starts, kv_lens, slots, shape.num_generation, shape.max_kv_len, tree)
+    return token_ids, batch
 
 
-def _field_sizes(shape: BatchState) -> tuple[int, ...]:
+def _path_rows(chunk: Chunk[S], depth: int) -> list[int]:
+    rows = [0] * (depth * (chunk.stop - chunk.start))
+    for path in chunk.draft.paths:
+        rows += path + [0] * (depth - len(path))
+    return rows
+
+
+def _field_sizes(shape: BatchState) -> list[int]:
     num_sequences = shape.num_generation + shape.num_context
-    return shape.num_tokens, shape.num_tokens, num_sequences + 1, num_sequences, num_sequences
+    sizes = [shape.num_tokens, shape.num_tokens, num_sequences + 1, num_sequences, num_sequences]
+    return [*sizes, num_sequences, shape.num_tokens * shape.tree_depth] if shape.tree_depth else sizes
 
 
 def _aligned(size: int) -> int:

@@ -1,19 +1,36 @@
 """The device's side of the KV cache: one pool of pages per attention window."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from radixserve.engine.cache.block_table import DROPPED
-from radixserve.engine.cache.kv_cache import PageCopy
+from radixserve.engine.cache.kv_cache import KVCache, PageCopy
+from radixserve.engine.cache.page_pool import PagePool
 from radixserve.engine.errors import StartupError
 from radixserve.engine.runner.memory import kv_budget_bytes
 from radixserve.engine.runner.transfer import upload_indices
-from radixserve.engine.scheduler.sequence import Sequence as ScheduledSequence
+from radixserve.engine.scheduler.batch import ScheduledRequests
+from radixserve.engine.scheduler.sequence import S
 from radixserve.engine.settings import Settings
 from radixserve.kernels.interface import AttentionSpec, Backend, KVDtype, KVPool, LayerCache, PoolSpec
+
+# A sequence may roll back this far (after a jump, or a rejected draft), and must find its window intact.
+_ROLLBACK_MARGIN = 64
+
+
+class TokenMove(NamedTuple):
+    slot: int
+    source: int
+    target: int
+
+
+class _PoolKind(NamedTuple):
+    window: int | None
+    num_kv_heads: int
+    head_dim: int
 
 
 class KVStore:
@@ -24,20 +41,22 @@ class KVStore:
         kv_dtype: KVDtype,
         settings: Settings,
         context_length: int,
+        memory_share: float = 1.0,
     ) -> None:
         self._backend = backend
-        layer_counts = Counter(layer.window for layer in layers)
-        self.windows = sorted(layer_counts, key=lambda window: window or 0)  # full attention first
+        self._settings = settings
+        self.num_slots = settings.max_running
+        layer_kinds = [_PoolKind(layer.window, layer.num_kv_heads, layer.head_dim) for layer in layers]
+        layer_counts = Counter(layer_kinds)
+        kinds = sorted(layer_counts, key=lambda kind: kind.window or 0)  # full attention first
+        self.windows = [kind.window for kind in kinds]
         specs = [
-            PoolSpec(
-                layer_counts[w], layers[0].num_kv_heads, layers[0].head_dim, settings.page_size, kv_dtype
-            )
-            for w in self.windows
+            PoolSpec(layer_counts[k], k.num_kv_heads, k.head_dim, settings.page_size, kv_dtype) for k in kinds
         ]
         page_bytes = [backend.page_bytes(spec) for spec in specs]
-        page_counts = self._count_pages(page_bytes, settings, context_length)
+        page_counts = self._count_pages(page_bytes, context_length, memory_share)
         self.capacity_tokens = min(page_counts) * settings.page_size  # of the longest sequence that fits
-        table_shape = (settings.max_running, -(-context_length // settings.page_size))
+        table_shape = (self.num_slots, -(-context_length // settings.page_size))
         try:
             self.pools = [
                 KVPool(
@@ -50,47 +69,66 @@ class KVStore:
         except RuntimeError as error:
             needed = sum(count * size for count, size in zip(page_counts, page_bytes, strict=True)) / 2**30
             raise StartupError(f"setting kv_cache_tokens: no room for {needed:.1f} GiB of KV") from error
-        pools = dict(zip(self.windows, self.pools, strict=True))
         self.layer_caches = [
-            LayerCache(pools[layer.window], sum(earlier.window == layer.window for earlier in layers[:index]))
-            for index, layer in enumerate(layers)
+            LayerCache(self.pools[kinds.index(kind)], layer_kinds[:index].count(kind))
+            for index, kind in enumerate(layer_kinds)
         ]
         self._uploaded: list[dict[int, list[int]]] = [{} for _ in self.pools]
 
-    def copy_pages(self, copies: Sequence[PageCopy]) -> None:
+    def new_cache(self, lookback: int = 0) -> KVCache:
+        """Empty books for these pools."""
+        pools = [
+            PagePool(len(pool.pages), window and window + _ROLLBACK_MARGIN)
+            for pool, window in zip(self.pools, self.windows, strict=True)
+        ]
+        return KVCache(pools, self._settings.page_size, self._settings.prefix_cache, lookback)
+
+    def prepare(self, step: ScheduledRequests[S]) -> None:
+        """Bring the device up to date with the books. Calling it again for a step does only what is new."""
+        self._copy_pages(step.page_copies)
+        step.page_copies = []
+        running = [(c.sequence.slot, c.sequence.cache_entry) for c in step.chunks if c.sequence.cache_entry]
+        for index in range(len(self.pools)):
+            self._update_block_tables(index, [(slot, entry.tables[index].pages) for slot, entry in running])
+
+    def move_tokens(self, moves: Sequence[TokenMove]) -> None:
+        """Close the gaps that rejected draft nodes left."""
+        if moves:
+            columns = [upload_indices(column, self._backend.device) for column in zip(*moves, strict=True)]
+            for pool in self.pools:
+                self._backend.move_tokens(pool, *columns)
+
+    def _copy_pages(self, copies: Sequence[PageCopy]) -> None:
         for index in {copy.pool for copy in copies}:
             sources = upload_indices([c.source for c in copies if c.pool == index], self._backend.device)
             targets = upload_indices([c.target for c in copies if c.pool == index], self._backend.device)
             self._backend.copy_pages(self.pools[index], sources, targets)
 
-    def update_block_tables(self, sequences: Iterable[ScheduledSequence]) -> None:
+    def _update_block_tables(self, index: int, rows: Sequence[tuple[int, list[int]]]) -> None:
         """Upload the entries that differ from what the device has."""
-        running = [(sequence.slot, sequence.cache_entry) for sequence in sequences if sequence.cache_entry]
-        for index, (pool, uploaded) in enumerate(zip(self.pools, self._uploaded, strict=True)):
-            changes, changed_rows = [], {}
-            for slot, entry in running:
-                pages, old = entry.tables[index].pages, uploaded.get(slot, [])
-                if pages != old:
-                    first = len(old) if pages[: len(old)] == old else 0
-                    changes += [(slot, i, pages[i]) for i in range(first, len(pages)) if pages[i] != DROPPED]
-                    changed_rows[slot] = pages.copy()
-            if changes:
-                slots, columns, values = upload_indices(changes, self._backend.device).unbind(1)
-                pool.block_tables[slots, columns] = values
-            uploaded.update(changed_rows)
+        changes, changed_rows = [], {}
+        for slot, pages in rows:
+            if pages != (old := self._uploaded[index].get(slot, [])):
+                first = len(old) if pages[: len(old)] == old else 0
+                changes += [(slot, i, pages[i]) for i in range(first, len(pages)) if pages[i] != DROPPED]
+                changed_rows[slot] = pages.copy()
+        if changes:
+            slots, columns, values = upload_indices(changes, self._backend.device).unbind(1)
+            self.pools[index].block_tables[slots, columns] = values
+        self._uploaded[index].update(changed_rows)
 
-    def _count_pages(self, page_bytes: list[int], settings: Settings, context_length: int) -> list[int]:
-        """A windowed pool needs less than the first: each slot's window, or one whole context."""
+    def _count_pages(self, page_bytes: list[int], context_length: int, memory_share: float) -> list[int]:
+        """Beside a full pool, a windowed one needs only each slot's window, or one whole context."""
 
         def counts(num_tokens: int) -> list[int]:
-            caps = [max(context_length, settings.max_running * (window or 0)) for window in self.windows[1:]]
-            return [-(-min(num_tokens, cap) // settings.page_size) for cap in (num_tokens, *caps)]
+            caps = [max(context_length, self.num_slots * w) if w else num_tokens for w in self.windows[1:]]
+            return [-(-min(num_tokens, cap) // self._settings.page_size) for cap in (num_tokens, *caps)]
 
-        if settings.kv_cache_tokens:
-            return counts(settings.kv_cache_tokens)
-        budget = kv_budget_bytes(self._backend.device)
-        num_tokens = settings.max_running * context_length
-        while sum(count * size for count, size in zip(counts(num_tokens), page_bytes, strict=True)) > budget:
+        if self._settings.kv_cache_tokens:
+            return counts(self._settings.kv_cache_tokens)
+        budget_bytes = kv_budget_bytes(self._backend.device) * memory_share
+        num_tokens = self.num_slots * context_length
+        while sum(n * size for n, size in zip(counts(num_tokens), page_bytes, strict=True)) > budget_bytes:
             num_tokens = num_tokens * 63 // 64
         if not num_tokens:
             raise StartupError("the weights leave no memory for the KV cache: try quantization=int8")

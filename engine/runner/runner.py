@@ -1,21 +1,15 @@
-"""Runs one flat batch through the model."""
+"""Launches a scheduled step: the forward pass, prompt logprobs and sampling."""
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from radixserve.engine.choice import Choice
-from radixserve.engine.models.decoder import Decoder
-from radixserve.engine.runner.graphs import MAX_GRAPH_TOKENS, GraphCache
-from radixserve.engine.runner.inputs import pack_inputs, unpack_inputs
-from radixserve.engine.runner.kv_store import KVStore
-from radixserve.engine.runner.platform import Platform
-from radixserve.engine.runner.sampler import PendingSamples, Sampler
-from radixserve.engine.runner.transfer import upload, upload_indices
+from radixserve.engine.runner.forward import ForwardPass
+from radixserve.engine.runner.sampler import PendingSamples, Sampler, SampleRow
+from radixserve.engine.runner.transfer import upload_indices
 from radixserve.engine.sampling.logprobs import Scores, score
-from radixserve.engine.scheduler.batch import BatchState, Chunk, ScheduledRequests
-from radixserve.engine.scheduler.sequence import S
+from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
 
 # A whole prompt's logits would take gigabytes.
 _SCORING_SLICE = 128
@@ -23,73 +17,56 @@ _SCORING_SLICE = 128
 
 @dataclass
 class LaunchedStep:
-    choices: list[Choice]
-    samples: PendingSamples  # one for each of the choices
+    step: ScheduledRequests[Choice]
+    # Chunk by chunk and sampler by sampler: the draw after the last token, then after each draft node.
+    samples: PendingSamples
+    hidden: Tensor
+    rows: list[range]  # of `hidden`, for each chunk: some of its last tokens, then all its draft nodes
 
 
 class Runner:
-    def __init__(self, model: Decoder, kv_store: KVStore, platform: Platform, num_slots: int) -> None:
-        self.model = model
-        self.kv_store = kv_store
-        self.graphs = GraphCache(self._forward, platform.capture) if platform.capture else None
-        self._device = platform.backend.device
-        self._sampler = Sampler(platform.backend, num_slots, keep_last_tokens=platform.overlap)
-        model.bind(kv_store.layer_caches)
+    def __init__(self, forward: ForwardPass, sampler: Sampler, keeps_all_states: bool) -> None:
+        self.forward = forward
+        self._sampler = sampler
+        self._keeps_all_states = keeps_all_states
 
-    def launch(self, step: ScheduledRequests[Choice]) -> LaunchedStep | None:
-        """Queue a step's work on the device. None means that no sequence has reached its last token."""
+    def begin(self, step: ScheduledRequests[Choice]) -> None:
+        """Reset the slots of newly admitted choices, before anything samples with them."""
         self._sampler.reset_slots(step.admitted)
 
-        choices: list[Choice] = []
+    def launch(self, step: ScheduledRequests[Choice]) -> LaunchedStep:
+        """Queue a step's work on the device."""
+        kept_tokens: list[int] = []
+        chunk_rows: list[range] = []
         sampled_rows: list[int] = []
-        scored_rows: list[int] = []
-        scored_chunks: list[tuple[Chunk[Choice], int]] = []
-        num_rows = 0
+        sample_rows: list[SampleRow] = []
+        num_tokens = 0
         for chunk in step.chunks:
-            if count := _count_scored(chunk):
-                scored_chunks.append((chunk, count))
-                scored_rows += range(num_rows, num_rows + count)
-            num_rows += chunk.stop - chunk.start
-            choices += chunk.samplers
-            sampled_rows += [num_rows - 1] * len(chunk.samplers)
+            num_tokens += chunk.num_tokens
+            keeps_all = self._keeps_all_states or chunk.sequence.num_scored_tokens is not None
+            count = chunk.num_tokens if keeps_all else bool(chunk.samplers) + len(chunk.draft)
+            chunk_rows.append(range(len(kept_tokens), len(kept_tokens) + count))
+            kept_tokens += range(num_tokens - count, num_tokens)
+            for choice in chunk.samplers:
+                sampled_rows += chunk_rows[-1][-1 - len(chunk.draft) :]
+                sample_rows += SampleRow.for_tree(choice, chunk.draft)
 
-        hidden = self.hidden_states(step, sampled_rows + scored_rows)
-        start = len(sampled_rows)
-        for chunk, count in scored_chunks:
-            self._score_prompt(chunk, hidden[start : start + count])
-            start += count
-        if not choices:
-            return None
-        return LaunchedStep(choices, self._sampler.sample(self.model.logits(hidden[: len(choices)]), choices))
-
-    def hidden_states(self, step: ScheduledRequests[S], rows: list[int], eager: bool = False) -> Tensor:
-        """Compute the step's KV, and give the final hidden states of the listed tokens."""
-        self.kv_store.copy_pages(step.page_copies)
-        self.kv_store.update_block_tables(chunk.sequence for chunk in step.chunks)
-        shape, selection = step.state, upload_indices(rows, self._device)
-        if eager or self.graphs is None or shape.num_tokens > MAX_GRAPH_TOKENS:
-            return self._forward(upload(pack_inputs(step, shape), self._device), shape, selection)
-        shape = shape.padded()
-        return self.graphs.run(upload(pack_inputs(step, shape), self._device), shape)[selection]
-
-    def _forward(self, inputs: Tensor, shape: BatchState, rows: Tensor | None = None) -> Tensor:
-        token_ids, batch = unpack_inputs(inputs, shape)
-        if (last_tokens := self._sampler.last_tokens) is not None:
-            token_ids = torch.where(token_ids < 0, last_tokens[(-1 - token_ids).clamp_(min=0)], token_ids)
-        return self.model.forward(self.model.embed(token_ids), batch, rows)
+        hidden = self.forward.run(step, kept_tokens)
+        for chunk, rows in zip(step.chunks, chunk_rows, strict=True):
+            if chunk.sequence.num_scored_tokens is not None:
+                self._score_prompt(chunk, hidden[rows.start : rows.stop])
+        if not sample_rows:
+            return LaunchedStep(step, PendingSamples.empty(), hidden, chunk_rows)
+        takes_all = sampled_rows == list(range(len(kept_tokens)))
+        states = hidden if takes_all else hidden[upload_indices(sampled_rows, hidden.device)]
+        samples = self._sampler.sample(self.forward.model.logits(states), sample_rows)
+        return LaunchedStep(step, samples, hidden, chunk_rows)
 
     def _score_prompt(self, chunk: Chunk[Choice], hidden: Tensor) -> None:
-        next_ids = chunk.sequence.token_ids[chunk.start + 1 : chunk.start + 1 + len(hidden)]
-        targets = upload_indices(next_ids, self._device)
+        next_ids = chunk.sequence.token_ids[chunk.start + 1 : chunk.stop + 1]
         scores: list[Scores] = []
-        for states, ids in zip(hidden.split(_SCORING_SLICE), targets.split(_SCORING_SLICE), strict=True):
-            listed, logprobs = score(self.model.logits(states), ids)
+        for start in range(0, len(next_ids), _SCORING_SLICE):
+            targets = upload_indices(next_ids[start : start + _SCORING_SLICE], hidden.device)
+            listed, logprobs = score(self.forward.model.logits(hidden[start : start + len(targets)]), targets)
             scores += map(Scores, listed.tolist(), logprobs.tolist())
         chunk.sequence.record_prompt_scores(chunk.start, scores)
-
-
-def _count_scored(chunk: Chunk[Choice]) -> int:
-    """How many of the chunk's tokens predict a prompt token whose logprob is wanted."""
-    if chunk.sequence.num_scored_tokens is None:
-        return 0
-    return min(chunk.stop, chunk.sequence.num_prompt_tokens - 1) - chunk.start

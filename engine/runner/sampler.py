@@ -5,16 +5,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from radixserve.engine.choice import Choice
+from radixserve.engine.params import MIN_TEMPERATURE
 from radixserve.engine.runner.transfer import Download, upload, upload_indices
 from radixserve.engine.sampling.logprobs import Scores, score
+from radixserve.engine.sampling.rejection import judge_draft
 from radixserve.engine.sampling.rules import RuledRow, apply_rules
+from radixserve.engine.scheduler.draft_tree import DraftTree
 from radixserve.kernels.interface import Backend, SamplingState
 
-# Below this, sampling is greedy for all purposes, and dividing by the temperature could overflow.
-_MIN_TEMPERATURE = 1e-5
+
+class SampleRow(NamedTuple):
+    """A place to draw at: after a choice's tokens, and then some drafted ones."""
+
+    choice: Choice
+    drafted: Sequence[int] = ()
+    is_probe: bool = False
+
+    @classmethod
+    def for_tree(cls, choice: Choice, draft: DraftTree) -> list["SampleRow"]:
+        nodes = [
+            cls(choice, [draft.token_ids[step] for step in path], node >= draft.num_candidates)
+            for node, path in enumerate(draft.paths)
+        ]
+        return [cls(choice), *nodes]
 
 
 class Sample(NamedTuple):
@@ -28,6 +45,10 @@ class PendingSamples:
     def __init__(self, download: Download, scored_rows: Sequence[int]) -> None:
         self._download = download
         self._scored_rows = scored_rows
+
+    @classmethod
+    def empty(cls) -> "PendingSamples":
+        return cls(Download(torch.empty(0)), ())
 
     def read(self) -> list[Sample]:
         token_ids, *columns = self._download.read()
@@ -56,9 +77,9 @@ class Sampler:
             return
         slots = upload_indices([choice.slot for choice in choices], self._backend.device)
         params = [choice.request.params for choice in choices]
-        temperatures = np.array([each.temperature for each in params], np.float32)
-        columns = {
-            "temperature": np.where(temperatures < _MIN_TEMPERATURE, np.float32(0), temperatures),
+        temperatures = [each.temperature or 0 for each in params]
+        columns: dict[str, NDArray[Any]] = {
+            "temperature": np.array([t if t >= MIN_TEMPERATURE else 0 for t in temperatures], np.float32),
             "top_k": np.array([each.top_k for each in params], np.int32),
             "top_p": np.array([each.top_p for each in params], np.float32),
             "min_p": np.array([each.min_p for each in params], np.float32),
@@ -67,27 +88,53 @@ class Sampler:
         for name, values in columns.items():
             getattr(self._state, name)[slots] = upload(values, self._backend.device)
 
-    def sample(self, logits: Tensor, choices: Sequence[Choice]) -> PendingSamples:
-        """Draw each choice's next token from its row of `logits`, which is edited in place."""
+    def draw(self, logits: Tensor, slots: Sequence[int], positions: Sequence[int]) -> Tensor:
+        """A token per row, with no rule applied."""
         device = self._backend.device
-        scored = [row for row, choice in enumerate(choices) if choice.request.params.logprobs is not None]
+        return self._backend.sample(
+            logits, self._state, upload_indices(slots, device), upload_indices(positions, device)
+        )
+
+    def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> PendingSamples:
+        """Draw a token for each row of `logits`, which is edited in place."""
+        device = self._backend.device
+        scored = [index for index, row in enumerate(rows) if row.choice.request.params.logprobs is not None]
         if scored:
             scored_rows = upload_indices(scored, device)
             unedited_logits = logits[scored_rows]
-        if ruled := [
-            _ruled_row(row, choice) for row, choice in enumerate(choices) if choice.request.has_rules
-        ]:
+        ruled = [
+            _ruled_row(index, row)
+            for index, row in enumerate(rows)
+            if row.choice.request.has_rules and not row.is_probe
+        ]
+        if ruled:
             apply_rules(logits, ruled)
 
-        slots = upload_indices([choice.slot for choice in choices], device)
-        positions = upload_indices([choice.length for choice in choices], device)
-        token_ids = self._backend.sample(logits, self._state, slots, positions)
+        slots = [row.choice.slot for row in rows]
+        token_ids = self.draw(logits, slots, [row.choice.length + len(row.drafted) for row in rows])
+        for index, row in enumerate(rows):
+            if row.choice.request.params.draft and (verdict := _verdict(row, logits[index])) is not None:
+                token_ids[index] = verdict
         if self.last_tokens is not None:
-            self.last_tokens[slots] = token_ids
+            self.last_tokens[upload_indices(slots, device)] = token_ids
         scores = score(unedited_logits, token_ids[scored_rows]) if scored else ()
         return PendingSamples(Download(token_ids, *scores), scored)
 
 
-def _ruled_row(row: int, choice: Choice) -> RuledRow:
-    allowed_tokens = choice.matcher.allowed_tokens() if choice.matcher else None
-    return RuledRow(row, choice.request.rules, choice.token_ids, choice.num_prompt_tokens, allowed_tokens)
+def _ruled_row(index: int, row: SampleRow) -> RuledRow:
+    choice = row.choice
+    allowed_tokens = choice.matcher.allowed_tokens(row.drafted) if choice.matcher else None
+    token_ids = [*choice.token_ids, *row.drafted] if row.drafted else choice.token_ids
+    return RuledRow(index, choice.request.rules, token_ids, choice.num_prompt_tokens, allowed_tokens)
+
+
+def _verdict(row: SampleRow, logits: Tensor) -> int | None:
+    """The caller's draft is judged here, not in the verifier, so that how much was drafted can't matter."""
+    choice, params = row.choice, row.choice.request.params
+    draft = params.draft
+    if not draft or (not draft.distributions and draft.acceptance_threshold is None):
+        return None
+    reply = [*choice.token_ids[choice.num_prompt_tokens :], *row.drafted]
+    if len(reply) >= len(draft.token_ids) or reply != list(draft.token_ids[: len(reply)]):
+        return None
+    return judge_draft(logits.cpu().numpy(), params, draft, len(reply), choice.seed)

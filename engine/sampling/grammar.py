@@ -44,9 +44,15 @@ class Matcher:
     def copy(self) -> "Matcher":
         return Matcher(self._matcher.deep_copy(), self._vocabulary, self._tokenizer)
 
-    def allowed_tokens(self) -> bytes:
-        """One bit per token id, least significant first."""
-        return self._matcher.compute_bitmask()
+    def allowed_tokens(self, drafted: Sequence[int] = ()) -> bytes | None:
+        """A bit per token id, least significant first. None if the reply can't go on after `drafted`."""
+        if not drafted:
+            return self._matcher.compute_bitmask()
+        num_consumed = self._matcher.try_consume_tokens(list(drafted))
+        goes_on = num_consumed == len(drafted) and not self.is_complete
+        mask = self._matcher.compute_bitmask() if goes_on else None
+        self.roll_back(num_consumed)
+        return mask
 
     def consume(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Generic
 
 from radixserve.engine.cache.kv_cache import PageCopy
+from radixserve.engine.scheduler.draft_tree import NO_DRAFT, DraftTree
 from radixserve.engine.scheduler.sequence import S
 
 
@@ -16,6 +17,11 @@ class Chunk(Generic[S]):
     stop: int
     # Who draws a token from the last position: nobody in mid-prompt, else the sequence and its new forks.
     samplers: list[S] = field(default_factory=list)
+    draft: DraftTree = NO_DRAFT  # stored from index `stop` on
+
+    @property
+    def num_tokens(self) -> int:
+        return self.stop - self.start + len(self.draft)
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class BatchState:
     num_generation: int
     num_tokens: int
     max_kv_len: int
+    tree_depth: int = 0  # of the deepest draft, or 0 if none needs a tree mask
 
     def padded(self) -> "BatchState":
         """Tokens cost work, so their buckets are fine. Empty sequences don't, so theirs are coarse."""
@@ -36,6 +43,7 @@ class BatchState:
             num_generation=_round_up(self.num_generation, 4) if self.num_context else num_tokens,
             num_tokens=num_tokens,
             max_kv_len=_round_up(max(self.max_kv_len, 256), 4),
+            tree_depth=_round_up(self.tree_depth, 4),
         )
 
 
@@ -60,11 +68,19 @@ class ScheduledRequests(Generic[S]):
     def chunks(self) -> list[Chunk[S]]:
         return self.generation + self.context
 
+    def regroup(self) -> None:
+        """A generation request that has been given a draft has several tokens, like a context request."""
+        self.context += [chunk for chunk in self.generation if chunk.draft]
+        self.generation = [chunk for chunk in self.generation if not chunk.draft]
+
     @property
     def state(self) -> BatchState:
+        drafts = [chunk.draft for chunk in self.context]
+        branches = not all(draft.is_chain for draft in drafts)
         return BatchState(
             num_context=len(self.context),
             num_generation=len(self.generation),
-            num_tokens=len(self.generation) + sum(chunk.stop - chunk.start for chunk in self.context),
-            max_kv_len=max((chunk.stop for chunk in self.chunks), default=0),
+            num_tokens=len(self.generation) + sum(chunk.num_tokens for chunk in self.context),
+            max_kv_len=max((chunk.start + chunk.num_tokens for chunk in self.chunks), default=0),
+            tree_depth=max(len(path) for draft in drafts for path in draft.paths) if branches else 0,
         )

@@ -9,7 +9,7 @@ from radixserve.engine.scheduler.sequence import S
 
 # A common prefix shorter than this is cheaper to compute twice than to wait a step for.
 _MIN_AWAITED_PREFIX = 16
-# How far admission looks past sequences that wait for a prefix, so that a long queue costs nothing.
+# How far admission looks past sequences that wait for a prefix or an input: a long queue must cost nothing.
 _MAX_DEFERRED = 32
 
 
@@ -48,9 +48,17 @@ class Scheduler(Generic[S]):
 
     def roll_back(self, sequence: S, length: int) -> None:
         """Forget the KV of a running sequence from position `length` on, as its tokens there will change."""
-        if length < sequence.num_computed_tokens:
-            self.cache.truncate(self._publish(sequence), length)
+        if sequence.cache_entry and length < sequence.num_computed_tokens:
             sequence.num_computed_tokens = length
+            self.cache.truncate(self._publish(sequence), length)
+
+    def reserve_ahead(self, chunk: Chunk[S], num_tokens: int) -> bool:
+        """Take pages for a draft after a scheduled chunk, unless that would preempt somebody."""
+        entry, stop = chunk.sequence.cache_entry, chunk.stop + num_tokens
+        if entry is None or not self.cache.can_reserve(entry, chunk.start, stop):
+            return False
+        self.cache.reserve(entry, chunk.start, stop)
+        return True
 
     def schedule(self) -> ScheduledRequests[S]:
         step: ScheduledRequests[S] = ScheduledRequests()
@@ -78,7 +86,7 @@ class Scheduler(Generic[S]):
         # Preemption shortens the list from its far end while we walk it.
         for index, sequence in enumerate(self.running):
             if sequence.num_pending_tokens and sequence.length >= sequence.max_length:
-                continue
+                continue  # its last token is already on its way
             start, num_later = sequence.num_computed_tokens, len(self.running) - index - 1
             stop = min(sequence.length, start + budget - num_later)
             while (entry := sequence.cache_entry) and not self.cache.can_reserve(entry, start, stop):
@@ -93,8 +101,10 @@ class Scheduler(Generic[S]):
         for sequence in self.waiting:
             if not budget or not self._free_slots or num_deferred == _MAX_DEFERRED:
                 break
-            entry = self.cache.open(sequence.salt, sequence.cache_keys(0, sequence.num_reusable_tokens))
-            if self._prefix_is_coming(step, sequence, entry.length):
+            entry = self.cache.open(
+                sequence.salt, sequence.cache_keys(0, sequence.num_reusable_tokens + self.cache.lookback)
+            )
+            if self._prefix_is_coming(step, sequence, entry.length) or not sequence.is_ready(entry.length):
                 self.cache.discard(entry)
                 num_deferred += 1
                 continue
@@ -116,12 +126,12 @@ class Scheduler(Generic[S]):
 
     def _prefix_is_coming(self, step: ScheduledRequests[S], sequence: S, num_cached: int) -> bool:
         """Whether this step computes more of the sequence's prefix for somebody else."""
-        length = max(num_cached + 1, _MIN_AWAITED_PREFIX)
+        length = max(num_cached + self.cache.lookback + 1, _MIN_AWAITED_PREFIX)
         if not self.cache.reuse_prefixes or length > sequence.num_reusable_tokens:
             return False
         keys = sequence.cache_keys(0, length)
         return any(
-            chunk.start <= num_cached < chunk.stop
+            chunk.start <= num_cached + self.cache.lookback < chunk.stop
             and chunk.sequence.salt == sequence.salt
             and chunk.sequence.cache_keys(length - 1, length) == keys[-1:]
             and chunk.sequence.cache_keys(0, length) == keys
@@ -132,7 +142,9 @@ class Scheduler(Generic[S]):
         chunk = Chunk(sequence, sequence.num_computed_tokens, stop)
         self.cache.reserve(entry, chunk.start, stop)
         if stop == sequence.length:
-            chunk.samplers = [sequence, *sequence.forks[: len(self._free_slots)]]
+            # Where KV depends on the next token, each fork has to compute the last position for itself.
+            num_forks = 0 if self.cache.lookback else len(self._free_slots)
+            chunk.samplers = [sequence, *sequence.forks[:num_forks]]
             for fork in chunk.samplers[1:]:
                 self._take_slot(step, fork)
         is_generation = stop - chunk.start == 1 and chunk.start >= sequence.num_prompt_tokens

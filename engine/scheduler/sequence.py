@@ -36,6 +36,10 @@ class Sequence:
         """How much may come from the cache. The last token never does: sampling needs its logits."""
         return len(self.token_ids) - 1 if self.num_scored_tokens is None else self.num_scored_tokens
 
+    def is_ready(self, num_cached: int) -> bool:
+        """Whether the inputs past the cached tokens are at hand. Asking sets off any work that they need."""
+        return True
+
     def cache_keys(self, start: int, stop: int) -> list[int]:
         return self.token_ids[start:stop]
 

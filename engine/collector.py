@@ -1,0 +1,81 @@
+"""Applies the tokens of a launched step to its choices, their KV and the drafter."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+from radixserve.engine.choice import Choice
+from radixserve.engine.runner.kv_store import KVStore, TokenMove
+from radixserve.engine.runner.runner import LaunchedStep
+from radixserve.engine.runner.sampler import Sample
+from radixserve.engine.runner.transfer import upload_indices
+from radixserve.engine.scheduler.batch import Chunk
+from radixserve.engine.scheduler.scheduler import Scheduler
+from radixserve.engine.speculation.drafter import Verified
+from radixserve.engine.speculation.speculator import Speculator
+from radixserve.engine.speculation.verifier import accept_path
+
+
+class Collector:
+    def __init__(self, scheduler: Scheduler[Choice], kv_store: KVStore, speculator: Speculator) -> None:
+        self._scheduler = scheduler
+        self._kv_store = kv_store
+        self._speculator = speculator
+
+    def collect(self, launched: LaunchedStep, is_live: Callable[[Choice], bool]) -> list[Choice]:
+        """Return the choices that got tokens. Those that have ended since the launch are passed over."""
+        samples = iter(launched.samples.read())
+        self._speculator.record_step(launched.step)
+        drafter = self._speculator.drafter
+        advanced: list[Choice] = []
+        moves: list[TokenMove] = []
+        results: list[Verified] = []
+        for chunk, rows in zip(launched.step.chunks, launched.rows, strict=True):
+            path: list[int] = []
+            drawn: list[Sample] = []
+            for choice in chunk.samplers:
+                drawn = list(islice(samples, 1 + len(chunk.draft)))
+                if is_live(choice):
+                    path = self._accept(choice, chunk, drawn)
+                    advanced.append(choice)
+                    moves += [
+                        TokenMove(choice.slot, chunk.stop + node, chunk.stop + depth)
+                        for depth, node in enumerate(path)
+                        if node != depth
+                    ]
+            if drafter:
+                for choice in chunk.samplers or [chunk.sequence]:
+                    if choice.cache_entry:
+                        results.append(self._result(launched, choice, chunk, rows, path, drawn))
+        self._kv_store.move_tokens(moves)
+        if drafter:
+            drafter.observe(results)
+        return advanced
+
+    def _accept(self, choice: Choice, chunk: Chunk[Choice], samples: Sequence[Sample]) -> list[int]:
+        choice.num_pending_tokens -= 1
+        path, respelled_from = accept_path(choice, chunk.draft, samples)
+        choice.num_computed_tokens += len(path)
+        self._speculator.record_path(choice, chunk.draft, path)
+        if respelled_from is not None:
+            self._scheduler.roll_back(choice, respelled_from - self._scheduler.cache.lookback)
+        return path
+
+    def _result(
+        self,
+        launched: LaunchedStep,
+        choice: Choice,
+        chunk: Chunk[Choice],
+        rows: range,
+        path: Sequence[int],
+        samples: Sequence[Sample],
+    ) -> Verified:
+        wanted = self._speculator.drafter and self._speculator.drafter.hidden_states
+        num_known = len(rows) - len(chunk.draft)
+        start = chunk.stop - num_known
+        standing = [*rows[:num_known], *(rows[num_known + node] for node in path)]
+        standing = standing[: max(0, choice.num_computed_tokens - start)]
+        if wanted == "last":
+            start, standing = start + len(standing) - 1, standing[-1:]
+        has_states = standing and wanted != "none"
+        hidden = launched.hidden[upload_indices(standing, launched.hidden.device)] if has_states else None
+        return Verified(choice, hidden, start, chunk.draft, [sample.token_id for sample in samples[1:]])

@@ -1,0 +1,43 @@
+"""One flat batch through one model."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from radixserve.engine.models.decoder import Decoder
+from radixserve.engine.runner.graphs import MAX_GRAPH_TOKENS, Capture, GraphCache
+from radixserve.engine.runner.inputs import pack_inputs, unpack_inputs
+from radixserve.engine.runner.kv_store import KVStore
+from radixserve.engine.runner.transfer import upload, upload_indices
+from radixserve.engine.scheduler.batch import BatchState, ScheduledRequests
+from radixserve.engine.scheduler.sequence import S
+
+
+class ForwardPass:
+    """`last_tokens` holds each slot's latest token, for steps that start before the host has read it."""
+
+    def __init__(
+        self, model: Decoder, kv_store: KVStore, capture: Capture | None, last_tokens: Tensor | None = None
+    ) -> None:
+        self.model = model
+        self.kv_store = kv_store
+        self.graphs = GraphCache(self._forward, capture) if capture else None
+        self._device = model.backend.device
+        self._last_tokens = last_tokens
+
+    def run(self, step: ScheduledRequests[S], rows: Sequence[int], eager: bool = False) -> Tensor:
+        """Compute the step's KV, and give the hidden states of the listed tokens."""
+        self.kv_store.prepare(step)
+        shape, selection = step.state, upload_indices(rows, self._device)
+        if eager or self.graphs is None or shape.num_tokens > MAX_GRAPH_TOKENS:
+            return self._forward(upload(pack_inputs(step, shape), self._device), shape, selection)
+        shape = shape.padded()
+        return self.graphs.run(upload(pack_inputs(step, shape), self._device), shape)[selection]
+
+    def _forward(self, inputs: Tensor, shape: BatchState, rows: Tensor | None = None) -> Tensor:
+        token_ids, batch = unpack_inputs(inputs, shape)
+        if self._last_tokens is not None:
+            pending = self._last_tokens[(-1 - token_ids).clamp_(min=0)]
+            token_ids = torch.where(token_ids < 0, pending, token_ids)
+        return self.model.forward(self.model.embed(token_ids), batch, rows)

@@ -1,0 +1,1 @@
+"""Speculative decoding: drafters propose trees of tokens, and one verifier keeps the output exact."""

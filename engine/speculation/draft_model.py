@@ -1,0 +1,94 @@
+"""A smaller model drafts for the target, with a KV cache and a scheduler of its own."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from radixserve.engine.choice import Choice
+from radixserve.engine.runner.forward import ForwardPass
+from radixserve.engine.scheduler.draft_tree import DraftTree
+from radixserve.engine.scheduler.scheduler import Scheduler
+from radixserve.engine.scheduler.sequence import Sequence as ScheduledSequence
+from radixserve.engine.speculation.drafter import Drafter
+
+Draw = Callable[[Tensor, Sequence[int], Sequence[int]], Tensor]  # logits, slots, positions
+_MAX_NODES = 7
+
+
+class _Shadow(ScheduledSequence):
+    """A choice as the draft model has it. Between drafts, its pending token keeps the scheduler off it."""
+
+    def __init__(self, choice: Choice) -> None:
+        super().__init__(list(choice.token_ids), choice.max_length, choice.salt)
+        self.choice = choice
+        self.draft: list[int] = []
+
+
+class DraftModelDrafter(Drafter):
+    """Draws with the target's own noise, so the two agree far more often than two free samples would.
+
+    It reads a choice's text only when asked for a draft, so it costs nothing while drafting is off.
+    """
+
+    def __init__(
+        self, forward: ForwardPass, max_batch_tokens: int, max_length: int, draw: Draw, max_nodes: int | None
+    ) -> None:
+        self.max_nodes = max_nodes or _MAX_NODES
+        self._forward = forward
+        self._scheduler: Scheduler[_Shadow] = Scheduler(
+            forward.kv_store.new_cache(), max_batch_tokens, forward.kv_store.num_slots
+        )
+        self._max_length = max_length
+        self._draw = draw
+        self._shadows: dict[Choice, _Shadow] = {}
+
+    def propose(self, choices: Sequence[Choice], max_nodes: int) -> list[DraftTree]:
+        vocab_size = self._forward.model.config.vocab_size
+        readable = dict.fromkeys(
+            choice
+            for choice in choices
+            if len(choice.token_ids) + max_nodes <= self._max_length and max(choice.token_ids) < vocab_size
+        )
+        for choice in self._shadows.keys() - readable.keys():
+            self._scheduler.remove(self._shadows.pop(choice))
+        for choice in readable:
+            self._catch_up(choice, min(max_nodes, choice.max_length - len(choice.token_ids)))
+        while self._step():
+            pass
+        return [DraftTree.chain(self._shadows[c].draft if c in self._shadows else []) for c in choices]
+
+    def _catch_up(self, choice: Choice, num_nodes: int) -> None:
+        if choice not in self._shadows:
+            self._shadows[choice] = _Shadow(choice)
+            self._scheduler.add(self._shadows[choice])
+        shadow = self._shadows[choice]
+        agreed = min(len(shadow.token_ids), len(choice.token_ids) - 1)
+        while shadow.token_ids[:agreed] != choice.token_ids[:agreed]:
+            agreed -= 1
+        self._scheduler.roll_back(shadow, agreed)
+        shadow.token_ids[agreed:] = choice.token_ids[agreed:]
+        shadow.num_pending_tokens, shadow.draft = 0, []
+        shadow.max_length = len(shadow.token_ids) + num_nodes
+
+    def _step(self) -> bool:
+        """Advance every unfinished draft, and say whether there was one."""
+        step = self._scheduler.schedule()
+        if not step.chunks:
+            return False
+        shadows, rows, num_rows = [], [], 0
+        for chunk in step.chunks:
+            num_rows += chunk.stop - chunk.start
+            shadows += chunk.samplers
+            rows += [num_rows - 1] * len(chunk.samplers)
+        hidden = self._forward.run(step, rows)
+        slots, positions = [each.choice.slot for each in shadows], [each.length for each in shadows]
+        self._scheduler.advance(step)
+        token_ids = self._draw(self._forward.model.logits(hidden), slots, positions).tolist() if rows else []
+        for shadow, token_id in zip(shadows, token_ids, strict=True):
+            shadow.draft.append(token_id)
+            if shadow.length < shadow.max_length:
+                shadow.token_ids.append(token_id)
+                shadow.num_pending_tokens = 0
+            elif self._scheduler.waiting:  # its pages may be what another draft is waiting for
+                self._scheduler.remove(shadow)
+        return True

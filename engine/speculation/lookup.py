@@ -1,0 +1,104 @@
+"""Drafters that copy from existing text: a caller's prediction, or n-grams seen before."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+
+from radixserve.engine.choice import Choice
+from radixserve.engine.scheduler.draft_tree import DraftTree
+from radixserve.engine.speculation.drafter import Drafter
+
+_MAX_NODES = 15
+_MAX_SHARED_NGRAMS = 200_000
+
+
+class NgramIndex:
+    """Where each n-gram of some texts last occurred with a token after it."""
+
+    def __init__(self, sizes: Sequence[int], capacity: int | None = None) -> None:
+        self._sizes = sorted(sizes, reverse=True)
+        self._capacity = capacity
+        self._ends: OrderedDict[Hashable, tuple[Sequence[int], int]] = OrderedDict()
+
+    def add(self, text: Sequence[int], start: int = 0, salt: int = 0) -> None:
+        """Index the n-grams that precede positions `start` onwards. The text is kept by reference."""
+        for size in self._sizes:
+            for end in range(max(start, size), len(text)):
+                self._ends[salt, *text[end - size : end]] = (text, end)
+        while self._capacity and len(self._ends) > self._capacity:
+            self._ends.popitem(last=False)
+
+    def find(self, context: Sequence[int], limit: int, salt: int = 0) -> tuple[int, Sequence[int]]:
+        """The size of the longest known n-gram that ends `context`, and up to `limit` tokens after it."""
+        for size in self._sizes:
+            if size <= len(context) and (found := self._ends.get((salt, *context[-size:]))):
+                text, end = found
+                return size, text[end : end + limit]
+        return 0, []
+
+
+def _in_proportion(size: int, continuation: Sequence[int]) -> DraftTree:
+    """A short match is often a coincidence, so it earns only a short draft."""
+    return DraftTree.chain(continuation[: 2 * size])
+
+
+class PredictionDrafter(Drafter):
+    """Follows a request's predicted reply, and finds its place in it again after a difference."""
+
+    max_nodes = _MAX_NODES
+
+    def __init__(self) -> None:
+        self._indexes: dict[int, NgramIndex] = {}
+
+    def reset(self, choices: Sequence[Choice]) -> None:
+        for choice in choices:
+            self._indexes.pop(choice.slot, None)
+
+    def propose(self, choices: Sequence[Choice], max_nodes: int) -> list[DraftTree]:
+        return [self._propose(choice, max_nodes) for choice in choices]
+
+    def _propose(self, choice: Choice, max_nodes: int) -> DraftTree:
+        predicted, reply = choice.request.predicted_ids, choice.token_ids[choice.num_prompt_tokens :]
+        if predicted[: len(reply)] == reply:
+            return DraftTree.chain(predicted[len(reply) : len(reply) + max_nodes])
+        if choice.slot not in self._indexes:
+            self._indexes[choice.slot] = NgramIndex(sizes=(1, 2, 4, 8))
+            self._indexes[choice.slot].add(predicted)
+        return _in_proportion(*self._indexes[choice.slot].find(reply, max_nodes))
+
+
+class NgramDrafter(Drafter):
+    """Looks in the request's own text, and in what was lately cached under the same salt."""
+
+    def __init__(self, max_nodes: int | None, shares_between_requests: bool) -> None:
+        self.max_nodes = max_nodes or _MAX_NODES
+        self._shared = NgramIndex((4, 8), _MAX_SHARED_NGRAMS) if shares_between_requests else None
+        self._own: dict[int, NgramIndex] = {}
+        self._num_indexed: dict[int, int] = {}
+        self._running: dict[int, Choice] = {}
+
+    def reset(self, choices: Sequence[Choice]) -> None:
+        self._share_finished()
+        for choice in choices:
+            self._own[choice.slot] = NgramIndex(sizes=(2, 4, 8))
+            self._num_indexed[choice.slot] = 0
+            self._running[choice.slot] = choice
+
+    def propose(self, choices: Sequence[Choice], max_nodes: int) -> list[DraftTree]:
+        drafts = []
+        for choice in choices:
+            own = self._own[choice.slot]
+            own.add(choice.token_ids, self._num_indexed[choice.slot])
+            self._num_indexed[choice.slot] = len(choice.token_ids)
+            matches = [own.find(choice.token_ids, max_nodes)]
+            if self._shared:
+                matches.append(self._shared.find(choice.token_ids, max_nodes, choice.salt))
+            drafts.append(_in_proportion(*max(matches, key=lambda match: match[0])))
+        return drafts
+
+    def _share_finished(self) -> None:
+        """A text joins the shared index when it leaves its slot, just as its KV joins the cached."""
+        for slot, choice in list(self._running.items()):
+            if choice.slot != slot:
+                del self._running[slot], self._own[slot]
+                if self._shared:
+                    self._shared.add(choice.token_ids, choice.num_cached_tokens or 0, choice.salt)

@@ -1,0 +1,62 @@
+"""Builds the drafter that `speculative.method` names."""
+
+from dataclasses import replace
+
+from radixserve.engine.errors import StartupError
+from radixserve.engine.models.decoder import Decoder
+from radixserve.engine.models.source import ModelSource
+from radixserve.engine.runner.forward import ForwardPass
+from radixserve.engine.runner.kv_store import KVStore
+from radixserve.engine.runner.platform import Platform
+from radixserve.engine.runner.sampler import Sampler
+from radixserve.engine.settings import Settings, SpeculativeSettings
+from radixserve.engine.speculation.draft_model import DraftModelDrafter
+from radixserve.engine.speculation.drafter import Drafter
+from radixserve.engine.speculation.lookahead import LookaheadDrafter
+from radixserve.engine.speculation.lookup import NgramDrafter
+
+_DRAFT_KV_SHARE = 0.15
+
+
+def create_drafter(
+    settings: Settings, source: ModelSource, target: Decoder, platform: Platform, sampler: Sampler
+) -> Drafter | None:
+    options = settings.speculative
+    match options.method:
+        case "none":
+            return None
+        case "ngram":
+            return NgramDrafter(options.max_nodes, shares_between_requests=settings.prefix_cache)
+        case "lookahead":
+            return LookaheadDrafter(
+                options.lookahead_window, options.lookahead_ngram, options.lookahead_guesses
+            )
+        case "draft":
+            return _load_draft_model(settings, source, platform, sampler)
+        case _:
+            from radixserve.engine.speculation.heads.loading import load_head
+
+            return load_head(options, target, source.context_length)
+
+
+def _load_draft_model(
+    settings: Settings, target: ModelSource, platform: Platform, sampler: Sampler
+) -> Drafter:
+    name, max_nodes = settings.speculative.model or "", settings.speculative.max_nodes
+    settings = replace(settings, model=name, max_model_len=None, speculative=SpeculativeSettings())
+    source = ModelSource(settings)
+    own, theirs = source.tokenizer.pretrained.get_vocab(), target.tokenizer.pretrained.get_vocab()
+    if different := [piece for piece, token_id in own.items() if theirs.get(piece, token_id) != token_id]:
+        mismatch = (
+            f"{different[0]!r} is token {own[different[0]]} there and {theirs[different[0]]} in the target"
+        )
+        raise StartupError(f"setting speculative.model: {name} has another tokenizer: {mismatch}")
+    length = source.context_length = min(source.context_length, target.context_length)
+    model = source.load(platform.backend)
+    store = KVStore(
+        platform.backend, model.attention_specs, platform.kv_dtype, settings, length, _DRAFT_KV_SHARE
+    )
+    model.bind(store.layer_caches)
+    forward = ForwardPass(model, store, platform.capture)
+    length = min(length, store.capacity_tokens)
+    return DraftModelDrafter(forward, platform.max_batch_tokens, length, sampler.draw, max_nodes)

@@ -1,0 +1,113 @@
+"""Decides how much to draft, from measured acceptance and measured cost."""
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+_SIZES = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63)  # with the root, these fill the kernels' tiles
+_HOPED_FIRST_RATE = 0.7
+_HOPED_DECAY = 0.9  # of the rate, from one node to the next
+_LEARNING_RATE = 0.1
+_FORGETTING_RATE = 0.02
+_TIMING_LIFETIME = 400  # steps
+_MIN_SPEEDUP = 1.03
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+class AcceptanceRates:
+    """How often the first, the second, ... node of a draft is accepted."""
+
+    def __init__(self, rates: Sequence[float]) -> None:
+        self.rates = list(rates)
+
+    @classmethod
+    def hopeful(cls, max_nodes: int) -> "AcceptanceRates":
+        return cls([_HOPED_FIRST_RATE * _HOPED_DECAY**rank for rank in range(max_nodes)])
+
+    def expected_tokens(self, size: int) -> float:
+        return sum(self.rates[:size])
+
+    def record(self, num_tried: int, accepted: Sequence[int]) -> None:
+        """Ranks that weren't tried drift back towards hope, so that they get another chance."""
+        hope = _HOPED_FIRST_RATE
+        for rank, rate in enumerate(self.rates):
+            if rank < num_tried:
+                self.rates[rank] += _LEARNING_RATE * ((rank in accepted) - rate)
+            else:
+                self.rates[rank] += (_LEARNING_RATE if rank else _FORGETTING_RATE) * (hope - rate)
+            hope = self.rates[rank] * _HOPED_DECAY
+
+
+@dataclass
+class _Timing:
+    samples: deque[float] = field(default_factory=lambda: deque(maxlen=4))
+    last_step: int = 0
+
+
+class _Timings(Generic[Key]):
+    """The least of the latest few times, as disturbances only ever add. Old ones are forgotten."""
+
+    def __init__(self, min_samples: int) -> None:
+        self._min_samples = min_samples
+        self._timings: dict[Key, _Timing] = {}
+
+    def record(self, key: Key, seconds: float, step: int) -> None:
+        timing = self._timings.setdefault(key, _Timing())
+        timing.samples.append(seconds)
+        timing.last_step = step
+
+    def known(self, step: int) -> dict[Key, float]:
+        self._timings = {k: t for k, t in self._timings.items() if step - t.last_step < _TIMING_LIFETIME}
+        return {k: min(t.samples) for k, t in self._timings.items() if len(t.samples) >= self._min_samples}
+
+
+class Pacer:
+    """Picks the draft size with the most expected tokens per second, which may be 0.
+
+    What hasn't been measured lately is assumed cheap, so it gets tried, one size up at a time.
+    """
+
+    def __init__(self) -> None:
+        self._step = 0
+        self._last_size = 0
+        self._forward_times: _Timings[int] = _Timings(min_samples=1)  # by tokens in the step
+        # By size and number of choices. A drafter's first call may have a whole prompt to read.
+        self._draft_times: _Timings[tuple[int, int]] = _Timings(min_samples=2)
+
+    def record_forward(self, num_tokens: int, seconds: float) -> None:
+        self._step += 1
+        self._forward_times.record(num_tokens, seconds, self._step)
+
+    def record_draft(self, size: int, num_choices: int, seconds: float) -> None:
+        self._draft_times.record((size, num_choices.bit_length()), seconds, self._step)
+
+    def choose(self, num_tokens: int, rates: Sequence[AcceptanceRates], smallest: int, largest: int) -> int:
+        """The nodes to draft for each of `rates`, in a step that has `num_tokens` without drafts."""
+        forward_times, draft_times = (
+            self._forward_times.known(self._step),
+            self._draft_times.known(self._step),
+        )
+        if not forward_times or min(forward_times) > num_tokens:
+            return 0  # first learn what a plain step costs
+        best_size, best_speed = 0, _MIN_SPEEDUP * num_tokens / _interpolate(forward_times, num_tokens)
+        for size in sorted({smallest, largest, *(size for size in _SIZES if smallest < size < largest)}):
+            seconds = _interpolate(forward_times, num_tokens + size * len(rates))
+            seconds += draft_times.get((size, len(rates).bit_length()), 0.0)
+            speed = (num_tokens + sum(each.expected_tokens(size) for each in rates)) / seconds
+            if speed > best_speed:
+                best_size, best_speed = size, speed
+            if size > self._last_size:
+                break
+        self._last_size = best_size
+        return best_size
+
+
+def _interpolate(times: dict[int, float], num_tokens: int) -> float:
+    """Past the largest measured step, guess halfway between free and proportional."""
+    below = max(count for count in times if count <= num_tokens)
+    above = min((count for count in times if count > num_tokens), default=None)
+    if above is None:
+        return float(times[below] * (num_tokens / below) ** 0.5)
+    return times[below] + (times[above] - times[below]) * (num_tokens - below) / (above - below)

@@ -1,0 +1,112 @@
+"""Adds drafts to scheduled steps, and learns from how they fare."""
+
+import time
+from collections.abc import Sequence
+
+from radixserve.engine.choice import Choice
+from radixserve.engine.runner.kv_store import KVStore
+from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
+from radixserve.engine.scheduler.draft_tree import DraftTree
+from radixserve.engine.scheduler.scheduler import Scheduler
+from radixserve.engine.speculation.drafter import Drafter
+from radixserve.engine.speculation.lookup import PredictionDrafter
+from radixserve.engine.speculation.pacer import AcceptanceRates, Pacer
+
+
+class Speculator:
+    """A request's own prediction, where it has one, takes the place of the engine's drafter."""
+
+    def __init__(self, drafter: Drafter | None, adaptive: bool, max_model_len: int, vocab_size: int) -> None:
+        self.drafter = drafter
+        self._predictions = PredictionDrafter()
+        self._drafters = [self._predictions, *([drafter] if drafter else [])]
+        self._pacer = Pacer() if adaptive else None
+        self._max_model_len = max_model_len
+        self._vocab_size = vocab_size
+        # A choice starts from its drafter's record, and then keeps its own.
+        self._drafter_rates = {each: AcceptanceRates.hopeful(each.max_nodes) for each in self._drafters}
+        self._slot_rates: dict[int, AcceptanceRates] = {}
+        self._verification_start: float | None = None
+
+    def add_drafts(
+        self, step: ScheduledRequests[Choice], scheduler: Scheduler[Choice], kv_store: KVStore
+    ) -> None:
+        """Give drafts to generation requests, out of the tokens and pages that the step has left."""
+        for choice in step.admitted:
+            if drafter := self._drafter_of(choice):
+                self._slot_rates[choice.slot] = AcceptanceRates(self._drafter_rates[drafter].rates)
+        for drafter in self._drafters:
+            drafter.reset(step.admitted)
+        self._verification_start = None
+        chunks = [
+            chunk
+            for chunk in step.generation
+            if self._drafter_of(chunk.sequence) and not chunk.sequence.num_pending_tokens
+        ]
+        # A step with a prompt in it has no idle arithmetic for drafts to use.
+        if not chunks or (self._pacer and step.context):
+            return
+        size = self._choose_size(step, chunks, scheduler.max_batch_tokens)
+        started = time.perf_counter()
+        for drafter in self._drafters:
+            if size >= drafter.min_nodes and (own := self._reserve(drafter, chunks, size, scheduler)):
+                kv_store.prepare(step)  # a drafter may write to the pages that were just reserved
+                self._draft(drafter, own, min(size, drafter.max_nodes))
+        step.regroup()
+        self._verification_start = time.perf_counter()
+        if self._pacer and size:
+            self._pacer.record_draft(size, len(chunks), self._verification_start - started)
+
+    def record_path(self, choice: Choice, draft: DraftTree, path: Sequence[int]) -> None:
+        choice.num_accepted_drafts += len(path)
+        choice.num_rejected_drafts += draft.num_candidates - len(path)
+        if self._pacer and self._verification_start and (drafter := self._drafter_of(choice)):
+            # Probes cost as much as candidates, so a tree with probes has had its full chance.
+            num_tried = drafter.max_nodes if draft.num_probes else len(draft)
+            self._slot_rates[choice.slot].record(num_tried, path)
+            if num_tried or choice.slot == 0:  # the shared record forgets by the step, not by the choice
+                self._drafter_rates[drafter].record(num_tried, path)
+
+    def record_step(self, step: ScheduledRequests[Choice]) -> None:
+        if self._pacer and self._verification_start:
+            self._pacer.record_forward(step.state.num_tokens, time.perf_counter() - self._verification_start)
+
+    def _drafter_of(self, choice: Choice) -> Drafter | None:
+        return self._predictions if choice.request.predicted_ids else self.drafter
+
+    def _choose_size(
+        self, step: ScheduledRequests[Choice], chunks: Sequence[Chunk[Choice]], max_batch_tokens: int
+    ) -> int:
+        drafters = {drafter for chunk in chunks if (drafter := self._drafter_of(chunk.sequence))}
+        num_tokens = step.state.num_tokens
+        smallest = min(drafter.min_nodes for drafter in drafters)
+        largest = min(
+            max(drafter.max_nodes for drafter in drafters), (max_batch_tokens - num_tokens) // len(chunks)
+        )
+        if largest < smallest:
+            return 0
+        if self._pacer is None:
+            return largest
+        rates = [self._slot_rates[chunk.sequence.slot] for chunk in chunks]
+        return self._pacer.choose(num_tokens, rates, smallest, largest)
+
+    def _reserve(
+        self, drafter: Drafter, chunks: Sequence[Chunk[Choice]], size: int, scheduler: Scheduler[Choice]
+    ) -> list[Chunk[Choice]]:
+        """The drafter's own chunks that have a use for a draft, and room for one."""
+        room = max(min(size, drafter.max_nodes), drafter.scratch_tokens)
+        return [
+            chunk
+            for chunk in chunks
+            if self._drafter_of(chunk.sequence) is drafter
+            and chunk.stop + 1 < chunk.sequence.max_length
+            and chunk.stop + room < self._max_model_len
+            and scheduler.reserve_ahead(chunk, room)
+        ]
+
+    def _draft(self, drafter: Drafter, chunks: Sequence[Chunk[Choice]], size: int) -> None:
+        drafts = drafter.propose([chunk.sequence for chunk in chunks], size)
+        for chunk, draft in zip(chunks, drafts, strict=True):
+            # A drafter's vocabulary may be padded further than the target's.
+            if draft and len(draft) <= size and max(draft.token_ids) < self._vocab_size:
+                chunk.draft = draft
