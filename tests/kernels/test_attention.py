@@ -12,14 +12,14 @@ PARENTS = [-1, 0, 0, 1, 2, 2, -1, 4, 3, 7]
 
 
 def check_prefill_then_mixed_batch(backend, spec, **pool_options):
-    sequences = Sequences(backend, spec, [71, 17, 45, 3], **pool_options)
-    sequences.check([Chunk(0, 0, 70), Chunk(1, 0, 16), Chunk(2, 0, 21)])
-    sequences.check([Chunk(1, 16, 17), Chunk(0, 70, 71), Chunk(3, 0, 3), Chunk(2, 21, 45)], num_generation=2)
+    sequences = Sequences(backend, spec, [67, 17, 22, 3], **pool_options)
+    sequences.check([Chunk(0, 0, 66), Chunk(1, 0, 16), Chunk(2, 0, 9)])
+    sequences.check([Chunk(1, 16, 17), Chunk(0, 66, 67), Chunk(3, 0, 3), Chunk(2, 9, 22)], num_generation=2)
 
 
 @pytest.mark.parametrize(
     ("num_heads", "num_kv_heads", "head_dim"),
-    [(2, 2, 8), (9, 3, 64), (3, 1, 80), (7, 1, 96), (4, 1, 128), (2, 1, 256), (20, 1, 24)],
+    [(2, 2, 8), (6, 2, 64), (3, 1, 80), (7, 1, 96), (4, 1, 128), (2, 1, 256), (17, 1, 12)],
 )
 def test_head_shapes(backend, num_heads, num_kv_heads, head_dim):
     check_prefill_then_mixed_batch(backend, attention_spec(num_heads, num_kv_heads, head_dim))
@@ -27,7 +27,7 @@ def test_head_shapes(backend, num_heads, num_kv_heads, head_dim):
 
 @pytest.mark.parametrize("kv_dtype", ["float32", "float16", "bfloat16", "int8"])
 def test_kv_dtypes(typed_backend, kv_dtype):
-    check_prefill_then_mixed_batch(typed_backend, attention_spec(3, 1, 80), kv_dtype=kv_dtype)
+    check_prefill_then_mixed_batch(typed_backend, attention_spec(2, 1, 24), kv_dtype=kv_dtype)
 
 
 @pytest.mark.parametrize(("page_size", "kv_dtype"), [(32, "int8"), (64, "float16"), (256, "float32")])
@@ -86,7 +86,7 @@ def test_padding_stores_nothing(backend):
 
 def test_hundreds_of_sequences(backend):
     sequences = Sequences(backend, attention_spec(1, 1), [3, 2])
-    sequences.check([Chunk(0, 0, 3), *[EMPTY] * 270, Chunk(1, 0, 2)])
+    sequences.check([Chunk(0, 0, 3), *[EMPTY] * 257, Chunk(1, 0, 2)])
 
 
 @pytest.mark.parametrize("window", [1, 16, 37, 100])

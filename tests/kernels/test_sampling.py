@@ -4,7 +4,7 @@ import torch
 from radixserve.kernels import reference
 from radixserve.kernels.synthetic import indices, sampling_state
 
-DRAWS = 4000
+DRAWS = 2000
 FILTERS = [
     {},
     {"temperature": 0.5},

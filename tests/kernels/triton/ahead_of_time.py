@@ -1,0 +1,167 @@
+"""Compile what the back end would launch for real models, without a GPU, and print one JSON line each.
+
+    python -m tests.kernels.triton.ahead_of_time 90
+
+Launches go through Triton's own argument handling and stop before the device, so types, specialization
+and settings are those of a real run. TRITON_INTERPRET must be off.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from radixserve.kernels.interface import KVPool, LayerCache, LayerWeights, PoolSpec
+from radixserve.kernels.synthetic import Chunk, batch_of, sampling_state
+from radixserve.kernels.triton.backend import TritonBackend
+from tests.kernels.harness import attention_spec, tree_fields
+
+INSTRUCTIONS = {
+    "wgmma": r"wgmma\.mma_async",
+    "mma.sync": r"mma\.sync",
+    "tf32": r"\.tf32",
+    "16-byte asynchronous copy": r"cp\.async\.cg.*0x10",
+}
+META = torch.device("meta")
+LLAMA_8B = {"spec": attention_spec(32, 8, 128), "hidden": 4096, "mlp": 14336, "vocabulary": 128256}
+# Gemma's shapes, with every optional part of a layer.
+GEMMA_2B = {"spec": attention_spec(8, 4, 256, window=4096, soft_cap=50.0), "hidden": 2304, "mlp": 9216}
+OPTIONAL_PARTS = {"qkv_bias": 4096, "query_norm": 256, "key_norm": 256} | dict.fromkeys(
+    ["output_bias", "attention_output_norm", "mlp_output_norm"], 2304
+)
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def indices(count, misaligned):
+    """The engine's index tensors are slices of one buffer, at any alignment."""
+    return empty(count + 1, dtype=torch.int32)[misaligned : count + misaligned]
+
+
+def cache_for(backend, spec, kv_dtype):
+    pool_spec = PoolSpec(32, spec.num_kv_heads, spec.head_dim, 16, kv_dtype)
+    pages = empty(20_000, backend.page_bytes(pool_spec), dtype=torch.uint8)
+    return LayerCache(KVPool(pool_spec, pages, empty(256, 511, dtype=torch.int32)), 3)
+
+
+def mixed_batch(num_generation, num_context_tokens, tree=False):
+    chunks = [Chunk(0, 4000, 4001)] * num_generation + [Chunk(1, 0, num_context_tokens)]
+    batch = batch_of(chunks, META, num_generation)
+    batch = (
+        replace(batch, **tree_fields(chunks, {1: (0, [-1] * num_context_tokens)}, META)) if tree else batch
+    )
+    names = ["positions", "query_starts", "kv_lens", "slots"]
+    return replace(batch, **{name: indices(len(getattr(batch, name)), num_generation % 2) for name in names})
+
+
+def run_attention(backend, spec, kv_dtype, tree=False):
+    qkv = empty(9, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim, dtype=backend.dtype)
+    backend.attend(qkv, spec, cache_for(backend, spec, kv_dtype), mixed_batch(1, 8, tree))
+
+
+def run_products(backend, quantization, token_counts):
+    matrix = backend.pack_matrix(empty(6144, 4096), quantization)
+    backend.embed(indices(4, 0), matrix)
+    for count in token_counts:
+        backend.linear(empty(count, 4096, dtype=backend.dtype), matrix)
+
+
+def run_model(backend, spec, hidden, mlp, vocabulary=None, steps=((1, 8),), activation="silu", **parts):
+    query_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+    weights = LayerWeights(
+        *(spec, activation, 1e-5, empty(hidden)),
+        *(
+            empty(query_size, hidden),
+            empty(kv_size, hidden),
+            empty(kv_size, hidden),
+            empty(hidden, query_size),
+        ),
+        *(empty(hidden), empty(mlp, hidden), empty(mlp, hidden), empty(hidden, mlp)),
+        **{name: empty(size) for name, size in parts.items()},
+    )
+    cache = cache_for(backend, spec, "bfloat16")
+    stack = backend.stack([backend.pack_layer(weights)] * 2, [cache, replace(cache, layer=4)])
+    for num_generation, num_context_tokens in steps:
+        num_tokens, rows = num_generation + num_context_tokens, indices(num_generation, num_generation % 2)
+        states = stack(empty(num_tokens, hidden), mixed_batch(num_generation, num_context_tokens), rows)
+        backend.copy_pages(cache.pool, rows, rows)
+        if vocabulary:
+            table = backend.pack_matrix(empty(vocabulary, hidden))
+            backend.embed(rows, table)
+            backend.sample(backend.logits(states, table), sampling_state([{}], META), rows, rows)
+
+
+def scenarios():
+    fast, exact = (TritonBackend(META, torch.bfloat16, deterministic) for deterministic in (False, True))
+    fast._multiprocessors = 132
+    single = TritonBackend(META, torch.float32, deterministic=True)
+    llama = LLAMA_8B["spec"]
+    return {
+        "llama": lambda: run_model(fast, **LLAMA_8B),
+        "llama, other batches": lambda: run_model(
+            fast, **LLAMA_8B, steps=[(2, 1), (16, 16), (7, 4089), (1, 0)]
+        ),
+        "deterministic tree": lambda: run_attention(exact, llama, "bfloat16", tree=True),
+        "int8 KV, odd heads": lambda: run_attention(fast, attention_spec(28, 4, 80, rotary_dim=0), "int8"),
+        "gemma": lambda: run_model(fast, **GEMMA_2B, activation="gelu_tanh", **OPTIONAL_PARTS),
+        "deterministic products": lambda: run_products(exact, None, [1, 100, 2000]),
+        "int8 products": lambda: run_products(fast, "int8", [2000]),
+        "int4 products": lambda: run_products(fast, "int4", [1]),
+        "float32": lambda: (
+            run_attention(single, attention_spec(9, 3, 64), "float32"),
+            run_products(single, None, [1]),
+        ),
+    }
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
+    return {
+        "kernel": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "instructions": [
+            name for name, pattern in INSTRUCTIONS.items() if re.search(pattern, kernel.asm["ptx"])
+        ],
+    }
+
+
+def main(capability, names):
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    run, seen = triton.JITFunction.run, set()
+
+    def compile_only(function, *arguments, grid, warmup, **keywords):
+        kernel = run(function, *arguments, grid=grid, warmup=True, **keywords)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            print(json.dumps({"scenario": name} | resources(kernel)), flush=True)
+
+    with patch.object(triton.JITFunction, "run", compile_only):
+        for name, scenario in scenarios().items():
+            if not names or name in names:
+                scenario()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2:])
