@@ -42,7 +42,7 @@ def random_layer(
     """A layer that keeps activations near 1. `optional_parts` names fields of `LayerWeights`."""
 
     def matrix(outputs: int, inputs: int) -> Tensor:
-        return (torch.randn(outputs, inputs, generator=generator) * inputs**-0.5).bfloat16()
+        return torch.randn(outputs, inputs, generator=generator).mul(inputs**-0.5).bfloat16()
 
     def vector(size: int, mean: float = 1.0) -> Tensor:
         return mean + 0.3 * torch.randn(size, generator=generator)
