@@ -1,14 +1,18 @@
 """The engine: requests go in, and each step gives their new output."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+from radixserve.engine.cache.pins import Pins
 from radixserve.engine.choice import Choice
 from radixserve.engine.collector import Collector
 from radixserve.engine.data import Data, TokenData
+from radixserve.engine.errors import RequestError, StartupError
 from radixserve.engine.loading import load_parts
 from radixserve.engine.models.weights import Weights
 from radixserve.engine.outputs import RequestStreamOutput
@@ -19,7 +23,8 @@ from radixserve.engine.runner.platform import Platform
 from radixserve.engine.runner.runner import LaunchedStep
 from radixserve.engine.scheduler.batch import ScheduledRequests
 from radixserve.engine.settings import Settings
-from radixserve.engine.stats import TOTALS, USAGE_TOTALS, kv_stats
+from radixserve.engine.stats import TOTALS, USAGE_TOTALS, kv_stats, tier_stats
+from radixserve.engine.warm_prompts import read_warm_prompts
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +49,8 @@ class Engine:
         self.runner = parts.runner
         self.scheduler = parts.scheduler
         self.speculator = parts.speculator
+        self.offloader = parts.offloader
+        self.pins = Pins(self.scheduler.cache, settings.pinning.share)
         self._builder = RequestBuilder(self.tokenizer, self.runner.forward.model, self.max_model_len)
         self._collector = Collector(self.scheduler, self.runner.forward.kv_store, self.speculator)
         self._overlap = parts.platform.overlap and self.speculator.drafter is None
@@ -51,6 +58,8 @@ class Engine:
         self._in_flight: LaunchedStep | None = None
         self._totals: Counter[str] = Counter()
         self._warm_up()
+        if settings.pinning.warm_prompts:
+            self._warm_cache(Path(settings.pinning.warm_prompts).expanduser())
 
     @property
     def has_work(self) -> bool:
@@ -72,27 +81,42 @@ class Engine:
         """Stop every choice of a request, which then gives no more output. Unknown ids are ignored."""
         if request_id in self._requests:
             self._drop(request_id, keep_kv=True)
+            self.offloader.saver.save()
 
     def step(self) -> list[RequestStreamOutput]:
         """Run one forward pass. With overlap, what it returns is the output of the pass before."""
+        self.pins.expire()
+        self.offloader.restorer.install_finished()
         step = self.scheduler.schedule()
+        outputs = [output for choice in step.failed for output in self._fail([choice], choice.failure or "")]
         try:
-            return self._run(step)
+            outputs += self._run(step)
+            self.offloader.saver.save()
+            return outputs
         except Exception as error:
             logger.exception("A step failed")
             # Every running sequence is in the step or in the one before, whose tokens may now be lost.
             affected = [*self.scheduler.running, *(c for c in self.scheduler.waiting if c.num_pending_tokens)]
-            return self._fail(affected, f"{type(error).__name__}: {error}")
+            return outputs + self._fail(affected, f"{type(error).__name__}: {error}")
 
     def stats(self) -> dict[str, Any]:
+        self.pins.expire()
+        kv = kv_stats(self.scheduler.cache, self.runner.forward.kv_store)
         return {
             "running": len(self.scheduler.running),
             "waiting": len(self.scheduler.waiting),
             "preemptions": self.scheduler.num_preemptions,
-            "kv": kv_stats(self.scheduler.cache, self.runner.forward.kv_store),
+            "kv": {**kv, "pinned_pages": self.pins.num_pages, "pin_quota_pages": self.pins.quota_pages},
+            "tiers": tier_stats(
+                self.scheduler.cache, kv, self.offloader.tiers, self._totals["cached_tokens"]
+            ),
             "weight_bytes": self.runner.forward.model.weight_bytes,
             "totals": {name: self._totals[name] for name in TOTALS},
         }
+
+    def cache_events(self, cursor: str | None = None) -> dict[str, Any]:
+        """The blocks stored and removed since `cursor`, which an earlier call gave."""
+        return self.scheduler.cache.ledger.feed.read(cursor)
 
     def _run(self, step: ScheduledRequests[Choice]) -> list[RequestStreamOutput]:
         previous, self._in_flight = self._in_flight, None
@@ -122,7 +146,10 @@ class Engine:
         for choice in self._collector.collect(launched, self._is_live):
             advanced.setdefault(choice.request.request_id, []).append(choice)
             if choice.finish_reason:
+                entry = choice.cache_entry
                 self.scheduler.remove(choice)
+                if entry:
+                    self.offloader.saver.mark_used(entry)
 
         outputs = []
         for request_id, choices in advanced.items():
@@ -132,6 +159,8 @@ class Engine:
             ]:
                 outputs += self._fail(choices, f"the grammar can't go on: {errors[0]}")
                 continue
+            if not progress.has_output and (seconds := progress.request.params.pin_seconds):
+                progress.pinned_tokens = self._pin_prompt(progress, seconds)
             outputs.append(progress.take_output(choices))
             if progress.is_finished:
                 usage = progress.usage()
@@ -139,6 +168,10 @@ class Engine:
                 outputs.append(RequestStreamOutput(request_id, usage=usage))
                 self._drop(request_id, keep_kv=True)
         return outputs
+
+    def _pin_prompt(self, progress: Progress, seconds: float) -> int:
+        choice = progress.choices[0]
+        return self.pins.pin(choice.salt, choice.cache_keys(0, choice.num_prompt_tokens), seconds)
 
     def _is_live(self, choice: Choice) -> bool:
         progress = self._requests.get(choice.request.request_id)
@@ -161,4 +194,18 @@ class Engine:
         for _ in range(min(2, self.max_model_len - 2)):
             self._collector.collect(self._launch(self.scheduler.schedule()), self._is_live)
         self._drop("warm-up", keep_kv=False)
+        self._totals.clear()
+
+    def _warm_cache(self, path: Path) -> None:
+        for place, data, cache_salt in read_warm_prompts(path, self.tokenizer):
+            try:
+                self.add(self.prepare(place, data, SamplingParams(max_tokens=0), cache_salt))
+            except RequestError as error:
+                raise StartupError(f"{place}: {error}") from None
+            progress = self._requests[place]
+            while self.has_work:
+                if errors := [output.error for output in self.step() if output.error]:
+                    raise StartupError(f"{place}: {errors[0]}")
+            if not self._pin_prompt(progress, math.inf):
+                logger.warning("%s is cached but not pinned: pinning.share is used up", place)
         self._totals.clear()

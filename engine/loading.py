@@ -7,11 +7,13 @@ from radixserve.engine.choice import Choice
 from radixserve.engine.errors import StartupError
 from radixserve.engine.models.source import ModelSource
 from radixserve.engine.models.weights import Weights
+from radixserve.engine.offload.offloader import Offloader
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.runner.platform import Platform, choose_platform
 from radixserve.engine.runner.runner import Runner
 from radixserve.engine.runner.sampler import Sampler
+from radixserve.engine.runner.self_check import check_graphs, check_kernels
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.settings import Settings
 from radixserve.engine.speculation.methods import create_drafter
@@ -27,6 +29,7 @@ class EngineParts:
     runner: Runner
     scheduler: Scheduler[Choice]
     speculator: Speculator
+    offloader: Offloader
     max_model_len: int
 
 
@@ -49,16 +52,20 @@ def load_parts(settings: Settings, platform: Platform | None, weights: Weights |
         drafter.bind(store.layer_caches[num_layers:])
 
     forward = ForwardPass(model, store, platform.capture, sampler.last_tokens)
+    if platform.self_check:
+        check_kernels(forward, settings)
+        check_graphs(forward, max_model_len)
     runner = Runner(forward, sampler, keeps_all_states=drafter is not None and drafter.hidden_states == "all")
     cache = store.new_cache(lookback=1 if drafter_layers else 0)
     scheduler: Scheduler[Choice] = Scheduler(cache, platform.max_batch_tokens, settings.max_running)
     speculator = Speculator(drafter, settings.speculative.adaptive, max_model_len, source.config.vocab_size)
+    offloader = Offloader(settings, source.folder, forward, scheduler)
     logger.info(
         "Loaded %s on %s: a context of %d tokens, and %s KV for %d",
         *(settings.model, backend.device, max_model_len, platform.kv_dtype),
         cache.pools[0].num_pages * settings.page_size,
     )
-    return EngineParts(source, platform, runner, scheduler, speculator, max_model_len)
+    return EngineParts(source, platform, runner, scheduler, speculator, offloader, max_model_len)
 
 
 def _fit_context(context_length: int, store: KVStore, settings: Settings) -> int:

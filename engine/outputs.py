@@ -49,6 +49,7 @@ class Usage:
     queue_seconds: float  # from arrival until first scheduled
     prefill_seconds: float  # from then until the first token
     decode_seconds: float  # from then until the end
+    pinned_tokens: int = 0  # of the prompt; 0 if no pin was asked for or the quota is used up
     accepted_draft_tokens: int = 0
     rejected_draft_tokens: int = 0
 

@@ -13,12 +13,17 @@ class Progress:
         self.request = request
         self.choices = [Choice(request, index, tokenizer) for index in range(request.params.n)]
         self.choices[0].forks = self.choices[1:]
+        self.pinned_tokens = 0
         self._scheduled_time: float | None = None
         self._first_token_time: float | None = None
 
     @property
     def is_finished(self) -> bool:
         return all(choice.finish_reason for choice in self.choices)
+
+    @property
+    def has_output(self) -> bool:
+        return self._first_token_time is not None
 
     def mark_scheduled(self) -> None:
         self._scheduled_time = self._scheduled_time or time.monotonic()
@@ -41,6 +46,7 @@ class Progress:
             queue_seconds=scheduled - self.request.arrival_time,
             prefill_seconds=first_token - scheduled,
             decode_seconds=now - first_token,
+            pinned_tokens=self.pinned_tokens,
             accepted_draft_tokens=sum(choice.num_accepted_drafts for choice in self.choices),
             rejected_draft_tokens=sum(choice.num_rejected_drafts for choice in self.choices),
         )

@@ -1,8 +1,10 @@
 """The parts of /stats."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from radixserve.engine.cache.kv_cache import KVCache
+from radixserve.engine.offload.tier import BaseTier
 from radixserve.engine.runner.kv_store import KVStore
 
 USAGE_TOTALS = (
@@ -29,3 +31,17 @@ def kv_stats(cache: KVCache, store: KVStore) -> dict[str, Any]:
     ]
     totals = {key: sum(pool[key] for pool in pools) for key in ("total_pages", "free_pages", "cached_pages")}
     return {**totals, "page_size": cache.page_size, "page_bytes": pools[0]["page_bytes"], "pools": pools}
+
+
+def tier_stats(
+    cache: KVCache, kv: dict[str, Any], tiers: Sequence[BaseTier], cached_tokens: int
+) -> dict[str, Any]:
+    """Hits and evictions are in pages. A restored page is a hit in its tier, and then on the device."""
+    device = {
+        "enabled": cache.reuse_prefixes,
+        "bytes": sum((pool["total_pages"] - pool["free_pages"]) * pool["page_bytes"] for pool in kv["pools"]),
+        "capacity_bytes": sum(pool["total_pages"] * pool["page_bytes"] for pool in kv["pools"]),
+        "hits": cached_tokens // cache.page_size,
+        "evictions": cache.ledger.num_evictions,
+    }
+    return {"device": device, **{tier.name: tier.stats() for tier in tiers}}

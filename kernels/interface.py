@@ -191,6 +191,9 @@ class Backend(Protocol[Matrix, Layer]):
     def copy_pages(self, pool: KVPool, sources: Tensor, targets: Tensor) -> None:
         """Copy whole pages, as if one after another: a page may be a target and later a source."""
 
+    def move_tokens(self, pool: KVPool, slots: Tensor, sources: Tensor, targets: Tensor) -> None:
+        """Copy tokens' KV between indices of their slots' block tables, reading all before writing any."""
+
     def sample(self, logits: Tensor, state: SamplingState, slots: Tensor, positions: Tensor) -> Tensor:
         """Draw one token id (int32) per row of float32 `logits`, which may hold -inf and are left intact.
 

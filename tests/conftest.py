@@ -1,4 +1,6 @@
 import os
+from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -6,6 +8,28 @@ import torch
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton") is not None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _skip_unused_overflow_checks():
+    """Outside debug mode the interpreter computes them, for a third of its time, and then ignores them."""
+    if INTERPRETED:
+        from triton.runtime.interpreter import interpreter_builder
+
+        interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+
+
+@pytest.fixture
+def ordered_dots(monkeypatch):
+    """Treat every row alike, as a GPU does. The interpreter calls BLAS, whose order varies by row."""
+
+    def dot(_builder, left, right, sums, *_precision):
+        terms = left.data.astype("float32").T[:, :, None] * right.data.astype("float32")[:, None, :]
+        return type(sums)(sums.data + terms.sum(0), sums.dtype)
+
+    if INTERPRETED:
+        monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_dot", dot)
 
 
 @pytest.fixture(scope="session")

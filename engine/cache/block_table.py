@@ -1,4 +1,6 @@
-"""One sequence's pages in one pool."""
+"""The pages of one sequence."""
+
+from dataclasses import dataclass, field
 
 from radixserve.engine.cache.page_pool import PagePool
 
@@ -29,6 +31,11 @@ class BlockTable:
             self.pool.unlock(page)
         self.first_locked = max(self.first_locked, index)
 
+    def skip_to(self, index: int) -> None:
+        """Unlock the pages before `index`, and mark those that were never there as dropped."""
+        self.unlock_before(index)
+        self.pages += [DROPPED] * (index - len(self.pages))
+
     def drop(self, start: int, stop: int) -> None:
         """Give up a range of unlocked pages."""
         for index in range(start, stop):
@@ -44,3 +51,13 @@ class BlockTable:
             if page != DROPPED:
                 self.pool.release(page)
         self.first_locked = min(self.first_locked, num_pages)
+
+
+@dataclass(eq=False, slots=True)
+class CacheEntry:
+    """A sequence's KV. The entry is the sequence's id in the tree, where its salt precedes its keys."""
+
+    tables: list[BlockTable]  # one per pool
+    salt: int
+    length: int = 0  # tokens published: those whose KV others may reuse
+    hashes: list[bytes] = field(default_factory=list)  # of its full blocks

@@ -2,24 +2,16 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, cast
 
-from radixserve.engine.cache.block_table import DROPPED, BlockTable
+from radixserve.engine.cache.block_table import DROPPED, BlockTable, CacheEntry
+from radixserve.engine.cache.ledger import BlockLedger
 from radixserve.engine.cache.page_pool import PagePool
 from radixserve.engine.cache.radix_tree import PagedRadixTree
 
 # Sequences that share a prefix differ only in what their windows dropped, so trying a few is enough.
 _MAX_DONORS = 4
-
-
-@dataclass(eq=False, slots=True)
-class CacheEntry:
-    """A sequence's KV. The entry is the sequence's id in the tree, where its salt precedes its keys."""
-
-    tables: list[BlockTable]  # one per pool
-    length: int  # tokens published: those whose KV others may reuse
 
 
 class PageCopy(NamedTuple):
@@ -46,6 +38,8 @@ class KVCache:
         self._running: dict[CacheEntry, None] = {}
         # Oldest first. A hit needs no touch: the new sequence itself holds the shared pages from then on.
         self._finished: OrderedDict[CacheEntry, None] = OrderedDict()
+        self.pinned: OrderedDict[CacheEntry, None] = OrderedDict()  # finished too, but evicted last
+        self.ledger = BlockLedger(page_size)
         self._copies: list[PageCopy] = []
 
     def open(self, salt: int, keys: Sequence[int]) -> CacheEntry:
@@ -62,7 +56,7 @@ class KVCache:
                     break
         if best_donor:
             return self.fork(best_donor, best_length)
-        entry = CacheEntry([BlockTable(pool, [], 0) for pool in self.pools], 0)
+        entry = CacheEntry([BlockTable(pool, [], 0) for pool in self.pools], salt)
         self._tree.add(entry)
         self._tree.extend(entry, [salt])
         self._running[entry] = None
@@ -71,13 +65,22 @@ class KVCache:
     def fork(self, parent: CacheEntry, length: int) -> CacheEntry:
         """Start a running sequence that shares the parent's first `length` published tokens."""
         tables = [
-            BlockTable(table.pool, table.pages[: self._pages_for(length)], self._first_needed(table, length))
+            BlockTable(
+                table.pool, table.pages[: self._pages_for(length)], self.first_needed(table.pool, length)
+            )
             for table in parent.tables
         ]
-        entry = CacheEntry(tables, length)
+        entry = CacheEntry(tables, parent.salt, length)
         self._tree.fork(entry, parent, 1 + length)
+        self.ledger.inherit(entry, parent)
         self._running[entry] = None
         return entry
+
+    def reserve_for_import(self, entry: CacheEntry, stop: int) -> None:
+        """Like `reserve`, for KV that comes from elsewhere: what is behind a window at `stop` gets no page."""
+        for table in entry.tables:
+            table.skip_to(self.first_needed(table.pool, stop))
+        self.reserve(entry, entry.length, stop)
 
     def can_reserve(self, entry: CacheEntry, start: int, stop: int) -> bool:
         """Whether `reserve` would find its pages without taking any from a running sequence."""
@@ -112,6 +115,10 @@ class KVCache:
         """Offer the entry's next tokens, whose KV now exists, for reuse."""
         self._tree.extend(entry, keys)
         entry.length += len(keys)
+        if len(entry.hashes) < entry.length // self.page_size:
+            self.ledger.extend(
+                entry, self._tree.get_tail(entry, entry.length - len(entry.hashes) * self.page_size)
+            )
 
     def slide_windows(self, entry: CacheEntry, keep_before: int) -> None:
         """Let go of the pages that have left a window.
@@ -120,7 +127,7 @@ class KVCache:
         """
         kept = self._pages_for(keep_before) if self.reuse_prefixes else 0
         for table in entry.tables:
-            previous, first = table.first_locked, self._first_needed(table, entry.length)
+            previous, first = table.first_locked, self.first_needed(table.pool, entry.length)
             if first > previous:
                 table.unlock_before(first)
                 table.drop(max(previous, kept), first)
@@ -129,10 +136,11 @@ class KVCache:
         """Keep only the first `length` published tokens, in the tree and in the pools alike."""
         self._tree.rollback(entry, entry.length - length)
         entry.length = length
+        self.ledger.truncate(entry, length // self.page_size)
         for table in entry.tables:
             table.truncate(self._pages_for(length))
 
-    def retire(self, entry: CacheEntry) -> None:
+    def retire(self, entry: CacheEntry, pin: bool = False) -> None:
         """End a running sequence, keeping its published tokens until their pages are needed."""
         if not self.reuse_prefixes or not entry.length:
             self.discard(entry)
@@ -141,19 +149,26 @@ class KVCache:
         for table in entry.tables:
             table.unlock_before(len(table.pages))
         del self._running[entry]
-        self._finished[entry] = None
+        (self.pinned if pin else self._finished)[entry] = None
+
+    def unpin(self, entry: CacheEntry) -> None:
+        if entry in self.pinned:
+            self._finished[entry] = self.pinned.pop(entry)
 
     def discard(self, entry: CacheEntry) -> None:
         """Forget a sequence, running or finished."""
         for table in entry.tables:
             table.truncate(0)
         self._tree.remove(entry)
-        self._running.pop(entry, None)
-        self._finished.pop(entry, None)
+        self.ledger.truncate(entry, 0)
+        for group in (self._running, self._finished, self.pinned):
+            group.pop(entry, None)
 
     def check_integrity(self) -> None:
         """Recount every page from the block tables, and raise RuntimeError if the books differ."""
-        entries = [*self._running, *self._finished]
+        entries = [*self._running, *self._finished, *self.pinned]
+        if self.ledger.holders != Counter(block for entry in entries for block in entry.hashes):
+            raise RuntimeError("KV cache is corrupt: the ledger of block hashes is wrong")
         for entry in entries:
             if self._tree.get_length(entry) != 1 + entry.length:
                 raise RuntimeError("KV cache is corrupt: the tree and an entry differ in length")
@@ -173,16 +188,15 @@ class KVCache:
     def _pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
 
-    def _first_needed(self, table: BlockTable, length: int) -> int:
+    def first_needed(self, pool: PagePool, length: int) -> int:
         """The first page that the token after `length` tokens attends to."""
-        window = table.pool.window
-        return 0 if window is None else max(0, length - window + 1) // self.page_size
+        return 0 if pool.window is None else max(0, length - pool.window + 1) // self.page_size
 
     def _intact_length(self, entry: CacheEntry, length: int) -> int:
         """The longest prefix, up to `length`, that every pool still has the KV to continue from."""
         for table in entry.tables:
             if table.pool.window is not None:
-                needed = range(self._first_needed(table, length), self._pages_for(length))
+                needed = range(self.first_needed(table.pool, length), self._pages_for(length))
                 hole = next((index for index in needed if table.pages[index] == DROPPED), None)
                 if hole is not None:
                     while hole and table.pages[hole - 1] == DROPPED:
@@ -191,8 +205,8 @@ class KVCache:
         return length
 
     def _allocate(self, pool: PagePool) -> int:
-        while not pool.free and self._finished:
-            self._evict_tail(next(iter(self._finished)))
+        while not pool.free and (victims := self._finished or self.pinned):
+            self._evict_tail(next(iter(victims)))
         if not pool.free:  # all that is left to take lies behind the windows of running sequences
             for entry in self._running:
                 table = entry.tables[self.pools.index(pool)]
@@ -202,6 +216,8 @@ class KVCache:
         return pool.allocate()
 
     def _evict_tail(self, entry: CacheEntry) -> None:
+        if not entry.length % self.page_size:
+            self.ledger.record_eviction(entry)
         if length := (self._pages_for(entry.length) - 1) * self.page_size:
             self.truncate(entry, length)
         else:

@@ -77,9 +77,14 @@ class PagedRadixTree:
         self._prune(page)
 
     def get(self, seq_id: Hashable) -> list[int]:
+        return self.get_tail(seq_id, self.get_length(seq_id))
+
+    def get_tail(self, seq_id: Hashable, num_tokens: int) -> list[int]:
+        """Up to `num_tokens` of a sequence's last tokens."""
         page, runs = self._last_page(seq_id), []
-        while page is not self._root:
-            runs.append(page.tokens)
+        start = max(0, page.end - num_tokens)
+        while page.end > start:
+            runs.append(page.tokens[max(0, start - page.parent.end) :])
             page = page.parent
         return [token for run in reversed(runs) for token in run]
 

@@ -1,7 +1,7 @@
 """The device's side of the KV cache: one pool of pages per attention window."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +74,7 @@ class KVStore:
             for index, kind in enumerate(layer_kinds)
         ]
         self._uploaded: list[dict[int, list[int]]] = [{} for _ in self.pools]
+        self.before_writing: Callable[[], None] = lambda: None  # the last chance to read evicted pages
 
     def new_cache(self, lookback: int = 0) -> KVCache:
         """Empty books for these pools."""
@@ -85,6 +86,7 @@ class KVStore:
 
     def prepare(self, step: ScheduledRequests[S]) -> None:
         """Bring the device up to date with the books. Calling it again for a step does only what is new."""
+        self.before_writing()
         self._copy_pages(step.page_copies)
         step.page_copies = []
         running = [(c.sequence.slot, c.sequence.cache_entry) for c in step.chunks if c.sequence.cache_entry]

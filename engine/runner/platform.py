@@ -18,6 +18,7 @@ class Platform:
     kv_dtype: KVDtype
     max_batch_tokens: int
     overlap: bool = False  # read a step's tokens only after the next step has been launched
+    self_check: bool = False  # compare the kernels and a graph replay with a reference at start
     capture: Capture | None = None  # records a forward pass for replay; None runs every step eagerly
 
 
@@ -40,6 +41,7 @@ def choose_platform(settings: Settings, checkpoint_dtype: torch.dtype) -> Platfo
         kv_dtype=dtype_name if settings.kv_dtype == "auto" else settings.kv_dtype,
         max_batch_tokens=settings.max_batch_tokens or 4096,
         overlap=True,
+        self_check=True,
         capture=cuda_capture() if settings.cuda_graphs else None,
     )
 

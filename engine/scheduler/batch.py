@@ -62,6 +62,7 @@ class ScheduledRequests(Generic[S]):
     generation: list[Chunk[S]] = field(default_factory=list)
     context: list[Chunk[S]] = field(default_factory=list)
     admitted: list[S] = field(default_factory=list)  # their slots need a reset
+    failed: list[S] = field(default_factory=list)  # still waiting, but their inputs will never come
     page_copies: list[PageCopy] = field(default_factory=list)
 
     @property

@@ -1,6 +1,7 @@
 """Continuous batching under one token budget."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Generic
 
 from radixserve.engine.cache.kv_cache import CacheEntry, KVCache
@@ -26,6 +27,8 @@ class Scheduler(Generic[S]):
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: list[S] = []
         self.num_preemptions = 0
+        # Whether more of a sequence's prefix than the given number of tokens is on its way from a tier.
+        self.is_restoring: Callable[[S, int], bool] = lambda sequence, num_cached: False
         # With no more slots than tokens, every running sequence is in every step.
         self._free_slots = list(reversed(range(min(num_slots, max_batch_tokens))))
 
@@ -104,14 +107,19 @@ class Scheduler(Generic[S]):
             entry = self.cache.open(
                 sequence.salt, sequence.cache_keys(0, sequence.num_reusable_tokens + self.cache.lookback)
             )
-            if self._prefix_is_coming(step, sequence, entry.length) or not sequence.is_ready(entry.length):
-                self.cache.discard(entry)
-                num_deferred += 1
-                continue
             # Room for the first chunk alone would only lead to a preemption in mid-prompt.
             if not self.cache.can_reserve(entry, entry.length, sequence.length):
                 self.cache.discard(entry)
                 break
+            if (
+                self._prefix_is_coming(step, sequence, entry.length)
+                or self.is_restoring(sequence, entry.length)
+                or not sequence.is_ready(entry.length)
+            ):
+                self.cache.discard(entry)
+                step.failed += [sequence] if sequence.failure else []
+                num_deferred += 1
+                continue
             sequence.cache_entry, sequence.num_computed_tokens = entry, entry.length
             if sequence.num_cached_tokens is None:
                 sequence.num_cached_tokens = entry.length

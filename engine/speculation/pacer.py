@@ -7,10 +7,9 @@ from typing import Generic, TypeVar
 
 _SIZES = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63)  # with the root, these fill the kernels' tiles
 _HOPED_FIRST_RATE = 0.7
-_HOPED_DECAY = 0.9  # of the rate, from one node to the next
-_LEARNING_RATE = 0.1
-_FORGETTING_RATE = 0.02
-_TIMING_LIFETIME = 400  # steps
+_LEARNING_RATE = 0.06
+_FORGETTING_RATE = 0.004
+_TIMING_LIFETIME = 1000  # steps
 _MIN_SPEEDUP = 1.03
 
 Key = TypeVar("Key", bound=Hashable)
@@ -24,7 +23,7 @@ class AcceptanceRates:
 
     @classmethod
     def hopeful(cls, max_nodes: int) -> "AcceptanceRates":
-        return cls([_HOPED_FIRST_RATE * _HOPED_DECAY**rank for rank in range(max_nodes)])
+        return cls([_HOPED_FIRST_RATE ** (1 + rank) for rank in range(max_nodes)])
 
     def expected_tokens(self, size: int) -> float:
         return sum(self.rates[:size])
@@ -37,7 +36,7 @@ class AcceptanceRates:
                 self.rates[rank] += _LEARNING_RATE * ((rank in accepted) - rate)
             else:
                 self.rates[rank] += (_LEARNING_RATE if rank else _FORGETTING_RATE) * (hope - rate)
-            hope = self.rates[rank] * _HOPED_DECAY
+            hope = self.rates[rank] * self.rates[0]
 
 
 @dataclass
@@ -92,9 +91,11 @@ class Pacer:
         if not forward_times or min(forward_times) > num_tokens:
             return 0  # first learn what a plain step costs
         best_size, best_speed = 0, _MIN_SPEEDUP * num_tokens / _interpolate(forward_times, num_tokens)
+        draft_seconds = 0.0  # an unmeasured size is taken to cost what the one below does
         for size in sorted({smallest, largest, *(size for size in _SIZES if smallest < size < largest)}):
             seconds = _interpolate(forward_times, num_tokens + size * len(rates))
-            seconds += draft_times.get((size, len(rates).bit_length()), 0.0)
+            draft_seconds = draft_times.get((size, len(rates).bit_length()), draft_seconds)
+            seconds += draft_seconds
             speed = (num_tokens + sum(each.expected_tokens(size) for each in rates)) / seconds
             if speed > best_speed:
                 best_size, best_speed = size, speed

@@ -19,6 +19,7 @@ from radixserve.kernels.interface import (
     Quantization,
     SamplingState,
 )
+from radixserve.kernels.moves import move_between
 from radixserve.kernels.triton import attention, decode, matrices, pages, sampling
 from radixserve.kernels.triton.matrices import PackedMatrix
 from radixserve.kernels.triton.pages import LayerPages
@@ -131,6 +132,9 @@ class TritonBackend:
     def copy_pages(self, pool: KVPool, sources: Tensor, targets: Tensor) -> None:
         with self._on_device():
             pages.copy_pages(pool, sources.contiguous(), targets.contiguous())
+
+    def move_tokens(self, pool: KVPool, slots: Tensor, sources: Tensor, targets: Tensor) -> None:
+        move_between(pages.token_views(pool), pool, slots, sources, targets)
 
     def sample(self, logits: Tensor, state: SamplingState, slots: Tensor, positions: Tensor) -> Tensor:
         with self._on_device():

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from radixserve.kernels.interface import AttentionSpec, Batch, KVPool, LayerCache, PoolSpec
+from radixserve.kernels.moves import RUN
 from radixserve.kernels.triton.tiles import UNFUSED
 
 SEARCH_BLOCK = tl.constexpr(256)
@@ -65,6 +66,17 @@ def page_bytes(spec: PoolSpec) -> int:
     element_type: torch.dtype = getattr(torch, spec.dtype)
     vector_bytes = spec.head_dim * element_type.itemsize + (4 if spec.dtype == "int8" else 0)
     return spec.num_layers * _vectors_per_layer(spec) * vector_bytes
+
+
+def token_views(pool: KVPool) -> list[Tensor]:
+    """The pool as `moves.move_between` takes it."""
+    spec = pool.spec
+    num_heads = 2 * spec.num_layers * spec.num_kv_heads
+    num_elements = num_heads * spec.page_size * spec.head_dim
+    parts = [pool.pages.view(getattr(torch, spec.dtype))[:, :num_elements]]
+    if spec.dtype == "int8":
+        parts.append(pool.pages.view(torch.float32)[:, num_elements // 4 :])
+    return [part.unflatten(1, (num_heads, spec.page_size // RUN, RUN, -1)).movedim(1, 3) for part in parts]
 
 
 def layer_pages(cache: LayerCache, attention: AttentionSpec) -> LayerPages:

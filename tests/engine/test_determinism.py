@@ -62,8 +62,8 @@ def test_with_padding_graphs_and_tokens_read_late(tiny_model, alone, kv_cache_to
     assert len(engine.runner.forward.graphs) > 1
 
 
-def test_on_the_triton_kernels(tiny_model):
-    jobs = [(SHARED[:20] + [5 + i], SamplingParams(max_tokens=3, seed=i, logprobs=1)) for i in range(2)]
+def test_on_the_triton_kernels(tiny_model, ordered_dots):
+    jobs = [([*SHARED[:20], 5 + i], SamplingParams(max_tokens=3, seed=i, logprobs=1)) for i in range(2)]
     engine = make_engine(tiny_model, triton_platform(), prefix_cache=False)
     expected = [run(engine, [job])[0].choices for job in jobs]
     platform = triton_platform(max_batch_tokens=13, overlap=True, capture=lambda forward: forward)

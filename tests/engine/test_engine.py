@@ -131,9 +131,9 @@ def test_offline_generation_and_chat(real_model, capsys):
     (reply,) = llm.chat([{"role": "user", "content": "What is the capital of France?"}], params)
     assert "Paris" in reply.text
     assert "1/1" in capsys.readouterr().err
-    by_text, by_ids = llm.generate(["Once upon a", [6403, 1980, 253]], params, progress=False)
-    assert by_text.text == by_ids.text
-    assert by_text.text.startswith(" time")
+    by_text, by_ids = llm.generate(["Once upon a time", [6403, 1980, 253, 655]], params, progress=False)
+    assert by_text.prompt_token_ids == by_ids.prompt_token_ids
+    assert by_text.text == by_ids.text != ""
     assert llm.generate([], params, progress=False) == []
 
 

@@ -1,7 +1,5 @@
 """The conformance tests run on every back end, and reach it only through the interface."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -25,12 +23,6 @@ def build(name, deterministic=False):
     return TritonBackend(TRITON_DEVICE, getattr(torch, name.removeprefix("triton-")), deterministic)
 
 
-def dot_in_order(_builder, left, right, sums, *_precision):
-    """Treat every row alike, as a GPU does. The interpreter calls BLAS, whose order varies by row."""
-    terms = left.data.astype("float32").T[:, :, None] * right.data.astype("float32")[:, None, :]
-    return type(sums)(sums.data + terms.sum(0), sums.dtype)
-
-
 @pytest.fixture(params=MAIN)
 def backend(request):
     return build(request.param)
@@ -43,19 +35,8 @@ def typed_backend(request):
 
 
 @pytest.fixture(params=MAIN)
-def deterministic_backend(request, monkeypatch):
-    if request.param != "cpu" and TRITON_DEVICE.type == "cpu":
-        interpreter = pytest.importorskip("triton.runtime.interpreter")
-        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot_in_order)
+def deterministic_backend(request, ordered_dots):
     return build(request.param, deterministic=True)
-
-
-@pytest.fixture(autouse=True)
-def _skip_unused_overflow_checks(request, monkeypatch):
-    """Outside debug mode the interpreter computes them, for a third of its time, and then ignores them."""
-    if "triton-" in request.node.name and TRITON_DEVICE.type == "cpu":
-        builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
-        monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,1 @@
+"""Tiers below the KV pools: host memory and disk."""

@@ -1,0 +1,59 @@
+"""Sets up the tiers that the settings ask for, and connects them to the cache."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from radixserve.engine.choice import Choice
+from radixserve.engine.models.checkpoint import model_files
+from radixserve.engine.offload.disk import DiskTier
+from radixserve.engine.offload.disk_format import fingerprint
+from radixserve.engine.offload.host import HostTier
+from radixserve.engine.offload.mover import PageMover
+from radixserve.engine.offload.restorer import Restorer
+from radixserve.engine.offload.saver import Saver
+from radixserve.engine.runner.forward import ForwardPass
+from radixserve.engine.scheduler.scheduler import Scheduler
+from radixserve.engine.settings import Settings
+
+
+class Offloader:
+    def __init__(
+        self, settings: Settings, model_folder: Path, forward: ForwardPass, scheduler: Scheduler[Choice]
+    ) -> None:
+        options, cache, store = settings.offload, scheduler.cache, forward.kv_store
+        mover = PageMover([pool.pages for pool in store.pools])
+        host = HostTier(options.host_bytes, cache.ledger.feed) if options.host_bytes else None
+        disk = None
+        if options.disk_path:
+            model = fingerprint(model_files(model_folder), _layout(settings, forward))
+            page_bytes = [pool.shape[1] for pool in mover.pools]
+            disk = DiskTier(Path(options.disk_path), options.disk_bytes, model, page_bytes, cache.ledger.feed)
+        self.tiers = [tier for tier in (host, disk) if tier]
+        self.saver = Saver(cache.ledger, mover, host, disk)
+        self.restorer = Restorer(cache, mover, self.tiers, self.saver.save)
+        if self.tiers:
+            store.before_writing = self.saver.save
+            scheduler.is_restoring = self.restorer.is_restoring
+
+    def flush(self) -> None:
+        """Wait until every block that is due in a tier is there."""
+        self.saver.save()
+        for tier in self.tiers:
+            tier.flush()
+
+
+def _layout(settings: Settings, forward: ForwardPass) -> dict[str, Any]:
+    """All besides the model's files that decides a page's bytes. Its keys are part of the disk format."""
+    backend = forward.model.backend
+    # Some RoPE scalings depend on the context length. A few digits tell them apart on any host.
+    turns = [spec.rope[1].tolist() for spec in forward.model.attention_specs if spec.rope is not None]
+    return {
+        "backend": type(backend).__module__.split(".")[-2],
+        "dtype": str(backend.dtype),
+        "deterministic": settings.deterministic or backend.device.type == "cpu",
+        "quantization": settings.quantization,
+        "pools": [asdict(pool.spec) for pool in forward.kv_store.pools],
+        "windows": forward.kv_store.windows,
+        "rope": sorted({" ".join(f"{value:.3g}" for value in row) for row in turns}),
+    }

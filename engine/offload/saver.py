@@ -1,0 +1,58 @@
+"""Sends blocks down: evicted ones to the host, and every completed one to disk."""
+
+from radixserve.engine.cache.block_table import CacheEntry
+from radixserve.engine.cache.blocks import BlockRange
+from radixserve.engine.cache.ledger import BlockLedger
+from radixserve.engine.offload.disk import DiskTier
+from radixserve.engine.offload.host import HostTier
+from radixserve.engine.offload.mover import PageMover
+from radixserve.engine.offload.tier import BaseTier, BlockKey
+
+
+class Saver:
+    def __init__(
+        self, ledger: BlockLedger, mover: PageMover, host: HostTier | None, disk: DiskTier | None
+    ) -> None:
+        self._mover = mover
+        self._host, self._disk = host, disk
+        self._evicted: list[BlockRange] = []
+        self._completed: list[BlockRange] = []
+        self._used: list[list[BlockKey]] = []
+        if host:
+            ledger.on_evicted = lambda entry, first: self._evicted.append(self._range(entry, first))
+        if disk:
+            ledger.on_completed = lambda entry, first: self._completed.append(self._range(entry, first))
+
+    def save(self) -> None:
+        """Copy out the blocks reported since the last call. Call it before any KV is next written."""
+        evicted, completed, self._evicted, self._completed = self._evicted, self._completed, [], []
+        for pool in range(len(self._mover.pools)):
+            if self._host and evicted:
+                self._send(self._host, [blocks.in_pool(pool) for blocks in evicted])
+            if self._disk and completed:
+                self._send(self._disk, [blocks.in_pool(pool) for blocks in completed])
+        while self._disk and self._used:
+            self._disk.refresh(self._used.pop(0))
+
+    def mark_used(self, entry: CacheEntry) -> None:
+        """A prefix that always hits on the device must not age out of the disk meanwhile."""
+        if self._disk:
+            pools = range(len(self._mover.pools))
+            self._used.append([BlockKey(block, pool) for block in entry.hashes for pool in pools])
+
+    def _range(self, entry: CacheEntry, first: int) -> BlockRange:
+        return BlockRange.of(entry, self._mover.pools, first)
+
+    def _send(self, tier: BaseTier, ranges: list[BlockRange]) -> None:
+        """The tier names the blocks that it lacks, and only those are copied."""
+        pool = ranges[0].pool
+        offered = [BlockKey(block, pool) for blocks in ranges for block in blocks.hashes]
+        if isinstance(tier, HostTier):
+            for key in offered:
+                tier.refresh(key)
+        lacking = {key.hash for key in offered if key not in tier} if tier.enabled else set()
+        ranges = [blocks.select(lacking) for blocks in ranges]
+        keys = [BlockKey(block, pool) for blocks in ranges for block in blocks.hashes]
+        num_bytes = len(keys) * self._mover.pools[pool].shape[1]
+        if keys and tier.has_room_for(len(keys), num_bytes):
+            tier.put(keys, num_bytes, self._mover.gather(ranges))

@@ -1,0 +1,78 @@
+"""A few seconds of checks at start, so that a device that computes wrongly never serves."""
+
+import logging
+import math
+
+from radixserve.engine.errors import StartupError
+from radixserve.engine.models.decoder import Decoder
+from radixserve.engine.runner.forward import ForwardPass
+from radixserve.engine.scheduler.scheduler import Scheduler
+from radixserve.engine.scheduler.sequence import Sequence
+from radixserve.engine.settings import Settings
+from radixserve.kernels import reference
+from radixserve.kernels.check import KernelMismatch, check_backend
+from radixserve.kernels.interface import KVDtype
+
+logger = logging.getLogger(__name__)
+
+_PROMPT_LENGTHS = (3, 1, 9)
+_NUM_STEPS = 4  # a prefill, then a decode step that is seen, one that is recorded and one that is replayed
+
+
+def check_kernels(forward: ForwardPass, settings: Settings) -> None:
+    """Refuse to serve if a kernel differs from the reference at this model's attention shapes."""
+    model, kv_dtype = forward.model, forward.kv_store.pools[0].spec.dtype
+    for spec in {id(spec): spec for spec in model.attention_specs}.values():
+        try:
+            check_backend(
+                model.backend,
+                spec,
+                kv_dtype,
+                settings.page_size,
+                None if settings.quantization == "none" else settings.quantization,
+                activation=model.config.activation if isinstance(model, Decoder) else "silu",
+                deterministic=settings.deterministic,
+                trees=settings.speculative.method not in ("none", "ngram", "draft"),
+            )
+        except KernelMismatch as error:
+            raise StartupError(f"{error}. Set device=cpu to serve without this device.") from error
+
+
+def check_graphs(forward: ForwardPass, max_model_len: int) -> None:
+    """Turn graphs off, with a warning, unless a replay on new inputs matches an eager step."""
+    if forward.graphs is None:
+        return
+    try:
+        error = replay_error(forward, max_model_len)
+        kv_dtype: KVDtype = forward.kv_store.pools[0].spec.dtype
+        # Padding may lead cuBLAS to another order of sums, and every layer adds to the difference.
+        allowed = 4 * reference.tolerance(forward.model.backend.dtype, kv_dtype)
+        problem = "" if error <= allowed else f"a replay differs from an eager step by {error:.3g}"
+    except Exception as failure:
+        problem = f"recording one failed with {failure!r}"
+    if problem:
+        logger.warning("CUDA graphs are turned off, so decoding will be slower: %s", problem)
+        forward.graphs = None
+
+
+def replay_error(forward: ForwardPass, max_model_len: int) -> float:
+    """The largest relative difference between padded or replayed steps and eager ones. Overwrites KV."""
+    store, vocab_size = forward.kv_store, forward.model.config.vocab_size
+    scheduler: Scheduler[Sequence] = Scheduler(store.new_cache(), sum(_PROMPT_LENGTHS), store.num_slots)
+    for length in _PROMPT_LENGTHS:
+        if length + _NUM_STEPS <= max_model_len:
+            scheduler.add(Sequence([(7 * length + i) % vocab_size for i in range(length)], max_model_len))
+    errors = [0.0]
+    for index in range(_NUM_STEPS):
+        step = scheduler.schedule()
+        if rows := range(step.state.num_tokens):
+            # The replay goes first, or it could lean on KV that only the eager step had stored.
+            replayed = forward.run(step, rows)
+            errors.append(
+                reference.relative_error(replayed, forward.run(step, rows, eager=True).cpu().double())
+            )
+        scheduler.advance(step)
+        for sequence in scheduler.running:
+            sequence.token_ids += [(index + 11) % vocab_size] * sequence.num_pending_tokens
+            sequence.num_pending_tokens = 0
+    return max(errors, key=lambda error: math.inf if math.isnan(error) else error)

@@ -1,0 +1,42 @@
+"""The prompts that an operator wants cached and pinned from the start."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from radixserve.engine.data import Data, TextData, TokenData
+from radixserve.engine.errors import RequestError, StartupError
+from radixserve.engine.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_USED_KEYS = {"prompt", "messages", "tools", "cache_salt"}
+
+
+class WarmPrompt(NamedTuple):
+    place: str  # for messages
+    data: list[Data]
+    cache_salt: str | None
+
+
+def read_warm_prompts(path: Path, tokenizer: Tokenizer) -> Iterator[WarmPrompt]:
+    from radixserve.engine.text.prompt_file import PromptFileError, read_prompt_file  # needs msgspec
+
+    try:
+        lines, keys = read_prompt_file(path)
+    except PromptFileError as error:
+        raise StartupError(f"setting pinning.warm_prompts: {error}") from None
+    if unused := keys - _USED_KEYS:
+        logger.warning("Ignoring these keys in %s: %s", path, sorted(unused))
+    for number, line in lines.items():
+        place = f"setting pinning.warm_prompts: {path}, line {number}"
+        data: list[Data] = [
+            TextData(line.prompt) if isinstance(line.prompt, str) else TokenData(line.prompt or ())
+        ]
+        if line.messages:
+            try:
+                data = tokenizer.render_chat(line.messages, line.tools, add_generation_prompt=False)
+            except RequestError as error:
+                raise StartupError(f"{place}: {error}") from None
+        yield WarmPrompt(place, data, line.cache_salt)

@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+from radixserve.engine import StartupError
+from tests.engine.helpers import generate, make_engine, random_prompt
+
+PROMPT = random_prompt(60)
+
+
+@pytest.fixture
+def engine(tiny_model):
+    return make_engine(tiny_model, kv_cache_tokens=256)  # the quota is 4 of its 16 pages
+
+
+def churn(engine):
+    for seed in range(1, 6):
+        generate(engine, random_prompt(100, seed))
+
+
+def test_a_pin_outlasts_eviction_until_its_time_is_up(engine):
+    now = [0.0]
+    engine.pins._clock = lambda: now[0]
+    for seconds in (100, 5):  # a second pin neither counts twice nor shortens the first
+        assert generate(engine, PROMPT, pin_seconds=seconds).usage.pinned_tokens == 60
+    now[0] = 99
+    churn(engine)
+    assert engine.stats()["kv"]["pinned_pages"] == 4
+    assert generate(engine, PROMPT).usage.cached_tokens == 59
+    now[0] = 101
+    assert engine.stats()["kv"]["pinned_pages"] == 0
+    churn(engine)
+    assert generate(engine, PROMPT).usage.cached_tokens == 0
+
+
+def test_a_pin_beyond_the_quota_is_reported_and_the_request_served(engine):
+    generate(engine, PROMPT, pin_seconds=100)
+    completion = generate(engine, random_prompt(20, seed=1), pin_seconds=100)
+    assert (completion.usage.pinned_tokens, len(completion.token_ids)) == (0, 12)
+
+
+def test_a_pin_gives_way_to_a_request_that_needs_the_whole_pool(engine):
+    generate(engine, PROMPT, pin_seconds=100)
+    assert len(generate(engine, random_prompt(200, seed=1), max_tokens=56, ignore_eos=True).token_ids) == 56
+    assert (engine.stats()["kv"]["pinned_pages"], engine.stats()["preemptions"]) == (0, 0)
+
+
+def test_listed_prompts_are_warm_and_pinned_from_the_start(tiny_model, tmp_path):
+    system = {"role": "system", "content": "The quick brown fox jumps over the lazy dog."}
+    lines = [json.dumps({"prompt": PROMPT, "cache_salt": "A"}), "", json.dumps({"messages": [system]})]
+    (tmp_path / "warm.jsonl").write_text("\r\n".join(lines), encoding="utf-8-sig")
+    pinning = {"warm_prompts": tmp_path / "warm.jsonl", "share": 0.5}
+    engine = make_engine(tiny_model, kv_cache_tokens=256, pinning=pinning)
+    churn(engine)
+    assert generate(engine, PROMPT, "A").usage.cached_tokens == 59
+    chat = engine.tokenizer.render_chat([system, {"role": "user", "content": "Hi"}])
+    assert generate(engine, chat).usage.cached_tokens > 10
+
+    (tmp_path / "warm.jsonl").write_text('{"prompt": "fine"}\n{"prompt": [9999]}')
+    with pytest.raises(StartupError, match=r"warm\.jsonl, line 2: prompt: token ids"):
+        make_engine(tiny_model, pinning=pinning)
