@@ -10,6 +10,7 @@ from radixserve.engine.sampling.logprobs import Scores
 from radixserve.engine.scheduler.sequence import Sequence
 from radixserve.engine.text.text_stream import TextStream
 from radixserve.engine.text.tokenizer import Tokenizer
+from radixserve.engine.vision.prompt_images import PromptImages
 
 _MAX_CHARACTER_BYTES = 4
 
@@ -19,6 +20,9 @@ class Choice(Sequence):
         super().__init__(list(request.prompt_ids), request.max_length, request.salt)
         self.request = request
         self.index = index
+        self.images: PromptImages | None = None
+        if request.images and request.image_encoder:
+            self.images = PromptImages(request.images, request.image_encoder, request.salt)
         key = hashlib.blake2b(f"{request.params.seed} {index}".encode(), digest_size=8)
         self.seed = int.from_bytes(key.digest(), signed=True)
         self.matcher = request.matcher.copy() if request.matcher else None
@@ -39,6 +43,18 @@ class Choice(Sequence):
     @property
     def num_generated_tokens(self) -> int:
         return len(self.token_ids) - self.num_prompt_tokens
+
+    def is_ready(self, num_cached: int) -> bool:
+        if self.images is None or self.images.request(num_cached):
+            return True
+        self.failure = self.images.failure
+        return False
+
+    def cache_keys(self, start: int, stop: int) -> list[int]:
+        keys = self.token_ids[start:stop]
+        if self.images and start < self.num_prompt_tokens:
+            self.images.mark(keys, start)
+        return keys
 
     def record_prompt_scores(self, start: int, scores: list[Scores]) -> None:
         """Take the scores of the prompt tokens that follow positions `start` onwards."""

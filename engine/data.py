@@ -1,7 +1,11 @@
 """The pieces that a prompt is made of."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -20,22 +24,46 @@ class TokenData:
         return len(self.token_ids)
 
 
-Data = TextData | TokenData
+@dataclass(frozen=True)
+class ImageFile:
+    """A JPEG, PNG, WebP or GIF file, which has no length until it is read."""
+
+    content: bytes = field(repr=False)
+    detail: Literal["auto", "low", "high"] = "auto"
 
 
-def split_data(data: Sequence[Data], position: int) -> tuple[list[TokenData], list[TokenData]]:
+@dataclass(eq=False)
+class ImageData:
+    """An image that has been read. `ImageEncoder` gives the embeddings of its placeholders."""
+
+    file: ImageFile
+    token_ids: Sequence[int]  # placeholders, and the tokens that the model wants around them
+    digest: int  # of its pixels, its shape and the preprocessing settings
+    tiles: "Tensor | None" = None  # the preprocessed pixels, if they are at hand
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+
+SizedData = TokenData | ImageData
+Data = TextData | ImageFile | SizedData
+
+
+def split_data(data: Sequence[Data], position: int) -> tuple[list[SizedData], list[SizedData]]:
     """Cut a tokenized prompt into its first `position` tokens and the rest, keeping their order."""
-    left: list[TokenData] = []
-    right: list[TokenData] = []
+    left: list[SizedData] = []
+    right: list[SizedData] = []
     start = 0
     for piece in data:
-        if isinstance(piece, TextData):
-            raise ValueError("text has no length: tokenize it before splitting")
+        if isinstance(piece, TextData | ImageFile):
+            raise ValueError("text and image files have no length: tokenize them before splitting")
         cut = position - start
         if cut >= len(piece):
             left.append(piece)
         elif cut <= 0:
             right.append(piece)
+        elif isinstance(piece, ImageData):
+            raise ValueError(f"position {position} is inside an image")
         else:
             left.append(TokenData(piece.token_ids[:cut]))
             right.append(TokenData(piece.token_ids[cut:]))

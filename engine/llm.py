@@ -91,7 +91,7 @@ class LLM:
         cache_salt: str | None = None,
         progress: bool = True,
     ) -> list[Completion]:
-        """Reply to a conversation (a list of messages) or a list of them."""
+        """Reply to a conversation (a list of messages) or a list of them. docs/images.md shows images."""
         listed: Sequence[Any] = [messages] if messages and isinstance(messages[0], Mapping) else messages
         render = self._engine.tokenizer.render_chat
         data = [render(each, tools, template_kwargs=chat_template_kwargs) for each in listed]

@@ -3,16 +3,17 @@
 import hashlib
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from radixserve.engine.data import Data
+from radixserve.engine.data import Data, ImageData
 from radixserve.engine.errors import RequestError, StartupError
-from radixserve.engine.models.decoder import Decoder
+from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.params import SamplingParams
 from radixserve.engine.sampling.grammar import GrammarCompiler, Matcher
 from radixserve.engine.sampling.rules import LogitRules
 from radixserve.engine.text.tokenizer import Tokenizer
+from radixserve.engine.vision.encoder import ImageEncoder
 
 _NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -31,13 +32,16 @@ class Request:
     has_rules: bool  # whether anything edits this request's logits
     reads_reply: bool  # whether a step depends on more of the reply than the device can supply
     arrival_time: float = field(default_factory=time.monotonic)
+    images: Mapping[int, ImageData] = field(default_factory=dict)  # by the position of their first token
+    image_encoder: ImageEncoder | None = None
 
 
 class RequestBuilder:
     """Checks requests against one model. Safe to use from several threads."""
 
-    def __init__(self, tokenizer: Tokenizer, model: Decoder, max_model_len: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, model: LanguageModel, max_model_len: int) -> None:
         self._tokenizer = tokenizer
+        self._image_encoder = model.image_encoder
         self._max_model_len = max_model_len
         known_ids = {*model.config.eos_token_ids, tokenizer.pretrained.eos_token_id} - {None}
         self._eos_token_ids = frozenset(i for i in known_ids if 0 <= i < tokenizer.vocab_size)
@@ -51,7 +55,13 @@ class RequestBuilder:
     def build(
         self, request_id: str, prompt: Sequence[Data], params: SamplingParams, cache_salt: str | None
     ) -> Request:
-        prompt_ids = self._tokenizer.encode_data(prompt)
+        salt = 0 if cache_salt is None else _digest(cache_salt)
+        prompt_ids: list[int] = []
+        images: dict[int, ImageData] = {}
+        for piece in self._tokenizer.tokenize(prompt, salt):
+            if isinstance(piece, ImageData):
+                images[len(prompt_ids)] = piece
+            prompt_ids += piece.token_ids
         self._check_prompt(prompt_ids, generates=params.max_tokens != 0)
         self._tokenizer.check_ids("stop_token_ids", params.stop_token_ids)
         self._tokenizer.check_ids("logit_bias", list(params.logit_bias))
@@ -75,13 +85,15 @@ class RequestBuilder:
             prompt_ids=prompt_ids,
             params=params,
             max_length=min(len(prompt_ids) + max_tokens, self._max_model_len),
-            salt=0 if cache_salt is None else _digest(cache_salt),
+            salt=salt,
             ending_token_ids=ending_ids,
             rules=rules,
             matcher=matcher,
             predicted_ids=predicted_ids,
             has_rules=edits_by_reply or bool(rules.bias),
             reads_reply=edits_by_reply or bool(predicted_ids),
+            images=images,
+            image_encoder=self._image_encoder,
         )
 
     def _check_prompt(self, prompt_ids: list[int], generates: bool) -> None:

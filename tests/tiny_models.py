@@ -1,6 +1,7 @@
 """Small random checkpoints, with tokenizers trained on the spot."""
 
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -54,27 +55,79 @@ def _wrap(tokenizer):
     )
 
 
+_TEXT_CONFIG = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+_VISION_CONFIG = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 32,
+    "patch_size": 8,
+}
+# As LLaVA's: no BOS, and nothing shown for content that is a plain string.
+PARTS_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
+    "{% if part.type == 'image' %}<image>{% elif part.type == 'text' %}{{ part.text }}{% endif %}"
+    "{% endfor %}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
 def save_tiny_model(
     folder, model_type="llama", dtype=torch.bfloat16, tokenizer=None, max_shard_size="1GB", seed=0, **config
 ):
-    defaults = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 64,
-        "intermediate_size": 112,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 2048,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-        "pad_token_id": 0,
-    }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **defaults | config))
-    # The usual start (tiny matrices, unit norms, zero biases) would hide most mistakes.
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.15)
-    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_TEXT_CONFIG | config))
+    _roughen(model).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
     return folder
+
+
+def save_tiny_vision_model(folder, model_type, /, **text_config):
+    """LLaVA takes 16 tokens for an image, and Idefics3 and SmolVLM take 4 for each of up to 5 tiles."""
+    tokenizer = sentencepiece_tokenizer() if model_type == "llava" else byte_level_tokenizer()
+    tokenizer.add_tokens(["<image>", "<fake_token_around_image>", "<global-img>"], special_tokens=True)
+    tokenizer.chat_template = None if model_type != "gemma3" else CHAT_TEMPLATE
+    config, vision_config = {"image_token_id": tokenizer.convert_tokens_to_ids("<image>")}, _VISION_CONFIG
+    if model_type == "gemma3":
+        processor, config = tokenizer, {"mm_tokens_per_image": 4}
+    elif model_type == "llava":
+        vision_config = {"model_type": "clip_vision_model", **vision_config}
+        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
+        processor = transformers.LlavaProcessor(
+            images, tokenizer, 8, "default", PARTS_TEMPLATE, num_additional_image_tokens=1
+        )
+    else:
+        config |= {"scale_factor": 2, "pad_token_id": 0}
+        kind = "Idefics3" if model_type == "idefics3" else "SmolVLM"
+        images = getattr(transformers, f"{kind}ImageProcessorPil")(
+            size={"longest_edge": 64}, max_image_size={"longest_edge": 32}
+        )
+        processor = transformers.Idefics3Processor(images, tokenizer, 4, "{{ bos_token }}" + PARTS_TEMPLATE)
+    text_config = {"model_type": "llama", **_TEXT_CONFIG, **text_config}
+    whole = AutoConfig.for_model(
+        model_type, text_config=text_config, vision_config=dict(vision_config), **config
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(whole)
+    _roughen(model).to(torch.bfloat16).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def _roughen(model):
+    """The usual start (tiny matrices, unit norms, zero biases) would hide most mistakes."""
+    for parameter in model.parameters():
+        parameter += torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.15)
+    return model

@@ -33,8 +33,10 @@ def locate(model: str) -> Path:
     except (OSError, ValueError):
         pass
     try:
-        find_family(read_json(download(*_SUPPORT_FILES) / "config.json"))  # before gigabytes of weights
-        return _checked(download("model*.safetensors"))
+        config = read_json(download(*_SUPPORT_FILES) / "config.json")
+        # Before gigabytes of weights. A model's own code is only stored here, and runs only if trusted.
+        has_code = find_family(config) is None and "auto_map" in config
+        return _checked(download("model*.safetensors", *(["*.py"] if has_code else [])))
     except StartupError:
         raise
     except Exception as error:  # the hub's errors share no base class
@@ -42,9 +44,10 @@ def locate(model: str) -> Path:
         raise StartupError(f"model {model!r} is not a folder and can't be downloaded: {reason}") from error
 
 
-def model_files(folder: Path) -> list[Path]:
+def model_files(folder: Path, trust_remote_code: bool = False) -> list[Path]:
     """Every file that the engine reads from a model's folder."""
-    support = {path for pattern in _SUPPORT_FILES for path in folder.glob(pattern)}
+    patterns = (*_SUPPORT_FILES, "*.py") if trust_remote_code else _SUPPORT_FILES
+    support = {path for pattern in patterns for path in folder.glob(pattern)}
     return sorted(support) + weight_files(folder)
 
 

@@ -5,42 +5,50 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from radixserve.engine.errors import StartupError
 from radixserve.engine.models.checkpoint import read_json
-from radixserve.engine.models.families import Family, find_family
+from radixserve.engine.models.families import ACTIVATIONS, Family, find_family
 from radixserve.engine.models.rope import exact_context_length, rope_table
 from radixserve.kernels.interface import Activation, AttentionSpec
 
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-}
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_DEFAULT_CONTEXT = 2048  # for a config that states none
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    family: Family
-    pretrained: Any  # transformers' config object, which fills in each family's defaults
+    family: Family | None  # None for a model that runs on transformers' code
+    pretrained: Any  # transformers' config of the language model, which fills in each family's defaults
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+    multimodal: Any = None  # the whole checkpoint's config, if it holds more than the language model
+    stored_dtype: torch.dtype | None = None  # of the tensors themselves, which configs often get wrong
 
     @classmethod
-    def read(cls, folder: Path) -> "ModelConfig":
-        family = find_family(read_json(folder / "config.json"))
+    def read(cls, folder: Path, trust_remote_code: bool = False) -> "ModelConfig":
+        written = read_json(folder / "config.json")
+        family = find_family(written)
+        is_foreign = written["model_type"] not in CONFIG_MAPPING
+        if is_foreign and not (trust_remote_code and "auto_map" in written):
+            advice = (
+                "set trust_remote_code to run its own code" if "auto_map" in written else "try a newer one"
+            )
+            raise StartupError(
+                f"unsupported model type {written['model_type']!r}: transformers lacks it; {advice}"
+            )
         try:
-            pretrained = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            whole = AutoConfig.from_pretrained(folder, trust_remote_code=is_foreign)
         except Exception as error:
             raise StartupError(f"can't use {folder / 'config.json'}: {error}") from error
+        pretrained = whole.get_text_config()
         path = folder / "generation_config.json"
         generation = read_json(path) if path.exists() else {}
-        eos_ids = [*_as_list(pretrained.eos_token_id), *_as_list(generation.get("eos_token_id"))]
+        eos_ids = [getattr(each, "eos_token_id", None) for each in (whole, pretrained)]
+        merged = frozenset(i for each in (*eos_ids, generation.get("eos_token_id")) for i in _as_list(each))
         defaults = {name: generation[name] for name in _SAMPLING_DEFAULTS if generation.get(name) is not None}
-        return cls(family, pretrained, frozenset(eos_ids), defaults)
+        return cls(family, pretrained, merged, defaults, None if whole is pretrained else whole)
 
     @property
     def vocab_size(self) -> int:
@@ -48,24 +56,34 @@ class ModelConfig:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.pretrained.dtype or torch.float32
+        return self.stored_dtype or (self.multimodal or self.pretrained).dtype or torch.float32
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether the modelling code comes with the checkpoint. transformers' own wins where there is any."""
+        return not type(self.pretrained).__module__.startswith("transformers.")
+
+    @property
+    def ties_embeddings(self) -> bool:
+        return any(getattr(each, "tie_word_embeddings", False) for each in (self.multimodal, self.pretrained))
 
     @property
     def activation(self) -> Activation:
-        name = getattr(self.pretrained, "hidden_activation", None) or self.pretrained.hidden_act
-        if name not in _ACTIVATIONS:
-            raise StartupError(f"unsupported model: its activation is {name}")
-        return _ACTIVATIONS[name]
+        return ACTIVATIONS[getattr(self.pretrained, "hidden_activation", None) or self.pretrained.hidden_act]
 
     def context_length(self, requested: int | None) -> int:
-        limit = int(self.pretrained.max_position_embeddings)
+        limit = getattr(self.pretrained, "max_position_embeddings", None) or requested or _DEFAULT_CONTEXT
+        exact = exact_context_length(self.pretrained) or limit
+        if self.family is None:
+            limit = exact  # transformers would choose the frequencies by the longest text in each batch
         if requested is not None and requested > limit:
             raise StartupError(f"setting max_model_len: the model's limit is {limit}, not {requested}")
-        return requested or exact_context_length(self.pretrained)
+        return int(requested or exact)
 
     def attention_specs(self, context_length: int, device: torch.device) -> list[AttentionSpec]:
         """One per layer. Layers of one type share theirs, and with it the RoPE table."""
         config = self.pretrained
+        assert self.family is not None
         window = config.sliding_window if self.family.has_windows else None
         uniform_type = "sliding_attention" if window else "full_attention"
         layer_types = getattr(config, "layer_types", None) or [uniform_type] * config.num_hidden_layers
@@ -80,7 +98,7 @@ class ModelConfig:
                 scale=getattr(config, "query_pre_attn_scalar", head_dim) ** -0.5,
                 rope=rope_table(config, layer_type, head_dim, context_length).to(device),
                 window=window if layer_type == "sliding_attention" else None,
-                soft_cap=getattr(config, "attn_logit_softcapping", None),
+                soft_cap=config.attn_logit_softcapping if self.family.caps_scores else None,
             )
             for layer_type in set(layer_types)
         }

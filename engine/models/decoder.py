@@ -9,6 +9,7 @@ from torch import Tensor
 
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.weights import Weights
+from radixserve.engine.vision.encoder import ImageEncoder
 from radixserve.kernels.interface import (
     AttentionSpec,
     Backend,
@@ -23,6 +24,9 @@ from radixserve.kernels.interface import (
 class Decoder:
     """Loads a checkpoint onto a back end. Its layers run once `bind` has given them somewhere for KV."""
 
+    can_be_captured = True
+    image_encoder: ImageEncoder | None = None
+
     def __init__(
         self,
         config: ModelConfig,
@@ -31,7 +35,9 @@ class Decoder:
         context_length: int,
         quantization: Quantization | None = None,
     ) -> None:
+        assert config.family is not None
         self.config = config
+        self._family = config.family
         self.backend = backend
         self.attention_specs = config.attention_specs(context_length, backend.device)
         self.weight_bytes = 0  # as the checkpoint stores them
@@ -49,7 +55,7 @@ class Decoder:
             return backend.pack_matrix(read(name, config.vocab_size, hidden_size), quantization and "int8")
 
         self._embeddings = load_table("model.embed_tokens.weight")
-        self._head = self._embeddings if pretrained.tie_word_embeddings else load_table("lm_head.weight")
+        self._head = self._embeddings if _shares_head(config, weights) else load_table("lm_head.weight")
         self._final_norm = self._norm_weight(read("model.norm.weight", hidden_size)).to(backend.device)
         self._layers = [
             backend.pack_layer(self._read_layer(weights, f"model.layers.{index}", spec), quantization)
@@ -91,12 +97,12 @@ class Decoder:
         return tensors
 
     def _norm_weight(self, stored: Tensor) -> Tensor:
-        return stored.float() + self.config.family.norm_offset
+        return stored.float() + self._family.norm_offset
 
     def _read_layer(self, weights: Weights, prefix: str, spec: AttentionSpec) -> LayerWeights:
         field_shapes = _field_shapes(self.config.pretrained, spec)
         module_fields: dict[str, list[str]] = {}
-        for name, module in self.config.family.modules.items():
+        for name, module in self._family.modules.items():
             module_fields.setdefault(f"{prefix}.{module}", []).append(name)
 
         shapes: dict[str, tuple[int, ...]] = {}
@@ -120,6 +126,15 @@ class Decoder:
         return LayerWeights(
             spec, self.config.activation, self._norm_eps, output_bias=biases.get("output"), **fields
         )
+
+
+def _shares_head(config: ModelConfig, weights: Weights) -> bool:
+    """A fine-tuned checkpoint may store a head of its own, though its config still calls it tied."""
+    if not config.ties_embeddings or "lm_head.weight" not in weights:
+        return config.ties_embeddings
+    shape = (config.vocab_size, config.pretrained.hidden_size)
+    tables = weights.read(dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), shape))
+    return torch.equal(*tables.values())
 
 
 def _field_shapes(config: Any, spec: AttentionSpec) -> dict[str, tuple[int, ...]]:

@@ -9,16 +9,17 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from radixserve.engine.errors import StartupError
 
 
-def exact_context_length(config: Any) -> int:
-    """The longest context in which a position's rotation doesn't depend on the length of the text.
+def exact_context_length(config: Any) -> int | None:
+    """The limit, if any, up to which a position's rotation doesn't depend on the length of the text.
 
     LongRoPE switches every position to other frequencies once a text outgrows the original context,
     which no KV cache can follow. A longer `max_model_len` uses those frequencies from the first token.
     """
-    parameters = config.rope_parameters
-    if parameters.get("rope_type") == "longrope":
-        return int(parameters["original_max_position_embeddings"])
-    return int(config.max_position_embeddings)
+    parameters = getattr(config, "rope_parameters", None) or {}
+    for each in (parameters, *parameters.values()):  # they may be given for each type of layer
+        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+            return int(each["original_max_position_embeddings"])
+    return None
 
 
 def rope_table(config: Any, layer_type: str, head_dim: int, length: int) -> Tensor:

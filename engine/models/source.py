@@ -1,15 +1,27 @@
 """From the `model` setting to a loaded model."""
 
+import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from radixserve.engine.errors import StartupError
 from radixserve.engine.models.checkpoint import locate, weight_files
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.decoder import Decoder
-from radixserve.engine.models.weights import SafetensorsWeights, Weights
+from radixserve.engine.models.interface import LanguageModel
+from radixserve.engine.models.weights import LanguageWeights, SafetensorsWeights, Weights, stored_dtype
 from radixserve.engine.settings import Settings
 from radixserve.engine.text.tokenizer import Tokenizer
+from radixserve.engine.vision.architectures import VISION_ARCHITECTURES
+from radixserve.engine.vision.encoder import ImageEncoder
+from radixserve.engine.vision.reader import ImageReader
+from radixserve.engine.vision.tower import VisionTower
 from radixserve.kernels.interface import Backend
+
+logger = logging.getLogger(__name__)
 
 
 class ModelSource:
@@ -17,13 +29,47 @@ class ModelSource:
 
     def __init__(self, settings: Settings, weights: Weights | None = None) -> None:
         self.folder = locate(settings.model) if weights is None else Path(settings.model)
-        self.config = ModelConfig.read(self.folder)
+        self.config = ModelConfig.read(self.folder, settings.trust_remote_code)
+        if weights is None:
+            self.config = replace(self.config, stored_dtype=stored_dtype(weight_files(self.folder)))
         self.context_length = self.config.context_length(settings.max_model_len)
-        self.tokenizer = Tokenizer(self.folder, self.config.vocab_size, settings.chat_template)
+        self._images = None
+        if (whole := self.config.multimodal) and whole.model_type in VISION_ARCHITECTURES:
+            self._images = ImageReader(self.folder, whole, self.context_length, settings.prefix_cache)
+        self.tokenizer = Tokenizer(
+            self.folder,
+            self.config.vocab_size,
+            settings.chat_template,
+            self._images,
+            settings.trust_remote_code,
+        )
         self._settings = settings
         self._weights = weights
 
-    def load(self, backend: Backend[Any, Any]) -> Decoder:
+    def load(self, backend: Backend[Any, Any]) -> LanguageModel:
+        if torch.promote_types(self.config.dtype, backend.dtype) != backend.dtype:
+            logger.warning("The dtype setting rounds %s weights to %s", self.config.dtype, backend.dtype)
+        return self._load_decoder(backend) if self.config.family else self._load_through_transformers(backend)
+
+    def _load_decoder(self, backend: Backend[Any, Any]) -> Decoder:
+        logger.info("%s runs on the built-in decoder", self.config.pretrained.model_type)
         quantization = None if self._settings.quantization == "none" else self._settings.quantization
         weights = self._weights or SafetensorsWeights(weight_files(self.folder))
-        return Decoder(self.config, weights, backend, self.context_length, quantization)
+        if self.config.multimodal:
+            weights = LanguageWeights(weights)
+        decoder = Decoder(self.config, weights, backend, self.context_length, quantization)
+        if self._images:
+            tower = VisionTower(self.folder, self.config.multimodal, backend.device, backend.dtype)
+            decoder.image_encoder = ImageEncoder(self._images, tower)
+            decoder.weight_bytes += tower.weight_bytes
+        return decoder
+
+    def _load_through_transformers(self, backend: Backend[Any, Any]) -> LanguageModel:
+        # Importing transformers' modelling code takes seconds, which the built-in families are spared.
+        from radixserve.engine.models.transformers_decoder import TransformersDecoder
+
+        path = f"{self.config.pretrained.model_type} runs on transformers' modelling code"
+        if self._settings.quantization != "none":
+            raise StartupError(f"setting quantization: needs the built-in decoder, but {path}")
+        logger.info("%s with paged attention: no CUDA graphs, and results may vary with the batch", path)
+        return TransformersDecoder(self.config, self.folder, backend, self.context_length)

@@ -1,6 +1,7 @@
 """Read tensors from safetensors files, a few at a time."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,6 +12,10 @@ from torch import Tensor
 from radixserve.engine.errors import StartupError
 
 Shapes = Mapping[str, tuple[int, ...]]
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# Where multimodal checkpoints of various ages keep what a plain one has under "model.".
+_BODY_PREFIXES = ("language_model.model.", "model.language_model.", "language_model.", "model.text_model.")
 
 
 class Weights(Protocol):
@@ -37,9 +42,38 @@ class SafetensorsWeights:
         for name, tensor in tensors.items():
             if tensor.shape != shapes[name]:
                 raise StartupError(f"{name} has shape {tuple(tensor.shape)}; the config needs {shapes[name]}")
-            if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            if tensor.dtype not in _DTYPES.values():
                 raise StartupError(f"{name} is {tensor.dtype}; weights must be bfloat16, float16 or float32")
         return tensors
+
+
+class LanguageWeights:
+    """The language model of a multimodal checkpoint, under the names that it would have on its own."""
+
+    def __init__(self, whole: Weights) -> None:
+        self._whole = whole
+        self._body = next(
+            (each for each in _BODY_PREFIXES if f"{each}embed_tokens.weight" in whole), "model."
+        )
+        self._head = "language_model." if "language_model.lm_head.weight" in whole else ""
+
+    def __contains__(self, name: str) -> bool:
+        return self._stored_name(name) in self._whole
+
+    def read(self, shapes: Shapes) -> dict[str, Tensor]:
+        tensors = self._whole.read({self._stored_name(name): shape for name, shape in shapes.items()})
+        return {name: tensors[self._stored_name(name)] for name in shapes}
+
+    def _stored_name(self, name: str) -> str:
+        return self._body + name.removeprefix("model.") if name.startswith("model.") else self._head + name
+
+
+def stored_dtype(paths: Sequence[Path]) -> torch.dtype | None:
+    """The narrowest type that holds every matrix exactly. Norms and biases are often wider, and stay so."""
+    tensors = (file.get_slice(name) for file in map(_open, paths) for name in file.keys())  # noqa: SIM118
+    names = {tensor.get_dtype() for tensor in tensors if len(tensor.get_shape()) in (2, 3)}
+    dtypes = [_DTYPES[name] for name in names & _DTYPES.keys()]
+    return reduce(torch.promote_types, dtypes) if dtypes else None
 
 
 def _open(path: Path) -> Any:

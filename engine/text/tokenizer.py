@@ -4,13 +4,16 @@ import inspect
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
-from radixserve.engine.data import Data, TextData
+from radixserve.engine.data import Data, ImageData, ImageFile, SizedData, TextData, TokenData
 from radixserve.engine.errors import RequestError, StartupError
+from radixserve.engine.vision.parts import PlaceholderGuard, take_images, with_parts, with_string
+from radixserve.engine.vision.reader import ImageReader
 
 # Byte-level BPE spells a printable byte as itself, and the others with characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -18,14 +21,22 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_TEXT_ONLY = "hold an image, but this model is served for text only"
 
 
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, folder: Path, vocab_size: int, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        vocab_size: int,
+        chat_template: str | None = None,
+        images: ImageReader | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
         try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
             self._backend = self.pretrained.backend_tokenizer
         except Exception as error:
             raise StartupError(f"can't load a fast tokenizer from {folder}: {error}") from error
@@ -34,10 +45,17 @@ class Tokenizer:
         self.vocab_size = vocab_size  # the model's, which may be padded beyond the tokenizer's
         if chat_template is not None:
             self.pretrained.chat_template = _read_template(chat_template)
+        elif images and images.chat_template:
+            self.pretrained.chat_template = images.chat_template
+        self._images = images
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         self._decoder_name = repr(self._backend.decoder)
         self._bytes: dict[int, bytes] = {}
+
+    @property
+    def takes_images(self) -> bool:
+        return self._images is not None
 
     @property
     def chat_template(self) -> str | None:
@@ -54,13 +72,21 @@ class Tokenizer:
         return list(encoding.ids)
 
     def encode_data(self, prompt: Sequence[Data]) -> list[int]:
-        token_ids: list[int] = []
+        return [token_id for piece in self.tokenize(prompt) for token_id in piece.token_ids]
+
+    def tokenize(self, prompt: Sequence[Data], salt: int = 0) -> list[SizedData]:
+        """Give each piece its tokens. That means decoding and preprocessing any images, which is slow."""
+        if not self._images and any(isinstance(piece, ImageFile | ImageData) for piece in prompt):
+            raise RequestError("messages", _TEXT_ONLY)
+        files = [piece for piece in prompt if isinstance(piece, ImageFile)]
+        images = iter(self._images.read(files, salt) if self._images else ())
+        pieces: list[SizedData] = []
         for piece in prompt:
             if isinstance(piece, TextData):
-                token_ids += self.encode(piece.text, piece.add_special_tokens and not token_ids)
+                pieces.append(TokenData(self._encode_after(pieces, piece)))
             else:
-                token_ids += piece.token_ids
-        return token_ids
+                pieces.append(next(images) if isinstance(piece, ImageFile) else piece)
+        return pieces
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         self.check_ids("tokens", token_ids)
@@ -88,6 +114,7 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Data]:
+        """Content is a string or a list of parts, as docs/images.md shows. No image is read yet."""
         if not self.pretrained.chat_template:
             raise RequestError("messages", "this model has no chat template: set chat_template to give one")
         if not messages:
@@ -96,17 +123,62 @@ class Tokenizer:
         reserved = {"messages", *inspect.signature(self.pretrained.apply_chat_template).parameters}
         if clash := (reserved - {"documents"}) & set(template_kwargs or ()):
             raise RequestError("chat_template_kwargs", f"can't set {', '.join(sorted(clash))}")
-        try:
-            text = self.pretrained.apply_chat_template(
-                list(messages),
-                tools=tools,
-                add_generation_prompt=add_generation_prompt,
-                tokenize=False,
-                **(template_kwargs or {}),
+        messages, files = take_images(messages)
+        options = {"tools": tools, "add_generation_prompt": add_generation_prompt, **(template_kwargs or {})}
+        if self._images:
+            return self._render_with_images(messages, files, self._images.placeholder, options)
+        if files:
+            raise RequestError("messages", _TEXT_ONLY)
+        text = self._apply_template([with_string(each, "") for each in messages], options)
+        return [TextData(text, add_special_tokens=False)]
+
+    def _render_with_images(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        files: Sequence[ImageFile],
+        placeholder: str,
+        options: Mapping[str, Any],
+    ) -> list[Data]:
+        guard = PlaceholderGuard(placeholder)
+        messages = [
+            with_parts(each) if self._template_takes_parts else with_string(each, placeholder)
+            for each in guard.hide(messages)
+        ]
+        first, *rest = map(
+            guard.reveal, self._apply_template(messages, guard.hide(options)).split(placeholder)
+        )
+        if len(rest) != len(files):
+            raise RequestError(
+                "messages", f"the chat template shows {len(rest)} of their {len(files)} images"
             )
+        # Templates that were written for a processor may leave BOS to the tokenizer.
+        has_bos = self.pretrained.bos_token and first.startswith(self.pretrained.bos_token)
+        prompt: list[Data] = [TextData(first, add_special_tokens=not has_bos)]
+        for file, text in zip(files, rest, strict=True):
+            prompt += [file, TextData(text, add_special_tokens=False)]
+        return prompt
+
+    @cached_property
+    def _template_takes_parts(self) -> bool:
+        """A template for strings fails on a list, or prints it as Python would."""
+        try:
+            text = self._apply_template([with_parts({"role": "user", "content": "probe"})], {})
+        except RequestError:
+            return False
+        return "probe" in text and "'probe'" not in text
+
+    def _apply_template(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
+        try:
+            return str(self.pretrained.apply_chat_template(list(messages), tokenize=False, **options))
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError("messages", f"the chat template refused them: {error}") from error
-        return [TextData(text, add_special_tokens=False)]
+
+    def _encode_after(self, earlier: Sequence[SizedData], piece: TextData) -> list[int]:
+        if self._images and earlier and isinstance(earlier[-1], ImageData):
+            # On its own, SentencePiece would give it the space that starts a text.
+            token_ids = self.encode(self._images.placeholder + piece.text, add_special_tokens=False)
+            return token_ids[token_ids.index(self._images.placeholder_id) + 1 :]
+        return self.encode(piece.text, piece.add_special_tokens and not any(earlier))
 
     def _spell(self, token_id: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token_id)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from radixserve.engine.data import TextData, TokenData, split_data
+from radixserve.engine.data import ImageData, ImageFile, TextData, TokenData, split_data
 
 
 def flatten(pieces):
@@ -20,6 +20,16 @@ def test_every_cut_keeps_the_order(pieces):
             split_data(pieces, position)
 
 
-def test_text_must_be_tokenized_first():
+def test_a_cut_may_touch_an_image_but_not_enter_it():
+    before, image, after = TokenData([1, 2]), ImageData(ImageFile(b""), [9, 9, 9], digest=0), TokenData([3])
+    assert split_data([before, image, after], 2) == ([before], [image, after])
+    assert split_data([before, image, after], 5) == ([before, image], [after])
+    for position in (3, 4):
+        with pytest.raises(ValueError, match="inside an image"):
+            split_data([before, image, after], position)
+
+
+@pytest.mark.parametrize("piece", [TextData("hello"), ImageFile(b"")])
+def test_text_and_files_must_be_tokenized_first(piece):
     with pytest.raises(ValueError, match="tokenize"):
-        split_data([TextData("hello")], 0)
+        split_data([piece], 0)

@@ -1,0 +1,23 @@
+"""Load one of transformers' own model classes."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from radixserve.engine.errors import StartupError
+
+
+def load_pretrained(
+    model_class: Any, folder: Path, device: torch.device, dtype: torch.dtype, **options: Any
+) -> Any:
+    """transformers fills a missing tensor with random numbers and goes on. This refuses."""
+    try:
+        model, report = model_class.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
+        )
+    except Exception as error:
+        raise StartupError(f"transformers can't load {folder}: {error}") from error
+    if report["missing_keys"]:
+        raise StartupError(f"the checkpoint has no tensor {min(report['missing_keys'])}")
+    return model.requires_grad_(False).to(device)

@@ -1,0 +1,1 @@
+"""Images: from a file in a message to embeddings in a prompt."""
