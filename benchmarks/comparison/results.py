@@ -106,13 +106,13 @@ def describe_environment(settings: list[str], other_versions: dict[str, str]) ->
     return Environment(
         date=datetime.now(UTC).isoformat(timespec="seconds"),
         commit=subprocess.run(git, capture_output=True, text=True).stdout.strip() or "unknown",
-        hardware=_describe_hardware(),
+        hardware=describe_hardware(),
         versions=versions | other_versions,
         settings=settings,
     )
 
 
-def _describe_hardware() -> str:
+def describe_hardware() -> str:
     lines = [line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines()]
     fields = {name.strip(): value.strip() for name, _, value in lines}
     flags = (fields.get("flags") or fields.get("Features", "")).split()

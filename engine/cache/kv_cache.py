@@ -77,7 +77,7 @@ class KVCache:
         return entry
 
     def reserve_for_import(self, entry: CacheEntry, stop: int) -> None:
-        """Like `reserve`, for KV that comes from elsewhere: what is behind a window at `stop` gets no page."""
+        """Like `reserve`, for KV from elsewhere: what is behind a window at `stop` gets no page."""
         for table in entry.tables:
             table.skip_to(self.first_needed(table.pool, stop))
         self.reserve(entry, entry.length, stop)
