@@ -92,18 +92,13 @@ app.command()(bench)
 
 
 def _settings(model: str, assignments: list[str] | None) -> dict[str, Any]:
-    """The handler section for MODEL and the --set options, checked. A dotted key goes into a subsection."""
+    """The handler section for MODEL and the --set options, checked."""
     settings: dict[str, Any] = {"model": model}
     for assignment in assignments or ():
         key, equals, value = assignment.partition("=")
-        *sections, leaf = key.strip().split(".")
         if not equals or key.strip() == "model":
             raise StartupError(f"--set takes KEY=VALUE, for any setting but model, not {assignment!r}")
-        target = settings
-        for section in sections:
-            if not isinstance(target := target.setdefault(section, {}), dict):
-                raise StartupError(f"--set {key}: {section} has a value, and no settings under it")
-        target[leaf] = value
+        settings[key.strip()] = value
     template = parse_settings(settings).chat_template
     if template and os.path.isfile(template):  # noqa: PTH113  (Path.is_file raises on a long template)
         try:  # the worker runs in another folder, or on another machine

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
@@ -44,6 +45,13 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
 }
 
 
+@dataclass(frozen=True)
+class HttpRequest:
+    path: str  # what follows the model's version in the URL
+    content_type: str
+    body: bytes | None  # None if it came as a form, which the host has taken apart
+
+
 def read_text(body: bytes | None) -> str:
     if body is None:
         raise ApiError(400, "the body came as a form: send the header 'Content-Type: application/json'")
@@ -64,7 +72,7 @@ def read_json(text: str) -> dict[str, Any]:
 
 def parse(fields: Mapping[str, Any], shape: type[Body]) -> Body:
     """Check `fields` against `shape`. A null is a field left out, and unknown fields are dropped."""
-    given = {name: value for name, value in fields.items() if value is not None}
+    given = {name: _whole_as_integer(value) for name, value in fields.items() if value is not None}
     for name, harmless in _UNSUPPORTED.items():
         if name in given and given[name] not in harmless:
             raise RequestError(name, "is not supported by this server")
@@ -72,6 +80,11 @@ def parse(fields: Mapping[str, Any], shape: type[Body]) -> Body:
         return msgspec.convert(given, shape, str_keys=True)
     except msgspec.ValidationError as error:
         raise _name_the_field(str(error)) from None
+
+
+def _whole_as_integer(value: Any) -> Any:
+    """JSON has one kind of number, and some clients write 100 as 100.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
 def _name_the_field(message: str) -> RequestError:

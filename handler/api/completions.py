@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from radixserve.engine.data import Data, TextData, TokenData
+from radixserve.engine.data import TextData, TokenData
 from radixserve.engine.errors import RequestError
 from radixserve.engine.outputs import ChoiceDelta, TokenLogprob
 from radixserve.handler.api.errors import renamed_fields
@@ -47,7 +47,7 @@ def start_completion(engine: "Engine", model_name: str, body: CompletionBody) ->
     return generation
 
 
-def split_prompts(body: CompletionBody) -> list[Data]:
+def split_prompts(body: CompletionBody) -> list[TextData | TokenData]:
     items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     token_ids = [item for item in items if isinstance(item, int)]
     if len(token_ids) == len(items):

@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 from radixserve.engine.errors import RequestError
-from radixserve.handler.api.body import parse, read_json, read_text
+from radixserve.handler.api.body import HttpRequest, parse, read_json, read_text
 from radixserve.handler.api.chat import ChatEndpoint
 from radixserve.handler.api.completions import split_prompts, start_completion
 from radixserve.handler.api.errors import ApiError
@@ -23,13 +22,6 @@ PLAIN_TEXT_MAX_TOKENS = 128
 # Past these, reading a request takes long enough for running streams to notice.
 QUICK_BODY_BYTES = 32 * 1024
 QUICK_PROMPTS = 16
-
-
-@dataclass(frozen=True)
-class HttpRequest:
-    path: str  # what follows the model's version in the URL
-    content_type: str
-    body: bytes | None  # None if it came as a form, which the host has taken apart
 
 
 # Work that would stall the engine. It is safe to run in another thread, and may return more such work.

@@ -5,10 +5,11 @@ from collections.abc import Container
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING
 
+from radixserve.handler.api.body import HttpRequest
 from radixserve.handler.api.errors import ApiError, to_api_error
 from radixserve.handler.api.generation import Generation
 from radixserve.handler.api.reply import Reply
-from radixserve.handler.api.routes import Deferred, HttpRequest, Routed, Router
+from radixserve.handler.api.routes import Deferred, Routed, Router
 
 if TYPE_CHECKING:
     from radixserve.engine.engine import Engine

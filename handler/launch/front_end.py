@@ -88,16 +88,11 @@ class FrontEnd:
         return None
 
     def is_running(self) -> bool:
-        # Remembered, because the children of a process that has died can't be found through it.
-        with suppress(psutil.Error):
-            self._descendants = {
-                *filter(_is_alive, self._descendants),
-                *self._launcher.children(recursive=True),
-            }
         return self._launcher.poll() is None
 
     def has_lost_a_worker(self) -> bool:
         """TorchServe retries a worker that dies while loading, and doesn't say so on any port."""
+        self._note_descendants()
         for process in self._descendants:
             with suppress(psutil.Error):
                 if any(word.endswith("model_service_worker.py") for word in process.cmdline()):
@@ -106,7 +101,7 @@ class FrontEnd:
 
     def stop(self) -> None:
         self._is_stopping = True
-        self.is_running()
+        self._note_descendants()
         processes = [self._launcher, *self._descendants]
         for process in processes:
             with suppress(psutil.Error):
@@ -116,6 +111,11 @@ class FrontEnd:
             with suppress(psutil.Error):
                 process.kill()
         self._launcher.wait()
+
+    def _note_descendants(self) -> None:
+        """Remember them, because the children of a process that has died can't be found through it."""
+        with suppress(psutil.Error):
+            self._descendants.update(self._launcher.children(recursive=True))
 
     def _copy_log(self) -> None:
         for line in self._launcher.stdout:

@@ -3,16 +3,19 @@
 import dataclasses
 import gc
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from radixserve.engine.errors import StartupError
 from radixserve.engine.settings import Settings
-from radixserve.handler.api.routes import HttpRequest
-from radixserve.handler.api.service import Service
+from radixserve.handler.api.body import HttpRequest
 from radixserve.handler.torchserve import fast_reader
 from radixserve.handler.torchserve.model_config import STARTUP_FAILURE, read_settings
+
+if TYPE_CHECKING:
+    from radixserve.handler.api.service import Service
 
 logger = logging.getLogger(__name__)
 
@@ -35,23 +38,18 @@ def _whole_reply(_item: bytes) -> None:
 class Handler:
     """Each call to `handle` carries every live request, and returns what each has to say by now."""
 
-    _service: Service
+    _service: "Service"
 
     def initialize(self, context: Any) -> None:
-        # Imported here because TorchServe reports an ImportError at load time as a missing handler.
-        from radixserve.engine.engine import Engine
-
         try:
-            settings = read_settings(context.model_yaml_config, Path(context.system_properties["model_dir"]))
-            engine = Engine(_on_assigned_gpu(settings, context.system_properties["gpu_id"]))
+            with _long_lived_objects():
+                self._service = _start_service(context)
         except StartupError as error:
             logger.error("%s%s", STARTUP_FAILURE, " ".join(str(error).splitlines()))
             raise SystemExit(1) from None  # a traceback would bury the message
-        self._service = Service(engine, context.model_name)
         fast_reader.install()
         for log_handler in logging.getLogger().handlers:
             log_handler.addFilter(_is_worth_logging)
-        gc.freeze()  # or each full collection walks all of torch and transformers, and stalls every stream
 
     def handle(self, batch: Sequence[Mapping[str, Any]], context: Any) -> list[bytes]:
         request_ids = list(context.request_ids.values())
@@ -77,6 +75,28 @@ class Handler:
         if not reply.is_delivered:
             return piece, _more_follows
         return piece, _whole_reply if is_first else _ends_stream
+
+
+def _start_service(context: Any) -> "Service":
+    # Imported here because TorchServe reports an ImportError at load time as a missing handler.
+    from radixserve.engine.engine import Engine
+    from radixserve.handler.api.service import Service
+
+    settings = read_settings(context.model_yaml_config, Path(context.system_properties["model_dir"]))
+    engine = Engine(_on_assigned_gpu(settings, context.system_properties["gpu_id"]))
+    return Service(engine, context.model_name)
+
+
+@contextmanager
+def _long_lived_objects() -> Iterator[None]:
+    """Keep the collector from walking the libraries: it would slow the start, and later stall streams."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def _http_request(parameters: Mapping[str, Any], context: Any, index: int) -> HttpRequest:

@@ -34,7 +34,7 @@ def read_settings(config: Mapping[str, Any] | None, model_dir: Path) -> Settings
     """Check the archive's configuration. Relative paths start from `model_dir`, the unpacked archive."""
     if not config:
         raise StartupError("the archive has no model-config.yaml: give torch-model-archiver --config-file")
-    if (version := config.get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+    if str(version := config.get(FORMAT_KEY, FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise StartupError(
             f"the archive has format {version!r}, and this radixserve reads format {FORMAT_VERSION}: "
             "upgrade radixserve, or archive the model again"

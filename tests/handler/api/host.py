@@ -3,7 +3,7 @@
 import json
 import uuid
 
-from radixserve.handler.api.routes import HttpRequest
+from radixserve.handler.api.body import HttpRequest
 from radixserve.handler.api.service import Service
 
 

@@ -38,6 +38,7 @@ def assert_refused(result, field, words=""):
         ({"prompt": [5] * 20_000}, "prompt", "2048"),
         ({"prompt": ["a"] * 20, "n": 64}, "prompt", "1024"),
         ({"max_tokens": "5"}, "max_tokens", "got `str`"),
+        ({"max_tokens": 2.5}, "max_tokens", "got `float`"),
         ({"max_tokens": True}, "max_tokens", "got `bool`"),
         ({"max_tokens": -1}, "max_tokens", "at least 0"),
         ({"max_completion_tokens": -1}, "max_completion_tokens", "at least 0"),
@@ -133,6 +134,13 @@ def test_nulls_marks_and_harmless_fields_change_nothing(host, encoding):
     )
     assert status == 200
     assert reply["choices"] == host.post("completions", **plain)["choices"]
+
+
+def test_a_whole_number_may_have_a_point(host):
+    assert (
+        host.post("completions", prompt="a", max_tokens=3.0, ignore_eos=True)["usage"]["completion_tokens"]
+        == 3
+    )
 
 
 NAMES = st.sampled_from(

@@ -24,7 +24,6 @@ def failure_of(*arguments, port=None):
         (["--set", "pagesize=16"], "did you mean page_size"),
         (["--set", "page_size=big"], "setting page_size"),
         (["--set", "page_size"], "KEY=VALUE"),
-        (["--set", "page_size.inner=1"], "setting page_size"),
         (["--name", "a/b"], "--name"),
         pytest.param(["--set", "max_model_len=99999"], "setting max_model_len", id="seen only by the worker"),
     ],
@@ -34,8 +33,8 @@ def test_a_bad_option_stops_the_start_with_one_line(tiny_model, options, words):
 
 
 def test_an_unsupported_model_stops_the_start_with_one_line(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    assert "bert" in failure_of(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "quantization_config": {"bits": 4}}')
+    assert "unsupported" in failure_of(tmp_path)
 
 
 def test_a_busy_port_stops_the_start_with_one_line(tiny_model):
