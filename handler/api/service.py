@@ -14,9 +14,9 @@ from radixserve.handler.api.routes import Deferred, Routed, Router
 if TYPE_CHECKING:
     from radixserve.engine.engine import Engine
 
-# A trip through the host costs about a millisecond of CPU, so quick steps share one. This is also the
+# A trip through the host costs one or two milliseconds, so quick steps share one. This is also the
 # longest that a token waits to be sent, or a new request to be seen, beyond the step in progress.
-SLICE_SECONDS = 0.025
+SLICE_SECONDS = 0.04
 BACKGROUND_THREADS = 4
 
 
