@@ -26,7 +26,7 @@ class Offloader:
         host = HostTier(options.host_bytes, cache.ledger.feed) if options.host_bytes else None
         disk = None
         if options.disk_path:
-            model = fingerprint(model_files(model_folder), _layout(settings, forward))
+            model = fingerprint(model_files(model_folder), describe_layout(settings, forward))
             page_bytes = [pool.shape[1] for pool in mover.pools]
             disk = DiskTier(Path(options.disk_path), options.disk_bytes, model, page_bytes, cache.ledger.feed)
         self.tiers = [tier for tier in (host, disk) if tier]
@@ -43,7 +43,7 @@ class Offloader:
             tier.flush()
 
 
-def _layout(settings: Settings, forward: ForwardPass) -> dict[str, Any]:
+def describe_layout(settings: Settings, forward: ForwardPass) -> dict[str, Any]:
     """All besides the model's files that decides a page's bytes. Its keys are part of the disk format."""
     backend = forward.model.backend
     # Some RoPE scalings depend on the context length. A few digits tell them apart on any host.

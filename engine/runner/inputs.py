@@ -41,17 +41,13 @@ def pack_inputs(step: ScheduledRequests[S], shape: BatchState) -> NDArray[np.int
     fields = (token_ids, positions, query_starts, kv_lens, slots, tree_starts, tree_paths)
     packed: list[int] = []
     for values, size in zip(fields, _field_sizes(shape), strict=False):
-        packed += values + [0] * (_aligned(size) - len(values))
+        packed += values + [0] * (size - len(values))
     return np.array(packed, np.int32)
 
 
 def unpack_inputs(packed: Tensor, shape: BatchState) -> tuple[Tensor, Batch]:
     """The token ids and the batch, as views of `packed`."""
-    fields, start = [], 0
-    for size in _field_sizes(shape):
-        fields.append(packed[start : start + size])
-        start += _aligned(size)
-    token_ids, positions, query_starts, kv_lens, slots, *mask = fields
+    token_ids, positions, query_starts, kv_lens, slots, *mask = packed.split_with_sizes(_field_sizes(shape))
     tree = TreeMask(mask[0], mask[1].view(-1, shape.tree_depth)) if mask else None
     batch = Batch(positions, query_starts, kv_lens, slots, shape.num_generation, shape.max_kv_len, tree)
     return token_ids, batch
@@ -68,8 +64,3 @@ def _field_sizes(shape: BatchState) -> list[int]:
     num_sequences = shape.num_generation + shape.num_context
     sizes = [shape.num_tokens, shape.num_tokens, num_sequences + 1, num_sequences, num_sequences]
     return [*sizes, num_sequences, shape.num_tokens * shape.tree_depth] if shape.tree_depth else sizes
-
-
-def _aligned(size: int) -> int:
-    """Triton compiles a kernel again for a pointer that isn't a multiple of 16 bytes."""
-    return size + -size % 4

@@ -90,9 +90,8 @@ class Sampler:
 
     def draw(self, logits: Tensor, slots: Sequence[int], positions: Sequence[int]) -> Tensor:
         """A token per row, with no rule applied."""
-        device = self._backend.device
         return self._backend.sample(
-            logits, self._state, upload_indices(slots, device), upload_indices(positions, device)
+            logits, self._state, *upload_indices([slots, positions], self._backend.device).unbind()
         )
 
     def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> PendingSamples:

@@ -188,5 +188,6 @@ class Scheduler(Generic[S]):
         """Bring a running sequence's entry up to date with the tokens that are both computed and known."""
         entry = sequence.cache_entry
         assert entry is not None
-        self.cache.publish(entry, sequence.cache_keys(entry.length, sequence.num_computed_tokens))
+        if entry.length < sequence.num_computed_tokens:
+            self.cache.publish(entry, sequence.cache_keys(entry.length, sequence.num_computed_tokens))
         return entry
