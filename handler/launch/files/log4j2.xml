@@ -11,6 +11,8 @@
       <RegexFilter onMatch="DENY" onMismatch="NEUTRAL"
         regex="(s_name_part0=|Listening on |Successfully loaded |\[PID]|Torch worker started|Python runtime: |Connection accepted: |model_name: ).*"/>
     </Logger>
+    <!-- It logs an exception whenever a client hangs up abruptly. Its other errors also go to the client. -->
+    <Logger name="org.pytorch.serve.http.HttpRequestHandler" level="off"/>
     <Logger name="io.netty" level="error"/>
     <Logger name="org.apache" level="off"/>
     <Root level="warn">
