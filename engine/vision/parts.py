@@ -17,6 +17,8 @@ Message = Mapping[str, Any]
 
 def take_images(messages: Sequence[Message]) -> tuple[list[Message], list[ImageFile]]:
     """Give each image part's content to a list, leaving {"type": "image"} in its place."""
+    if not all(isinstance(each, Mapping) for each in messages):
+        raise RequestError("messages", "each must be a mapping with a role and a content")
     files: list[ImageFile] = []
 
     def plain(part: Any) -> dict[str, str]:

@@ -17,6 +17,7 @@ from tests.tiny_models import save_tiny_model, save_tiny_vision_model
 MIXED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, **MIXED}
 FAMILIES = {
+    "llama": {},
     "mistral": {"sliding_window": 12},
     "qwen2": {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True, "dtype": torch.float16},

@@ -109,11 +109,7 @@ def test_an_encoder_failure_ends_only_its_request(engine, tower):
     completions = dict(
         submit(engine, each, GREEDY) for each in (prompt(engine, image_part(noise())), "hello")
     )
-    for _ in range(5000):
-        for output in engine.step():
-            gather(completions[output.request_id], output)
-        if not engine.has_work:
-            break
+    drain(engine, completions)
     with_image, without = completions.values()
     assert with_image.error == "encoding an image failed: RuntimeError: out of memory"
     assert (without.error, len(without.token_ids)) == (None, 8)
@@ -135,6 +131,14 @@ def test_preemption_choices_and_neighbours_change_nothing(engine, idefics, style
     assert replies(run(tight, jobs)) == replies(expected)
     assert tight.stats()["preemptions"]
     assert tower.num_tiles == 3 * NUM_TILES
+
+
+@pytest.mark.parametrize("method", ["lookahead", "draft"])
+def test_speculation_changes_nothing(engine, idefics, method):
+    speculative = {"method": method, "model": idefics if method == "draft" else None, "adaptive": False}
+    drafting = make_engine(idefics, kv_cache_tokens=512, speculative=speculative)
+    jobs = [(prompt(engine, image_part(noise(seed=seed)), "the fox"), GREEDY) for seed in range(2)]
+    assert replies(run(drafting, jobs)) == replies(run(engine, jobs))
 
 
 def test_tiles_that_a_long_queue_could_not_keep_are_made_again(engine, monkeypatch):
@@ -182,6 +186,8 @@ def test_bad_parts_are_refused_with_the_reason(idefics):
     ]:
         with pytest.raises(RequestError, match=f"^messages: .*{reason}"):
             engine.prepare("", prompt(engine, *parts), GREEDY)
+    with pytest.raises(RequestError, match="each must be a mapping"):
+        engine.tokenizer.render_chat(["hello"])
     blind = make_engine(idefics, chat_template="{{ messages[0].role }}", kv_cache_tokens=64)
     with pytest.raises(RequestError, match="shows 0 of their 1 images"):
         prompt(blind, image_part(noise()))
