@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from radixserve.kernels.cpu import matmul, norm, pages, sampling
+from radixserve.kernels.cpu import matmul, norm, pages, rounding, sampling
 from radixserve.kernels.cpu.functions import round_up
-from radixserve.kernels.cpu.matmul import Rows
 from radixserve.kernels.cpu.packing import PackedMatrix, Packer
 from radixserve.kernels.cpu.stack import CpuStack, PackedLayer, attend_alone, pack_layer
 from radixserve.kernels.cpu.team import Team, shared_team
 from radixserve.kernels.cpu.tensors import Workspace, address, rows_of
+from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import LANES
 from radixserve.kernels.interface import (
     AttentionSpec,
@@ -38,6 +38,7 @@ class CpuBackend:
         self._team = team or shared_team()
         self._packer = Packer(self._team.crew.size)
         self._workspace = Workspace()
+        self._sample = sampling.sample.address()  # compiled now, and not on the first request
 
     def pack_matrix(self, weight: Tensor, quantization: Quantization | None = None) -> PackedMatrix:
         return self._packer.stacked([weight], quantization)
@@ -63,8 +64,15 @@ class CpuBackend:
         x, weights = x.contiguous(), matrix.weights
         result = x.new_empty(*x.shape[:-1], weights.outputs)
         source, target = rows_of(x, weights.inputs), Rows(result.data_ptr(), weights.outputs)
-        job = matmul.Multiplication(source, x.numel() // weights.inputs, weights, target, matmul.ASSIGN)
-        self._team.run(weights.kernel, job, matmul.count_tasks(job))
+        num_rows = x.numel() // weights.inputs
+        if weights.round_kernel:
+            stride = rounding.rounded_floats(weights.inputs)
+            rounded = Rows(self._workspace.reserve(num_rows * stride)[0], stride)
+            rounding_job = rounding.Rounding(source, num_rows, weights.inputs, rounded)
+            self._team.run(weights.round_kernel, rounding_job, rounding.count_tasks(rounding_job))
+            source = rounded
+        job = matmul.Multiplication(source, num_rows, weights, target, matmul.ASSIGN)
+        self._team.run(matmul.multiply.address(), job, matmul.count_tasks(job))
         return result
 
     def logits(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
@@ -75,7 +83,7 @@ class CpuBackend:
         result = torch.empty_like(x)
         source, target = rows_of(x, size), Rows(result.data_ptr(), size)
         job = norm.Normalization(
-            source, x.numel() // size, size, address(weight, torch.float32), eps, target, False
+            source, x.numel() // size, size, address(weight, torch.float32), eps, target, matmul.ASSIGN
         )
         self._team.run(norm.normalize.address(), job, norm.count_tasks(job))
         return result
@@ -109,5 +117,5 @@ class CpuBackend:
             result.data_ptr(),
             Rows(scratch, padded),
         )
-        self._team.run(sampling.sample.address(), job, num_rows)
+        self._team.run(self._sample, job, num_rows)
         return result

@@ -51,20 +51,20 @@ class Kernel:
         if stored not in self._variants:
             with _compiling:
                 if stored not in self._variants:
-                    self._variants[stored] = self._compile(stored)
+                    try:
+                        self._variants[stored] = self.compile(stored, cache=True)
+                    except (OSError, RuntimeError):  # nowhere to write
+                        self._variants[stored] = self.compile(stored, cache=False)
         address: int = self._variants[stored].address
         return address
 
-    def _compile(self, stored: str) -> Any:
+    def compile(self, stored: str, cache: bool) -> Any:
         # Numba names cache files after the function, and watches only the file that defines it. With all
         # that matters in the name, no code is stale, and processes never race to fill one file differently.
         function = FunctionType(self._function.__code__, self._function.__globals__)
         function.__qualname__ = f"{function.__name__}_{stored}_{_fingerprint()}"
         signature = types.void(PointerType(numba_type(self._job, stored)), types.int64, types.int64)
-        try:
-            return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
-        except (OSError, RuntimeError):  # nowhere to write
-            return numba.cfunc(signature, **_OPTIONS)(function)
+        return numba.cfunc(signature, cache=cache, **_OPTIONS)(function)
 
 
 def kernel(job: type) -> Callable[[KernelFunction], Kernel]:

@@ -1,7 +1,6 @@
 """Move vectors of float32 to and from memory, converting by the element that the pointer names.
 
-Two elements exist because they widen cheaply. In `bfloat16_pairs` lanes i and i + 8 share a 32-bit word,
-and in `int4` they share a byte, with lane i in the low half.
+In `bfloat16_pairs`, lanes i and i + 8 share a 32-bit word, so that one instruction widens each half.
 """
 
 from typing import Any
@@ -25,9 +24,17 @@ _IN_MEMORY = {
     "bfloat16": ir.VectorType(INT16, LANES),
     "bfloat16_pairs": _HALF_WORDS,
     "int8": ir.VectorType(INT8, LANES),
-    "int4": ir.VectorType(INT8, _HALF),
+    "int16": ir.VectorType(INT16, LANES),
 }
-VECTOR_BYTES = {"float32": 64, "float16": 32, "bfloat16": 32, "bfloat16_pairs": 32, "int8": 16, "int4": 8}
+VECTOR_BYTES = {
+    "float32": 64,
+    "float16": 32,
+    "bfloat16": 32,
+    "bfloat16_pairs": 32,
+    "int8": 16,
+    "int8_pairs": 32,
+    "int4_pairs": 16,
+}
 
 
 def _widen(builder: Any, element: str, stored: Any) -> Any:
@@ -41,16 +48,11 @@ def _widen(builder: Any, element: str, stored: Any) -> Any:
             return builder.bitcast(shuffle(builder, low, high, range(LANES)), FLOATS_IR)
         case "int8":
             return builder.sitofp(stored, FLOATS_IR)
-        case "int4":
-            words = builder.sext(stored, _HALF_WORDS)
-            low = builder.ashr(builder.shl(words, _HALF_WORDS(28)), _HALF_WORDS(28))
-            high = builder.ashr(words, _HALF_WORDS(4))
-            return builder.sitofp(shuffle(builder, low, high, range(LANES)), FLOATS_IR)
     return stored
 
 
 def _narrow(builder: Any, element: str, vector: Any) -> Any:
-    """Round to nearest, ties to even. float16 saturates, and int8 must be in range."""
+    """Round to nearest, ties to even. float16 saturates, and integers must be in range."""
     match element:
         case "float16":
             for symbol, limit in ((">", FLOATS_IR(_FLOAT16_MAX)), ("<", FLOATS_IR(-_FLOAT16_MAX))):
@@ -61,7 +63,7 @@ def _narrow(builder: Any, element: str, vector: Any) -> Any:
             odd = builder.and_(builder.lshr(bits, WORDS_IR(16)), WORDS_IR(1))
             rounded = builder.add(builder.add(bits, odd), WORDS_IR(0x7FFF))
             return builder.trunc(builder.lshr(rounded, WORDS_IR(16)), _IN_MEMORY[element])
-        case "int8":
+        case "int8" | "int16":
             rounded = call_external(builder, f"llvm.rint.v{LANES}f32", FLOATS_IR, vector)
             return builder.fptosi(rounded, _IN_MEMORY[element])
     return vector
@@ -71,12 +73,14 @@ def _as_vectors(builder: Any, pointer: Any, element: str) -> Any:
     return builder.bitcast(pointer, _IN_MEMORY[element].as_pointer())
 
 
-def _load(_: Any, pointer: Any) -> Any:
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        stored = builder.load(_as_vectors(builder, values[0], pointer.element), align=1)
-        return _widen(builder, pointer.element, stored)
+def emit_load(builder: Any, element: str, pointer: Any, index: int = 0) -> Any:
+    """Emit the load of the vector `index` vectors past a pointer."""
+    address = builder.gep(_as_vectors(builder, pointer, element), [INT32(index)])
+    return _widen(builder, element, builder.load(address, align=1))
 
-    return FLOATS(pointer), emit
+
+def _load(_: Any, pointer: Any) -> Any:
+    return FLOATS(pointer), lambda context, builder, _, values: emit_load(builder, pointer.element, *values)
 
 
 def _store(_: Any, pointer: Any, vector: Any) -> Any:
@@ -87,27 +91,17 @@ def _store(_: Any, pointer: Any, vector: Any) -> Any:
     return types.void(pointer, FLOATS), emit
 
 
-def _skip(_: Any, pointer: Any, count: Any) -> Any:
-    """The pointer `count` vectors further on."""
-
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        moved = builder.gep(_as_vectors(builder, values[0], pointer.element), [values[1]])
-        return builder.bitcast(moved, values[0].type)
-
-    return pointer(pointer, types.int64), emit
-
-
 def _vector_bytes(_: Any, pointer: Any) -> Any:
     size = VECTOR_BYTES[pointer.element]
     return types.int64(pointer), lambda context, *_: context.get_constant(types.int64, size)
 
 
 def _is_quantized(_: Any, pointer: Any) -> Any:
-    answer = pointer.element in ("int8", "int4")
+    answer = pointer.element.startswith("int")
     return types.boolean(pointer), lambda context, *_: context.get_constant(types.boolean, answer)
 
 
-load, store, skip = intrinsic(_load), intrinsic(_store), intrinsic(_skip)
+load, store = intrinsic(_load), intrinsic(_store)
 # These two are constants, so a branch on them costs nothing.
 vector_bytes, is_quantized = intrinsic(_vector_bytes), intrinsic(_is_quantized)
 

@@ -21,7 +21,7 @@ def round_up(count: int, size: int) -> int:
 
 @inlined
 def exp2(x: Vector) -> Vector:
-    """2 ** x for x up to 127, within 3e-7. It is exactly 1 at 0, and 0 below -64, far from slow subnormals."""
+    """2 ** x for x up to 127, within 3e-7. It is exactly 1 at 0, and 0 below -64, so never subnormal."""
     shifted = x + _ROUNDER
     fraction = x - (shifted - _ROUNDER)
     power = multiply_add(fraction, 0.00132647234, 0.00967151833)

@@ -2,16 +2,18 @@
 
 from typing import Annotated, Any, NamedTuple
 
-from radixserve.kernels.cpu import matmul, norm
+from radixserve.kernels.cpu import matmul, norm, rounding
 from radixserve.kernels.cpu.attention import BUNDLE_ROWS, Attention, Heads
 from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.functions import ceil_divide
-from radixserve.kernels.cpu.matmul import ADD, ASSIGN, Multiplication, Rows, Weights
+from radixserve.kernels.cpu.matmul import ADD, ASSIGN, Multiplication, Weights
 from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, address_of
 from radixserve.kernels.cpu.norm import Normalization
 from radixserve.kernels.cpu.pages import Cache
 from radixserve.kernels.cpu.plan import Queries, Sequences, bundle_queries, list_queries, select_queries
-from radixserve.kernels.cpu.team import Crew, run_tasks
+from radixserve.kernels.cpu.rounding import Rounding
+from radixserve.kernels.cpu.team import Crew, announce, run_tasks
+from radixserve.kernels.cpu.tiles import Rows
 
 
 class Attender(NamedTuple):
@@ -36,7 +38,6 @@ class Dense(NamedTuple):
     down: Weights
     mlp_output_norm: Floats
     eps: float
-    norm_kernel: int
 
 
 class Layer(NamedTuple):
@@ -54,6 +55,15 @@ class Step(NamedTuple):
     scratch: Rows
 
 
+class Tools(NamedTuple):
+    """What the dense parts of a layer run on."""
+
+    crew: Crew
+    multiply_kernel: int
+    norm_kernel: int
+    rounded: Rows  # room for the input of a quantized matrix
+
+
 class AttentionPass(NamedTuple):
     step: Step
     attender: Attender
@@ -63,6 +73,7 @@ class AttentionPass(NamedTuple):
 
 class StackPass(NamedTuple):
     step: Step
+    tools: Tools
     layers: Annotated[Any, Layer]
     num_layers: int
     widest_layer: int  # has the widest window, so its block tables tell best what is shared
@@ -85,9 +96,13 @@ def _bundle(step: Step, attender: Attender, queries: Queries, count: int) -> int
 
 
 @inlined
-def _attention(step: Step, attender: Attender, queries: Queries, qkv: Rows, result: Rows) -> Attention:
+def _attention(
+    step: Step, attender: Attender, queries: Queries, num_bundles: int, qkv: Rows, result: Rows
+) -> Attention:
     heads, cache, _, _ = attender
-    return Attention(heads, cache, step.sequences, qkv, queries, step.bundle_starts, result, step.scratch)
+    return Attention(
+        heads, cache, step.sequences, qkv, queries, step.bundle_starts, num_bundles, result, step.scratch
+    )
 
 
 @kernel(AttentionPass)
@@ -95,22 +110,23 @@ def run_attention(jobs: Pointer, _task: int, _worker: int) -> None:
     step, attender, qkv, result = jobs[0]
     count = list_queries(step.sequences, step.queries)
     num_bundles = _bundle(step, attender, step.queries, count)
-    job = address_of(_attention(step, attender, step.queries, qkv, result))
+    job = address_of(_attention(step, attender, step.queries, num_bundles, qkv, result))
     run_tasks(step.crew, attender.store_kernel, job, count)
     run_tasks(step.crew, attender.attend_kernel, job, num_bundles * attender.heads.num_kv_heads)
 
 
 @kernel(StackPass)
 def run_stack(jobs: Pointer, _task: int, _worker: int) -> None:
-    step, layers, num_layers, widest_layer, hidden, rows, num_rows, result, selected, narrow, wide = jobs[0]
+    step, tools, layers, num_layers, widest, hidden, rows, num_rows, result, selected, narrow, wide = jobs[0]
     crew, queries = step.crew, step.queries
     count = list_queries(step.sequences, queries)
-    num_bundles = _bundle(step, layers[widest_layer].attender, queries, count)
+    num_bundles = _bundle(step, layers[widest].attender, queries, count)
     for index in range(num_layers):
         dense, attender = layers[index]
-        _normalize(crew, dense, hidden, count, dense.attention_norm, narrow, ASSIGN)
-        _multiply(crew, narrow, count, dense.qkv, wide, ASSIGN)
-        job = address_of(_attention(step, attender, queries, wide, narrow))
+        _normalize(tools, dense, hidden, count, dense.attention_norm, narrow, ASSIGN)
+        _announce(crew, dense.output)
+        _multiply(tools, narrow, count, dense.qkv, wide, ASSIGN)
+        job = address_of(_attention(step, attender, queries, num_bundles, wide, narrow))
         run_tasks(crew, attender.store_kernel, job, count)
 
         if index == num_layers - 1 and num_rows >= 0:
@@ -121,12 +137,20 @@ def run_stack(jobs: Pointer, _task: int, _worker: int) -> None:
             _gather(hidden, selected, kept, dense.qkv.inputs, result)
             queries, hidden, count = selected, result, num_rows
 
-        job = address_of(_attention(step, attender, queries, wide, narrow))
+        job = address_of(_attention(step, attender, queries, num_bundles, wide, narrow))
         run_tasks(crew, attender.attend_kernel, job, num_bundles * attender.heads.num_kv_heads)
-        _add_update(crew, dense, narrow, count, dense.output, dense.attention_output_norm, wide, hidden)
-        _normalize(crew, dense, hidden, count, dense.mlp_norm, narrow, ASSIGN)
-        _multiply(crew, narrow, count, dense.gate_up, wide, dense.activation)
-        _add_update(crew, dense, wide, count, dense.down, dense.mlp_output_norm, narrow, hidden)
+        _announce(crew, dense.gate_up)
+        _add_update(tools, dense, narrow, count, dense.output, dense.attention_output_norm, wide, hidden)
+        _normalize(tools, dense, hidden, count, dense.mlp_norm, narrow, ASSIGN)
+        _announce(crew, dense.down)
+        _multiply(tools, narrow, count, dense.gate_up, wide, dense.activation)
+        _announce(crew, layers[(index + 1) % num_layers].dense.qkv)
+        _add_update(tools, dense, wide, count, dense.down, dense.mlp_output_norm, narrow, hidden)
+
+
+@inlined
+def _announce(crew: Crew, weights: Weights) -> None:
+    announce(crew, weights.data, weights.plane_stride)
 
 
 @inlined
@@ -140,25 +164,38 @@ def _gather(hidden: Rows, queries: Queries, count: int, size: int, result: Rows)
 
 @inlined
 def _add_update(
-    crew: Crew, dense: Dense, x: Rows, count: int, weights: Weights, weight: Floats, spare: Rows, hidden: Rows
+    tools: Tools,
+    dense: Dense,
+    x: Rows,
+    count: int,
+    weights: Weights,
+    weight: Floats,
+    spare: Rows,
+    hidden: Rows,
 ) -> None:
     """hidden += x @ weights, through a norm if it has a `weight`."""
     if weight:
-        _multiply(crew, x, count, weights, spare, ASSIGN)
-        _normalize(crew, dense, spare, count, weight, hidden, ADD)
+        _multiply(tools, x, count, weights, spare, ASSIGN)
+        _normalize(tools, dense, spare, count, weight, hidden, ADD)
     else:
-        _multiply(crew, x, count, weights, hidden, ADD)
+        _multiply(tools, x, count, weights, hidden, ADD)
 
 
-@inlined
-def _multiply(crew: Crew, x: Rows, count: int, weights: Weights, result: Rows, finish: int) -> None:
+@compiled
+def _multiply(tools: Tools, x: Rows, count: int, weights: Weights, result: Rows, finish: int) -> None:
+    if weights.round_kernel:
+        rounding_job = Rounding(x, count, weights.inputs, tools.rounded)
+        run_tasks(
+            tools.crew, weights.round_kernel, address_of(rounding_job), rounding.count_tasks(rounding_job)
+        )
+        x = tools.rounded
     job = Multiplication(x, count, weights, result, finish)
-    run_tasks(crew, weights.kernel, address_of(job), matmul.count_tasks(job))
+    run_tasks(tools.crew, tools.multiply_kernel, address_of(job), matmul.count_tasks(job))
 
 
 @inlined
 def _normalize(
-    crew: Crew, dense: Dense, x: Rows, count: int, weight: Floats, result: Rows, finish: int
+    tools: Tools, dense: Dense, x: Rows, count: int, weight: Floats, result: Rows, finish: int
 ) -> None:
     job = Normalization(x, count, dense.qkv.inputs, weight, dense.eps, result, finish)
-    run_tasks(crew, dense.norm_kernel, address_of(job), norm.count_tasks(job))
+    run_tasks(tools.crew, tools.norm_kernel, address_of(job), norm.count_tasks(job))

@@ -3,19 +3,34 @@
 import math
 from typing import NamedTuple
 
+from radixserve.kernels.cpu.atomics import call_kernel
 from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
-from radixserve.kernels.cpu.elements import (
-    is_quantized,
-    load,
-    load_first,
-    skip,
-    store,
-    store_first,
-    vector_bytes,
-)
+from radixserve.kernels.cpu.elements import is_quantized, load, load_first, store, store_first
 from radixserve.kernels.cpu.functions import ceil_divide, sigmoid
-from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, Stored, cast, on_stack
-from radixserve.kernels.cpu.tiles import SCALE_BYTES, STRIP, TILE_ROWS, Product, multiply_strip, tile_height
+from radixserve.kernels.cpu.integers import load_member
+from radixserve.kernels.cpu.memory import (
+    Floats,
+    Halves,
+    Ints,
+    Pointer,
+    Stored,
+    add_bytes,
+    address_of,
+    on_stack,
+    prefetch_to_write,
+)
+from radixserve.kernels.cpu.tiles import (
+    PLANES,
+    ROUND,
+    STRIP,
+    TILE_ROWS,
+    Prefetch,
+    Product,
+    Rows,
+    Strip,
+    rows_from,
+    step_offset,
+)
 from radixserve.kernels.cpu.vector import LANES, broadcast, lane, multiply_add
 from radixserve.kernels.quantize import GROUP_SIZE
 
@@ -23,29 +38,29 @@ from radixserve.kernels.quantize import GROUP_SIZE
 ASSIGN, ADD, SILU_GATED, GELU_GATED = range(4)
 
 _BLOCK_ROWS = 96  # this many rows of activations stay in the cache while the strips pass by
-_TILE_FLOATS = TILE_ROWS * STRIP
+_BLOCK_FLOATS = _BLOCK_ROWS * STRIP
+_NEAR_BYTES = 512
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 class Weights(NamedTuple):
-    panels: Stored
-    panel_stride: int  # in vectors
+    """A matrix as [panel of a strip, plane, strip, round, step, lane]."""
+
+    data: Stored
+    plane_stride: int  # in bytes, like the next
+    round_stride: int
+    scales: Halves  # [strips, groups, STRIP]
     num_strips: int
     inputs: int
+    depth: int  # steps: one for each input, or if quantized for each pair, in whole groups
     outputs: int  # half of the columns, if gated
     bias: Floats
-    kernel: int  # `multiply`, compiled for the element of the panels
-
-
-class Rows(NamedTuple):
-    """Activations, with `stride` floats from one row to the next."""
-
-    data: Floats
-    stride: int
+    strip_kernel: int  # `multiply_strip`, compiled for the element of the data
+    round_kernel: int  # `round_rows` if quantized, else 0
 
 
 class Multiplication(NamedTuple):
-    x: Rows
+    x: Rows  # already rounded, if the weights are quantized
     num_rows: int
     weights: Weights
     result: Rows
@@ -63,38 +78,39 @@ def count_tasks(job: Multiplication) -> int:
     return ceil_divide(job.num_rows, _BLOCK_ROWS) * job.weights.num_strips
 
 
-@kernel(Multiplication)
-def multiply(jobs: Pointer, task: int, _: int) -> None:
-    """One block of rows times one strip."""
-    job = jobs[0]
-    weights = job.weights
-    block, index = divmod(task, weights.num_strips)
-    num_blocks = ceil_divide(job.num_rows, _BLOCK_ROWS)
-    block_rows = ceil_divide(job.num_rows, num_blocks * TILE_ROWS) * TILE_ROWS
-    row = block * block_rows
-    stop = min(row + block_rows, job.num_rows)
+@inlined
+def _strip(weights: Weights, index: int) -> Strip:
+    data = add_bytes(weights.data, index * ceil_divide(weights.depth, ROUND) * weights.round_stride)
+    scales = weights.scales + index * ceil_divide(weights.inputs, GROUP_SIZE) * STRIP
+    return Strip(data, PLANES * weights.plane_stride, weights.plane_stride, weights.round_stride, scales)
 
-    strip = skip(weights.panels, 2 * index * weights.panel_stride)
-    # The tiles take turns to prefetch the next strip, which keeps memory busy all the while.
-    ahead = cast(skip(strip, 2 * weights.panel_stride), "uint8")
-    panel_bytes = weights.panel_stride * vector_bytes(strip)
-    ahead_step = ceil_divide(panel_bytes, weights.inputs * ceil_divide(stop - row, TILE_ROWS))
-    if stop - row <= TILE_ROWS:
-        ahead_step = 0
-    sums = on_stack(_TILE_FLOATS)
-    while row < stop:
-        height = tile_height(stop - row)
-        for column in range(0, STRIP, LANES):
-            bias = load(weights.bias + index * STRIP + column) if weights.bias else broadcast(0.0)
-            for offset in range(0, _TILE_FLOATS, STRIP):
-                store(sums + offset + column, bias)
-        x = job.x.data + row * job.x.stride
-        product = Product(x, job.x.stride, strip, weights.panel_stride, weights.inputs, sums, STRIP)
-        multiply_strip(product, height, ahead, ahead_step)
-        ahead += 2 * weights.inputs * ahead_step
-        result = Rows(job.result.data + row * job.result.stride, job.result.stride)
-        _finish(sums, height, result, index, weights.outputs, job.finish)
-        row += height
+
+@kernel(Multiplication)
+def multiply(jobs: Pointer, task: int, worker: int) -> None:
+    """One block of rows times one strip."""
+    x, num_rows, weights, result, finish = jobs[0]
+    block, index = divmod(task, weights.num_strips)
+    block_rows = ceil_divide(num_rows, ceil_divide(num_rows, _BLOCK_ROWS) * TILE_ROWS) * TILE_ROWS
+    first = block * block_rows
+    height = min(block_rows, num_rows - first)
+    x, result = rows_from(x, first), rows_from(result, first)
+
+    sums = on_stack(_BLOCK_FLOATS)
+    width = LANES if finish >= SILU_GATED else STRIP
+    for row in range(height):
+        for column in range(index * width, (index + 1) * width, LANES):
+            prefetch_to_write(result.data + row * result.stride + column)
+    for column in range(0, STRIP, LANES):
+        bias = load(weights.bias + index * STRIP + column) if weights.bias else broadcast(0.0)
+        for row in range(height):
+            store(sums + row * STRIP + column, bias)
+    # A lone tile fetches just ahead of itself. Several take turns to fetch the next strip.
+    strip, num_tiles = _strip(weights, index), ceil_divide(height, TILE_ROWS)
+    start = strip.data + _NEAR_BYTES if num_tiles == 1 else _strip(weights, index + 1).data
+    ahead = Prefetch(start, strip.plane_stride, ceil_divide(strip.round_stride, num_tiles))
+    product = Product(x, strip, weights.depth, Rows(sums, STRIP), ahead)
+    call_kernel(weights.strip_kernel, address_of(product), height, worker)
+    _finish(sums, height, result, index, weights.outputs, finish)
 
 
 @compiled
@@ -120,12 +136,12 @@ def _finish(sums: Floats, height: int, result: Rows, strip: int, outputs: int, f
 def look_up(jobs: Pointer, token: int, _: int) -> None:
     """One row of the matrix, which is one lane of a panel."""
     token_ids, weights, result = jobs[0]
-    panel, column = divmod(token_ids[token], LANES)
-    source = skip(weights.panels, panel * weights.panel_stride)
-    scale = 1.0
-    for step in range(weights.inputs):
-        if is_quantized(source) and step % GROUP_SIZE == 0:
-            scale = lane(load(cast(source, "float16")), column)
-            source = skip(source, SCALE_BYTES // vector_bytes(source))
-        result[token * weights.inputs + step] = lane(load(source), column) * scale
-        source = skip(source, 1)
+    strip, column = _strip(weights, token_ids[token] // STRIP), token_ids[token] % STRIP
+    panel = add_bytes(strip.data, column // LANES * strip.panel_stride)
+    for index in range(weights.inputs):
+        step = index // 2 if is_quantized(panel) else index
+        vector = add_bytes(panel, step // ROUND * strip.round_stride + step_offset(strip, step % ROUND))
+        values = load_member(vector, index % 2 == 1)
+        if is_quantized(panel):
+            values *= load(strip.scales + index // GROUP_SIZE * STRIP + column // LANES * LANES)
+        result[token * weights.inputs + index] = lane(values, column % LANES)

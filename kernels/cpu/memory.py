@@ -26,14 +26,22 @@ from radixserve.kernels.cpu.instructions import (
 Pointer = Any
 Floats = Annotated[Any, "float32"]
 Ints = Annotated[Any, "int32"]
+Halves = Annotated[Any, "float16"]
 Longs = Annotated[Any, "int64"]
 Bytes = Annotated[Any, "uint8"]
 Stored = Annotated[Any, None]  # points to the element that the kernel was compiled for
 
 CACHE_LINE = 64
+STREAMS = 8  # a core reads memory fastest from several places at once
 
 # Numba has no scalars for these elements, so indexing gives their bits. Vectors decode them.
-_CARRIERS = {"float16": "uint16", "bfloat16": "uint16", "bfloat16_pairs": "uint16", "int4": "int8"}
+_CARRIERS = {
+    "float16": "uint16",
+    "bfloat16": "uint16",
+    "bfloat16_pairs": "uint16",
+    "int8_pairs": "int8",
+    "int4_pairs": "int8",
+}
 
 
 class PointerType(types.CPointer):  # type: ignore[misc]
@@ -123,14 +131,28 @@ def _address_of(_: Any, value: Any) -> Any:
     return types.int64(numba_type(value.instance_class)), emit
 
 
+def _add_bytes(_: Any, pointer: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        moved = builder.gep(builder.bitcast(values[0], INT8.as_pointer()), [values[1]])
+        return builder.bitcast(moved, values[0].type)
+
+    return pointer(pointer, types.int64), emit
+
+
+add_bytes = intrinsic(_add_bytes)
 cast = intrinsic(prefer_literal=True)(_cast)
 on_stack = intrinsic(prefer_literal=True)(_on_stack)
 address_of = intrinsic(_address_of)
 
 
-@instruction(types.void, None)
-def prefetch(builder: Any, pointer: Any) -> None:
-    """Start reading a cache line. Any address is safe."""
-    read, keep_near, data = INT32(0), INT32(3), INT32(1)
-    line = builder.bitcast(pointer, INT8.as_pointer())
-    call_external(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep_near, data)
+def _prefetch(write: bool) -> Any:
+    """Start fetching a cache line. Any address is safe."""
+
+    def emit(builder: Any, pointer: Any) -> None:
+        line, keep_near, data = builder.bitcast(pointer, INT8.as_pointer()), INT32(3), INT32(1)
+        call_external(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT32(int(write)), keep_near, data)
+
+    return instruction(types.void, None)(emit)
+
+
+prefetch, prefetch_to_write = _prefetch(write=False), _prefetch(write=True)

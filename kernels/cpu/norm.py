@@ -6,8 +6,9 @@ from typing import NamedTuple
 from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import load_first, store_first
 from radixserve.kernels.cpu.functions import ceil_divide
-from radixserve.kernels.cpu.matmul import Rows
+from radixserve.kernels.cpu.matmul import ADD
 from radixserve.kernels.cpu.memory import Floats, Pointer
+from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import LANES, broadcast, multiply_add, sum_lanes
 
 _TASK_ROWS = 8
@@ -20,7 +21,7 @@ class Normalization(NamedTuple):
     weight: Floats
     eps: float
     result: Rows
-    add: int  # whether to add to the result, instead of replacing it
+    finish: int  # ASSIGN or ADD
 
 
 @inlined
@@ -45,6 +46,8 @@ def normalize_row(x: Floats, size: int, weight: Floats, eps: float, result: Floa
 
 @kernel(Normalization)
 def normalize(jobs: Pointer, task: int, _: int) -> None:
-    x, num_rows, size, weight, eps, result, add = jobs[0]
+    x, num_rows, size, weight, eps, result, finish = jobs[0]
     for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, num_rows)):
-        normalize_row(x.data + row * x.stride, size, weight, eps, result.data + row * result.stride, add != 0)
+        normalize_row(
+            x.data + row * x.stride, size, weight, eps, result.data + row * result.stride, finish == ADD
+        )

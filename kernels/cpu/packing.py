@@ -1,6 +1,5 @@
 """Copy a checkpoint's matrices into panels."""
 
-import contextlib
 import functools
 import mmap
 from collections.abc import Callable, Sequence
@@ -12,15 +11,19 @@ from torch import Tensor
 
 from radixserve.kernels.cpu.elements import VECTOR_BYTES
 from radixserve.kernels.cpu.functions import ceil_divide, round_up
-from radixserve.kernels.cpu.matmul import Weights, multiply
-from radixserve.kernels.cpu.memory import CACHE_LINE
-from radixserve.kernels.cpu.tiles import SCALE_BYTES, STRIP
+from radixserve.kernels.cpu.integers import GROUP_STEPS
+from radixserve.kernels.cpu.matmul import Weights
+from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS
+from radixserve.kernels.cpu.rounding import round_rows
+from radixserve.kernels.cpu.tensors import prefer_huge_pages
+from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, multiply_strip
 from radixserve.kernels.cpu.vector import LANES
 from radixserve.kernels.interface import Quantization
 from radixserve.kernels.quantize import GROUP_SIZE, quantize
 
 _ELEMENTS = {torch.bfloat16: "bfloat16_pairs", torch.float16: "float16", torch.float32: "float32"}
 _SLICE_WEIGHTS = 2**17  # packed at a time, so temporaries are small and stay in the cache
+_CACHE_WAY = 4096  # planes start at different places within this, so they fall in different cache sets
 _REGION_BYTES = 2**26
 
 RowReader = Callable[[int, int], Tensor]  # gives rows start to stop - 1, with zeros past the end
@@ -67,40 +70,53 @@ class Packer:
     ) -> PackedMatrix:
         element = _element(parts, quantization)
         inputs, num_strips = parts[0].shape[1], ceil_divide(columns, STRIP)
-        panel_bytes = inputs * VECTOR_BYTES[element]
-        if quantization:
-            panel_bytes = ceil_divide(inputs, GROUP_SIZE) * (SCALE_BYTES + GROUP_SIZE * VECTOR_BYTES[element])
-        panels = self._allocate(2 * num_strips * panel_bytes).view(2 * num_strips, panel_bytes)
-        slice_rows = round_up(ceil_divide(_SLICE_WEIGHTS, inputs), STRIP)
+        num_groups = ceil_divide(inputs, GROUP_SIZE) if quantization else 0
+        depth = num_groups * GROUP_STEPS if quantization else inputs
+        round_bytes = PLANE_STEPS * VECTOR_BYTES[element]
+        strip_bytes = ceil_divide(depth, ROUND) * round_bytes
+        plane_bytes = round_up(num_strips * strip_bytes, _CACHE_WAY) + _CACHE_WAY // STREAMS
+        planes = self._allocate(2 * PLANES * plane_bytes).view(2, PLANES, plane_bytes)
+        strips = planes[..., : num_strips * strip_bytes].unflatten(2, (num_strips, -1, round_bytes))
+        scales = self._allocate(num_strips * num_groups * STRIP * 2).view(torch.float16)
+        scales = scales.view(num_strips, num_groups, STRIP)
+        slice_strips = ceil_divide(_SLICE_WEIGHTS, inputs * STRIP)
 
         def pack_slice(start: int) -> None:
-            stop = min(start + slice_rows, num_strips * STRIP)
+            stop = min(start + slice_strips, num_strips)
             with torch.inference_mode():
-                _write_panels(read(start, stop), panels[start // LANES : stop // LANES], quantization)
+                rows = read(start * STRIP, stop * STRIP)
+                if quantization:
+                    codes, row_scales = quantize(rows, quantization)
+                    scales[start:stop] = row_scales.unflatten(0, (-1, STRIP)).mT
+                    rows = codes.flatten(1)
+                _write_strips(rows, element, strips[:, :, start:stop])
 
         with ThreadPoolExecutor(self._num_threads) as threads:
-            list(threads.map(pack_slice, range(0, num_strips * STRIP, slice_rows)))
+            list(threads.map(pack_slice, range(0, num_strips, slice_strips)))
         if bias is not None:
             bias = torch.cat([bias.float(), torch.zeros(STRIP, dtype=torch.float32)])
         weights = Weights(
-            panels=panels.data_ptr(),
-            panel_stride=panel_bytes // VECTOR_BYTES[element],
+            data=planes.data_ptr(),
+            plane_stride=plane_bytes,
+            round_stride=round_bytes,
+            scales=scales.data_ptr(),
             num_strips=num_strips,
             inputs=inputs,
+            depth=depth,
+            round_kernel=round_rows.address() if quantization else 0,
             outputs=outputs,
             bias=0 if bias is None else bias.data_ptr(),
-            kernel=multiply.address(element),
+            strip_kernel=multiply_strip.address(element),
         )
-        return PackedMatrix(weights, element, (panels, bias))
+        return PackedMatrix(weights, element, (planes, scales, bias))
 
     def _allocate(self, size: int) -> Tensor:
         """A mapping takes memory only where it is written, and lasts as long as any tensor in it."""
         free, taken = self._free, round_up(size, CACHE_LINE)
         if taken > len(free):
             region = mmap.mmap(-1, max(taken, _REGION_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with contextlib.suppress(AttributeError, OSError):  # the system has no huge pages
-                region.madvise(mmap.MADV_HUGEPAGE)
             free = torch.frombuffer(region, dtype=torch.uint8)
+            prefer_huge_pages(free)
         self._free = free[taken:]
         return free[:size]
 
@@ -109,7 +125,9 @@ def _element(parts: Sequence[Tensor], quantization: Quantization | None) -> str:
     for part in parts:
         if part.dtype not in _ELEMENTS:
             raise ValueError(f"weights must be bfloat16, float16 or float32, not {part.dtype}")
-    return quantization or _ELEMENTS[functools.reduce(torch.promote_types, (part.dtype for part in parts))]
+    if quantization:
+        return f"{quantization}_pairs"
+    return _ELEMENTS[functools.reduce(torch.promote_types, (part.dtype for part in parts))]
 
 
 def _read_rows(parts: Sequence[Tensor], start: int, stop: int) -> Tensor:
@@ -122,19 +140,17 @@ def _read_rows(parts: Sequence[Tensor], start: int, stop: int) -> Tensor:
     return torch.cat([*pieces, padding])
 
 
-def _write_panels(rows: Tensor, panels: Tensor, quantization: Quantization | None) -> None:
-    count = len(panels)
-    if quantization is None:
-        columns = rows.view(count, LANES, -1)
-        if rows.dtype == torch.bfloat16:
-            columns = columns.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-        panels.view(rows.dtype).view(count, -1, LANES).copy_(columns.mT)
-        return
-    codes, scales = quantize(rows, quantization)
-    codes = codes.view(count, LANES, -1, GROUP_SIZE)
-    if quantization == "int4":
-        low, high = codes.chunk(2, 1)
-        codes = (low & 15) | (high << 4)
-    groups = panels.view(count, scales.shape[1], -1)
-    groups[..., :SCALE_BYTES].view(torch.float16).copy_(scales.view(count, LANES, -1).mT)
-    groups[..., SCALE_BYTES:].view(torch.int8).unflatten(2, (GROUP_SIZE, -1)).copy_(codes.permute(0, 2, 3, 1))
+def _write_strips(rows: Tensor, element: str, strips: Tensor) -> None:
+    """Write whole strips of rows into bytes [panel of a strip, plane, strip, round, bytes]."""
+    if padding := -rows.shape[1] % ROUND:
+        rows = torch.nn.functional.pad(rows, (0, padding))
+    panels = rows.unflatten(0, (-1, 2, LANES))
+    low, high = panels.chunk(2, 2)
+    if element == "int8_pairs":
+        panels = panels.view(torch.int16)
+    elif element == "int4_pairs":
+        panels = ((low & 15) | (high << 4)).view(torch.int16)
+    elif element == "bfloat16_pairs":
+        panels = (low.view(torch.int16).int() & 0xFFFF) | (high.view(torch.int16).int() << 16)
+    source = panels.unflatten(3, (-1, PLANES, PLANE_STEPS)).permute(1, 4, 0, 3, 5, 2)
+    strips.view(panels.dtype).unflatten(4, (PLANE_STEPS, -1)).copy_(source)

@@ -7,10 +7,13 @@ keys and the 16 values follow.
 
 from typing import NamedTuple
 
+import torch
+
 from radixserve.kernels.cpu.compiler import compiled, inlined
-from radixserve.kernels.cpu.elements import VECTOR_BYTES, is_quantized, load, load_first, skip, store
+from radixserve.kernels.cpu.elements import VECTOR_BYTES, is_quantized, load, load_first, store, vector_bytes
 from radixserve.kernels.cpu.functions import round_up
-from radixserve.kernels.cpu.memory import Bytes, Floats, Ints, Pointer, Stored, cast
+from radixserve.kernels.cpu.memory import Bytes, Floats, Ints, Pointer, Stored, cast, prefetch
+from radixserve.kernels.cpu.tensors import address
 from radixserve.kernels.cpu.vector import LANES, broadcast, lane, largest_lane, maximum
 from radixserve.kernels.interface import LayerCache, PoolSpec
 
@@ -56,7 +59,7 @@ def describe_cache(cache: LayerCache) -> Cache:
         head_bytes=head_bytes,
         chunk_bytes=_chunk_bytes(spec),
         head_dim=spec.head_dim,
-        block_tables=pool.block_tables.data_ptr(),
+        block_tables=address(pool.block_tables, torch.int32),
         table_stride=pool.block_tables.stride(0),
     )
 
@@ -73,8 +76,8 @@ def find_chunk(cache: Cache, table: Ints, head: int, index: int) -> Bytes:
 def _open_chunk(cache: Cache, table: Ints, head: int, index: int) -> tuple[Pointer, Pointer, Floats]:
     """A chunk's keys, values and scales."""
     keys = cast(find_chunk(cache, table, head, index), cache.pages)
-    vectors = round_up(cache.head_dim, LANES)
-    return keys, skip(keys, vectors), cast(skip(keys, 2 * vectors), "float32")
+    size = round_up(cache.head_dim, LANES) * LANES
+    return keys, keys + size, cast(keys + 2 * size, "float32")
 
 
 @compiled
@@ -119,8 +122,10 @@ def read_block(cache: Cache, table: Ints, head: int, start: int, stop: int, bloc
         keys, values, scales = _open_chunk(cache, table, head, chunk)
         panel = block.keys + (chunk - first) * head_dim
         scale = load(scales) if is_quantized(keys) else broadcast(1.0)
+        following = find_chunk(cache, table, head, min(chunk + LANES, stop - 1))
         for element in range(head_dim):
-            store(panel + element * LANES, load(skip(keys, element)) * scale)
+            prefetch(following + element * 2 * vector_bytes(keys))
+            store(panel + element * LANES, load(keys + element * LANES) * scale)
         tokens = range(max(start - chunk, 0), min(stop - chunk, LANES))
         for element in range(0, head_dim, LANES):
             panel = block.values + element * BLOCK + (chunk - first) * LANES
@@ -137,7 +142,7 @@ def read_token(cache: Cache, table: Ints, head: int, index: int, position: int, 
     column = block.keys + (place - place % LANES) * cache.head_dim + place % LANES
     scale = load(scales) if is_quantized(keys) else broadcast(1.0)
     for element in range(cache.head_dim):
-        column[element * LANES] = lane(load(skip(keys, element)) * scale, token)
+        column[element * LANES] = lane(load(keys + element * LANES) * scale, token)
     row = values + token * round_up(cache.head_dim, LANES)
     scale = broadcast(scales[LANES + token]) if is_quantized(values) else broadcast(1.0)
     for element in range(0, cache.head_dim, LANES):

@@ -13,7 +13,7 @@ from radixserve.kernels.cpu.pages import BLOCK, Cache
 class Sequences(NamedTuple):
     """A `Batch`, as compiled code sees it."""
 
-    count: int
+    num_sequences: int
     positions: Ints
     query_starts: Ints
     kv_lens: Ints
@@ -27,8 +27,8 @@ class Query(NamedTuple):
     token: int
     row: int  # of the result
     slot: int
-    index: int  # where its KV is stored
-    position: int  # differs from the index only in a tree
+    place: int  # the index at which its KV is stored
+    position: int  # differs from the place only in a tree
     tree_start: int
 
 
@@ -38,14 +38,14 @@ Queries = Annotated[Any, Query]
 @compiled
 def list_queries(sequences: Sequences, queries: Queries) -> int:
     """Describe each token that isn't padding, and count them."""
-    for sequence in range(sequences.count):
+    for sequence in range(sequences.num_sequences):
         stop = sequences.query_starts[sequence + 1]
         slot, tree_start = int64(sequences.slots[sequence]), int64(sequences.tree_starts[sequence])
         for token in range(int64(sequences.query_starts[sequence]), stop):
-            index = sequences.kv_lens[sequence] - stop + token
-            position = index if index < tree_start else sequences.positions[token]
-            queries[token] = Query(token, token, slot, index, position, tree_start)
-    return int64(sequences.query_starts[sequences.count])
+            place = sequences.kv_lens[sequence] - stop + token
+            position = place if place < tree_start else sequences.positions[token]
+            queries[token] = Query(token, token, slot, place, position, tree_start)
+    return int(int64(sequences.query_starts[sequences.num_sequences]))
 
 
 @compiled
@@ -53,9 +53,9 @@ def select_queries(queries: Queries, count: int, rows: Ints, num_rows: int, sele
     """Keep the queries of the tokens in `rows`, with their results in that order, and count them."""
     kept = 0
     for row in range(num_rows):
-        if rows[row] < count:
-            token, _, slot, index, position, tree_start = queries[rows[row]]
-            selected[kept] = Query(token, row, slot, index, position, tree_start)
+        if 0 <= rows[row] < count:
+            token, _, slot, place, position, tree_start = queries[rows[row]]
+            selected[kept] = Query(token, row, slot, place, position, tree_start)
             kept += 1
     return kept
 
@@ -86,7 +86,7 @@ def share_block(cache: Cache, first: Query, second: Query, start: int) -> bool:
 def _comes_before(cache: Cache, first: Query, second: Query) -> bool:
     """The order of a dictionary, with pages for letters, which makes neighbours of common prefixes."""
     if first.slot != second.slot:
-        for page in range((min(first.index, second.index) >> cache.page_shift) + 1):
+        for page in range((min(first.place, second.place) >> cache.page_shift) + 1):
             ours, theirs = table_of(cache, first)[page], table_of(cache, second)[page]
             if ours != theirs:
                 return bool(ours < theirs)
@@ -108,8 +108,8 @@ def bundle_queries(cache: Cache, queries: Queries, count: int, largest: int, sta
                 high = middle
             else:
                 low = middle + 1
-        for place in range(unsorted, low, -1):
-            queries[place] = queries[place - 1]
+        for index in range(unsorted, low, -1):
+            queries[index] = queries[index - 1]
         queries[low] = query
 
     num_bundles = start = 0

@@ -1,15 +1,15 @@
 """Draw tokens in a few vectorised passes over the vocabulary, without sorting it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numba import int64, uint64
 
 from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import load, load_first, store
 from radixserve.kernels.cpu.functions import LOG2_E, exp2
-from radixserve.kernels.cpu.matmul import Rows
 from radixserve.kernels.cpu.memory import Floats, Ints, Longs, Pointer
+from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import (
     LANES,
     Vector,
@@ -26,6 +26,8 @@ from radixserve.kernels.cpu.vector import (
     where,
     word_lane,
 )
+
+Unsigned = Any  # 64 bits that wrap around
 
 
 class Sampling(NamedTuple):
@@ -104,7 +106,7 @@ def _cutoff(logits: Floats, weights: Floats, size: int, highest: float, target: 
     """
     low, high = -math.inf, highest
     while low < high:
-        # Until there is a lower bound, double the distance from the top.
+        # Until there is a lower bound, double the distance from the highest logit.
         pivot = (low + high) / 2 if low > -math.inf else high - max(highest - high, 4.0)
         pivots = broadcast(pivot)
         if lane(pivots, 0) <= low:
@@ -124,11 +126,11 @@ def _cutoff(logits: Floats, weights: Floats, size: int, highest: float, target: 
 
 
 @compiled
-def _race(logits: Floats, weights: Floats, size: int, floor: float, min_p: float, key: int) -> int:
+def _race(logits: Floats, weights: Floats, size: int, floor: float, min_p: float, key: Unsigned) -> int:
     """The Gumbel-max, in the form of the kept token with the largest weight / -log(1 - u).
 
     The top 32 bits of each uniform u come in vectors. As -log(1 - u) >= u, they rule out all but a few
-    tokens, and only those get the rest of their 53 bits and a logarithm.
+    tokens, and only those get the rest of their 52 bits and a logarithm.
     """
     winner, best = 0, 0.0
     for start in range(0, size, LANES):
@@ -149,7 +151,7 @@ def _race(logits: Floats, weights: Floats, size: int, floor: float, min_p: float
 
 
 @inlined
-def _mix(x: int) -> int:
+def _mix(x: Unsigned) -> Unsigned:
     """SplitMix64."""
     x += uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)

@@ -15,17 +15,20 @@ from radixserve.kernels.cpu.layers import (
     Layer,
     StackPass,
     Step,
+    Tools,
     run_attention,
     run_stack,
 )
-from radixserve.kernels.cpu.matmul import GELU_GATED, SILU_GATED, Rows
+from radixserve.kernels.cpu.matmul import GELU_GATED, SILU_GATED, multiply
 from radixserve.kernels.cpu.memory import to_bytes
 from radixserve.kernels.cpu.norm import normalize
 from radixserve.kernels.cpu.packing import Packer
-from radixserve.kernels.cpu.pages import describe_cache
+from radixserve.kernels.cpu.pages import describe_cache, page_bytes
 from radixserve.kernels.cpu.plan import Query, Sequences
+from radixserve.kernels.cpu.rounding import rounded_floats
 from radixserve.kernels.cpu.team import Team
-from radixserve.kernels.cpu.tensors import Workspace, address, rows_of
+from radixserve.kernels.cpu.tensors import Workspace, address, prefer_huge_pages, rows_of
+from radixserve.kernels.cpu.tiles import Rows, multiply_strip
 from radixserve.kernels.cpu.vector import LANES
 from radixserve.kernels.interface import AttentionSpec, Batch, LayerCache, LayerWeights, Quantization
 
@@ -65,7 +68,6 @@ def pack_layer(packer: Packer, weights: LayerWeights, quantization: Quantization
         down=down.weights,
         mlp_output_norm=copied(weights.mlp_output_norm),
         eps=weights.norm_eps,
-        norm_kernel=normalize.address(),
     )
     heads = _describe_heads(weights.attention)._replace(
         query_norm=copied(weights.query_norm), key_norm=copied(weights.key_norm), eps=weights.norm_eps
@@ -81,6 +83,8 @@ class CpuStack:
     ) -> None:
         self._team, self._workspace = team, workspace
         self._owners = (tuple(layers), tuple(caches))
+        for cache in caches:
+            prefer_huge_pages(cache.pool.pages)
         described = [
             Layer(layer.dense, _attender(layer.heads, layer.head_dim, cache))
             for layer, cache in zip(layers, caches, strict=True)
@@ -89,13 +93,13 @@ class CpuStack:
         self._num_layers = len(layers)
         self._widest_layer = max(range(len(layers)), key=lambda index: layers[index].heads.window)
         self._kernel = run_stack.address()
+        self._multiply, self._normalize = multiply.address(), normalize.address()
 
         denses = [layer.dense for layer in layers]
         self._hidden_size = denses[0].qkv.inputs
-        self._narrow = _stride(self._hidden_size, *(dense.output.inputs for dense in denses))
-        self._wide = _stride(
-            self._hidden_size, *(max(dense.qkv.outputs, dense.down.inputs) for dense in denses)
-        )
+        narrow = _stride(self._hidden_size, *(dense.output.inputs for dense in denses))
+        wide = _stride(self._hidden_size, *(max(dense.qkv.outputs, dense.down.inputs) for dense in denses))
+        self._strides = (_QUERY_FLOATS, narrow, wide, _stride(rounded_floats(max(narrow, wide))))
         self._scratch = max(_scratch_floats(layer.heads, layer.head_dim) for layer in layers)
 
     def __call__(self, hidden: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
@@ -103,16 +107,12 @@ class CpuStack:
         num_rows = -1 if rows is None else rows.numel()
         result = hidden if rows is None else hidden.new_zeros(num_rows, self._hidden_size)
         count = max(hidden.shape[0], num_rows)
-        step, (selected, narrow, wide) = _prepare(
-            self._team,
-            self._workspace,
-            batch,
-            count,
-            self._scratch,
-            (count * _QUERY_FLOATS, count * self._narrow, count * self._wide),
+        step, (selected, narrow, wide, rounded) = _prepare(
+            self._team, self._workspace, batch, count, self._scratch, *self._strides
         )
         job = StackPass(
             step,
+            Tools(self._team.crew, self._multiply, self._normalize, rounded),
             self._layers.data_ptr(),
             self._num_layers,
             self._widest_layer,
@@ -120,9 +120,9 @@ class CpuStack:
             0 if rows is None else address(rows, torch.int32),
             num_rows,
             Rows(result.data_ptr(), self._hidden_size),
-            selected,
-            Rows(narrow, self._narrow),
-            Rows(wide, self._wide),
+            selected.data,
+            narrow,
+            wide,
         )
         self._team.run(self._kernel, job)
         return result
@@ -134,7 +134,7 @@ def attend_alone(
     qkv = qkv.contiguous()
     heads = _describe_heads(spec)
     result = qkv.new_zeros(qkv.shape[0], spec.num_heads * spec.head_dim)
-    step, _ = _prepare(team, workspace, batch, qkv.shape[0], _scratch_floats(heads, spec.head_dim), ())
+    step, _ = _prepare(team, workspace, batch, qkv.shape[0], _scratch_floats(heads, spec.head_dim))
     source = rows_of(qkv, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
     job = AttentionPass(
         step, _attender(heads, spec.head_dim, cache), source, rows_of(result, result.shape[1])
@@ -144,11 +144,13 @@ def attend_alone(
 
 
 def _prepare(
-    team: Team, workspace: Workspace, batch: Batch, count: int, scratch: int, extras: tuple[int, ...]
-) -> tuple[Step, list[int]]:
-    """Describe a batch of at most `count` queries, and reserve `extras` floats besides what it needs."""
-    queries, bundle_starts, scratches, *others = workspace.reserve(
-        count * _QUERY_FLOATS, count + 1, team.crew.size * scratch, *extras
+    team: Team, workspace: Workspace, batch: Batch, count: int, scratch: int, *strides: int
+) -> tuple[Step, list[Rows]]:
+    """Describe a batch of at most `count` queries, and reserve that many rows of each of `strides`."""
+    if batch.positions.numel() > count:
+        raise ValueError(f"the batch has {batch.positions.numel()} tokens, but there are only {count} rows")
+    queries, bundle_starts, scratches, *buffers = workspace.reserve(
+        count * _QUERY_FLOATS, count + 1, team.crew.size * scratch, *[count * stride for stride in strides]
     )
     tree = batch.tree
     sequences = Sequences(
@@ -161,7 +163,8 @@ def _prepare(
         0 if tree is None else address(tree.paths, torch.int32),
         0 if tree is None else tree.paths.stride(0),
     )
-    return Step(team.crew, sequences, queries, bundle_starts, Rows(scratches, scratch)), others
+    step = Step(team.crew, sequences, queries, bundle_starts, Rows(scratches, scratch))
+    return step, list(map(Rows, buffers, strides))
 
 
 def _describe_heads(spec: AttentionSpec) -> Heads:
@@ -178,6 +181,7 @@ def _describe_heads(spec: AttentionSpec) -> Heads:
         query_norm=0,
         key_norm=0,
         eps=0.0,
+        strip_kernel=multiply_strip.address("float32"),
     )
 
 
@@ -185,6 +189,8 @@ def _attender(heads: Heads, head_dim: int, cache: LayerCache) -> Attender:
     spec = cache.pool.spec
     if (spec.num_kv_heads, spec.head_dim) != (heads.num_kv_heads, head_dim):
         raise ValueError(f"{heads.num_kv_heads} KV heads of size {head_dim} don't fit the pool: {spec}")
+    if cache.pool.pages.shape[1] != page_bytes(spec):
+        raise ValueError(f"pages must have {page_bytes(spec)} bytes, not {cache.pool.pages.shape[1]}")
     return Attender(heads, describe_cache(cache), store_kv.address(spec.dtype), attend.address(spec.dtype))
 
 

@@ -9,7 +9,7 @@ import ctypes
 import functools
 import os
 import threading
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 
@@ -24,18 +24,25 @@ from radixserve.kernels.cpu.atomics import (
 )
 from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.cores import usable_cores
-from radixserve.kernels.cpu.memory import Longs, Pointer, to_bytes
+from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Bytes, Longs, Pointer, prefetch, to_bytes
 
 # The words of the board. Those that different threads write are two cache lines apart.
 _SPACING = 16
-_ROUND, _KERNEL, _JOB, _IN_CALL = range(4)
+_ROUND, _KERNEL, _JOB, _IN_CALL, _UPCOMING = range(5)
 _DONE = _SPACING
 _SHARES = 2 * _SPACING  # each holds the end of a share in its high half, and its next task in its low half
 
 _SPINS_BEFORE_YIELD = 256
 _SPINS_BEFORE_SLEEP = 1024  # a few hundred microseconds, which outlasts the gaps within an engine step
 
-_NativeKernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)  # releases the GIL
+# Calls through these release the GIL.
+_Lead = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
+_Follow = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+
+
+class Upcoming(NamedTuple):
+    start: Bytes
+    stride: int
 
 
 class Crew(NamedTuple):
@@ -43,6 +50,7 @@ class Crew(NamedTuple):
 
     board: Longs
     size: int
+    upcoming: Annotated[Any, Upcoming]  # only a hint, so races on it do no harm
 
 
 class _Call(NamedTuple):
@@ -51,8 +59,19 @@ class _Call(NamedTuple):
 
 
 @inlined
-def _wait(spins: int) -> None:
-    if spins < _SPINS_BEFORE_YIELD:
+def announce(crew: Crew, start: Bytes, stride: int) -> None:
+    """Name the planes of the matrix that comes next, so that threads can fetch their part while they wait."""
+    crew.upcoming[0] = Upcoming(start, stride)
+
+
+@inlined
+def _wait(crew: Crew, worker: int, spins: int) -> None:
+    start, stride = crew.upcoming[0]
+    if start and spins < _SPINS_BEFORE_YIELD:
+        line = start + stride * worker // crew.size + spins * CACHE_LINE
+        for stream in range(STREAMS):
+            prefetch(line + stream * stride)
+    elif spins < _SPINS_BEFORE_YIELD:
         pause()
     else:
         yield_core()
@@ -93,7 +112,7 @@ def run_tasks(crew: Crew, kernel: int, job: int, num_tasks: int) -> None:
     _work(crew, 0)
     spins = 0
     while atomic_load(board + _DONE) < num_tasks:
-        _wait(spins)
+        _wait(crew, 0, spins)
         spins += 1
 
 
@@ -102,6 +121,7 @@ def _lead(calls: Pointer, job: int, num_tasks: int) -> None:
     crew = calls[0].crew
     atomic_store(crew.board + _IN_CALL, 1)
     run_tasks(crew, calls[0].kernel, job, num_tasks)
+    atomic_store(crew.board + _UPCOMING, 0)
     atomic_store(crew.board + _IN_CALL, 0)
 
 
@@ -115,7 +135,7 @@ def _follow(crews: Pointer, _: int, worker: int) -> None:
         if this_round != last_round:
             _work(crew, worker)
             last_round, spins = this_round, 0
-        _wait(spins)
+        _wait(crew, worker, spins)
         spins += 1
 
 
@@ -124,9 +144,8 @@ class Team:
 
     def __init__(self, size: int) -> None:
         self._board = torch.zeros(_SHARES + size * _SPACING, dtype=torch.int64)
-        self.crew = Crew(self._board.data_ptr(), size)
-        lead = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
-        self._lead, self._follow = lead(_lead.address()), _NativeKernel(_follow.address())
+        self.crew = Crew(self._board.data_ptr(), size, self._board[_UPCOMING:].data_ptr())
+        self._lead, self._follow = _Lead(_lead.address()), _Follow(_follow.address())
         self._calls = functools.cache(lambda kernel: to_bytes(_Call(self.crew, kernel)))
         self._reset()
         os.register_at_fork(after_in_child=self._reset)

@@ -1,12 +1,14 @@
 """Turn tensors into the raw pointers that kernels take."""
 
+import ctypes
+import mmap
 import threading
 
 import torch
 from torch import Tensor
 
 from radixserve.kernels.cpu.functions import round_up
-from radixserve.kernels.cpu.matmul import Rows
+from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import LANES
 
 
@@ -24,6 +26,14 @@ def rows_of(tensor: Tensor, size: int) -> Rows:
     if tensor.shape[-1] != size:
         raise ValueError(f"expected rows of size {size}, not a tensor of shape {tuple(tensor.shape)}")
     return Rows(address(tensor, torch.float32), size)
+
+
+def prefer_huge_pages(tensor: Tensor) -> None:
+    """Ask for huge pages, if the system has them: streams then spend no time on address translation."""
+    start = round_up(tensor.data_ptr(), mmap.PAGESIZE)
+    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 class Workspace(threading.local):

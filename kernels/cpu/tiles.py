@@ -1,114 +1,198 @@
 """The inner loops of every matrix product, those of attention included.
 
-The right operand comes in panels: 16 columns, stored as one vector per step of the depth. A strip is two
-panels. A quantized panel starts each group of steps with a vector of float16 scales.
+The right operand comes in panels of 16 columns, with one vector for each step of the depth. Two panels
+make a strip. A round of 8 steps reads two vectors from each of four planes: for weights these lie far
+apart, since a core reads memory fastest from several streams at once.
 
 Each sum runs from the first step to the last in one lane, so the shape of a tile changes no result.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from radixserve.kernels.cpu.compiler import CPU_FEATURES, compiled, inlined
-from radixserve.kernels.cpu.elements import is_quantized, load, skip, store, vector_bytes
-from radixserve.kernels.cpu.memory import Bytes, Floats, Pointer, cast, on_stack, prefetch
-from radixserve.kernels.cpu.vector import LANES, multiply_add
-from radixserve.kernels.quantize import GROUP_SIZE
+from numba import types
+from numba.extending import intrinsic
+
+from radixserve.kernels.cpu.compiler import CPU_FEATURES, compiled, inlined, kernel
+from radixserve.kernels.cpu.elements import emit_load, is_quantized, load, store, vector_bytes
+from radixserve.kernels.cpu.instructions import INT8, INT64, Emit
+from radixserve.kernels.cpu.integers import GROUP_STEPS, emit_load_pairs, emit_multiply_add_pairs
+from radixserve.kernels.cpu.memory import (
+    STREAMS,
+    Bytes,
+    Floats,
+    Halves,
+    Pointer,
+    Stored,
+    add_bytes,
+    on_stack,
+    prefetch,
+)
+from radixserve.kernels.cpu.vector import LANES, bits_of, emit_multiply_add, multiply_add, splat, to_floats
 
 STRIP = 2 * LANES
+PLANES = STREAMS // 2
+PLANE_STEPS = 2
+ROUND = PLANES * PLANE_STEPS
 TILE_ROWS = 6
-SCALE_BYTES = 2 * LANES
-# How many vectors of sums the registers hold, next to the operands.
-_ACCUMULATORS = 12 if "avx512f" in CPU_FEATURES else 6
+# Tiles up to this height have the registers to take both panels at once.
+_WIDE_ROWS = TILE_ROWS if "avx512f" in CPU_FEATURES else 2
+
+
+class Rows(NamedTuple):
+    """Activations, with `stride` floats from one row to the next."""
+
+    data: Floats
+    stride: int
+
+
+class Strip(NamedTuple):
+    """Strides count bytes."""
+
+    data: Stored
+    panel_stride: int
+    plane_stride: int
+    round_stride: int
+    scales: Halves  # [groups of steps, STRIP], if quantized
+
+
+class Prefetch(NamedTuple):
+    """What to fetch meanwhile: a stream for each plane of each panel, moving `step` bytes a round."""
+
+    start: Bytes
+    stride: int
+    step: int
 
 
 class Product(NamedTuple):
-    """sums += x @ strip. Strides count floats, but the panels' counts vectors."""
+    """sums += x @ strip. For a quantized strip, a row of x is `depth` pairs of int16, then their scales."""
 
-    x: Floats
-    x_stride: int
-    strip: Pointer
-    panel_stride: int
+    x: Rows
+    strip: Strip
     depth: int
-    sums: Floats
-    sums_stride: int
+    sums: Rows
+    ahead: Prefetch
 
 
-def _tile(height: int, width: int) -> Callable[[Product, int, Bytes, int], None]:
-    """Multiply `height` rows by `width` panels, with all the sums in registers."""
-    size = height * width * LANES
+@inlined
+def rows_from(rows: Rows, first: int) -> Rows:
+    return Rows(rows.data + first * rows.stride, rows.stride)
 
-    def multiply(product: Product, panel: int, ahead: Bytes, ahead_step: int) -> None:
-        x, x_stride, strip, panel_stride, depth, sums, sums_stride = product
-        weights = skip(strip, panel * panel_stride)
-        tile = on_stack(size)
-        start = 0
-        while start < depth:
-            stop = depth
-            scales = weights
-            if is_quantized(weights):
-                stop = min(start + GROUP_SIZE, depth)
-                weights = skip(weights, SCALE_BYTES // vector_bytes(weights))
-            for index in range(height * width):
-                store(tile + index * LANES, 0.0)
-            for step in range(start, stop):
-                prefetch(ahead)
-                ahead += ahead_step
-                for column in range(width):
-                    vector = load(skip(weights, column * panel_stride))
-                    for row in range(height):
-                        partial = tile + (row * width + column) * LANES
-                        store(partial, multiply_add(x[row * x_stride + step], vector, load(partial)))
-                weights = skip(weights, 1)
-            for column in range(width):
+
+@inlined
+def step_offset(strip: Strip, step: int) -> int:
+    """The bytes from the start of a round to one of its steps."""
+    return step // PLANE_STEPS * strip.plane_stride + int(step % PLANE_STEPS * vector_bytes(strip.data))
+
+
+def _steps(height: int, width: int, count: int) -> Any:
+    """An instruction that adds `count` steps to a tile. LLVM wouldn't unroll this far by itself."""
+
+    def define(_: Any, tile: Any, x: Any, x_stride: Any, data: Any, strides: Any) -> Any:
+        element = data.element
+        emit_operand: Emit = emit_load
+        emit_product: Emit = emit_multiply_add
+        if element.startswith("int"):
+            emit_operand, emit_product = emit_load_pairs, emit_multiply_add_pairs
+
+        def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+            tile, x, x_stride, data, strides = values
+            data = builder.bitcast(data, INT8.as_pointer())
+            panel_stride, plane_stride = (builder.extract_value(strides, index) for index in range(2))
+
+            def move(pointer: Any, stride: Any, times: int) -> Any:
+                return builder.gep(pointer, [builder.mul(stride, INT64(times))])
+
+            places = [builder.gep(tile, [INT64(index * LANES)]) for index in range(height * width)]
+            sums = [emit_load(builder, "float32", place) for place in places]
+            for step in range(count):
+                plane = move(data, plane_stride, step // PLANE_STEPS)
+                panels = [move(plane, panel_stride, column) for column in range(width)]
+                vectors = [emit_operand(builder, element, panel, step % PLANE_STEPS) for panel in panels]
                 for row in range(height):
-                    total = sums + row * sums_stride + (panel + column) * LANES
-                    vector = load(tile + (row * width + column) * LANES)
-                    if is_quantized(weights):
-                        scale = load(cast(skip(scales, column * panel_stride), "float16"))
-                        store(total, multiply_add(vector, scale, load(total)))
+                    factor = splat(builder, builder.load(builder.gep(move(x, x_stride, row), [INT64(step)])))
+                    for index, vector in enumerate(vectors, row * width):
+                        sums[index] = emit_product(builder, factor, vector, sums[index])
+            for place, vector in zip(places, sums, strict=True):
+                builder.store(vector, builder.bitcast(place, vector.type.as_pointer()))
+
+        return types.void(tile, x, x_stride, data, strides), emit
+
+    return intrinsic(define)
+
+
+def _tile(height: int) -> Callable[[Pointer, int, int, Bytes], None]:
+    """Multiply `height` rows by a strip, with the sums in registers."""
+    width = 2 if height <= _WIDE_ROWS else 1
+    size = height * width * LANES
+    add_round, add_step = _steps(height, width, ROUND), _steps(height, width, 1)
+
+    def multiply(products: Pointer, first_row: int, panel: int, ahead: Bytes) -> None:
+        x, strip, depth, sums, fetch = products[0]
+        tile = on_stack(size)
+        factors = x.data + first_row * x.stride
+        data, strides = (
+            add_bytes(strip.data, panel * strip.panel_stride),
+            (strip.panel_stride, strip.plane_stride),
+        )
+        row_scales, scales = factors + depth, strip.scales + panel * LANES
+        while depth:
+            steps = GROUP_STEPS if is_quantized(data) else depth
+            for index in range(0, size, LANES):
+                store(tile + index, 0.0)
+            for _ in range(steps // ROUND):
+                for stream in range(width * PLANES):
+                    prefetch(ahead + stream * fetch.stride)
+                add_round(tile, factors, x.stride, data, strides)
+                ahead, factors, data = (
+                    ahead + fetch.step,
+                    factors + ROUND,
+                    add_bytes(data, strip.round_stride),
+                )
+            for step in range(steps % ROUND):
+                add_step(tile, factors + step, x.stride, add_bytes(data, step_offset(strip, step)), strides)
+            for row in range(height):
+                for column in range(width):
+                    total = sums.data + (first_row + row) * sums.stride + (panel + column) * LANES
+                    partial = load(tile + (row * width + column) * LANES)
+                    if is_quantized(data):
+                        partial = to_floats(bits_of(partial)) * load(scales + column * LANES)
+                        store(total, multiply_add(partial, row_scales[row * x.stride], load(total)))
                     else:
-                        store(total, vector + load(total))
-            start = stop
+                        store(total, partial + load(total))
+            depth, row_scales, scales = depth - steps, row_scales + 1, scales + STRIP
 
     multiply.__qualname__ = f"tile_{height}x{width}"  # cached machine code is linked by name
     return compiled(multiply)
 
 
-def _width(height: int) -> int:
-    return 2 if 2 * height <= _ACCUMULATORS else 1
+_TILE_1, _TILE_2, _TILE_3, _TILE_4, _TILE_5, _TILE_6 = map(_tile, range(1, TILE_ROWS + 1))
 
 
-_TILE_1, _TILE_2, _TILE_3, _TILE_4, _TILE_5, _TILE_6 = (
-    _tile(height, _width(height)) for height in range(1, TILE_ROWS + 1)
-)
-
-
-@inlined
-def tile_height(rows_left: int) -> int:
-    """Split rows evenly into tiles: a short tile can't keep the multipliers busy."""
-    if rows_left <= TILE_ROWS:
-        return rows_left
-    return min(TILE_ROWS, (rows_left + 1) // 2)
-
-
-@compiled
-def multiply_strip(product: Product, height: int, ahead: Bytes, ahead_step: int) -> None:
-    """Multiply up to TILE_ROWS rows, and prefetch `2 * depth * ahead_step` bytes from `ahead` meanwhile."""
-    width = 2 if 2 * height <= _ACCUMULATORS else 1
-    panel = 0
-    while panel < 2:
-        if height == 6:
-            _TILE_6(product, panel, ahead, ahead_step * width)
-        elif height == 5:
-            _TILE_5(product, panel, ahead, ahead_step * width)
-        elif height == 4:
-            _TILE_4(product, panel, ahead, ahead_step * width)
-        elif height == 3:
-            _TILE_3(product, panel, ahead, ahead_step * width)
-        elif height == 2:
-            _TILE_2(product, panel, ahead, ahead_step * width)
-        else:
-            _TILE_1(product, panel, ahead, ahead_step * width)
-        ahead += product.depth * ahead_step
-        panel += width
+@kernel(Product)
+def multiply_strip(products: Pointer, num_rows: int, _: int) -> None:
+    """Compute a product. Each tile continues the prefetch from where the one above it stopped."""
+    product = products[0]
+    ahead, row = product.ahead.start, 0
+    while row < num_rows:
+        left = num_rows - row
+        # The last two tiles split their rows evenly, as a short one can't keep the multipliers busy.
+        height = left if left <= TILE_ROWS else min(TILE_ROWS, (left + 1) // 2)
+        panel = 0
+        while panel < 2:
+            streams = ahead + panel * PLANES * product.ahead.stride
+            if height == 6:
+                _TILE_6(products, row, panel, streams)
+            elif height == 5:
+                _TILE_5(products, row, panel, streams)
+            elif height == 4:
+                _TILE_4(products, row, panel, streams)
+            elif height == 3:
+                _TILE_3(products, row, panel, streams)
+            elif height == 2:
+                _TILE_2(products, row, panel, streams)
+            else:
+                _TILE_1(products, row, panel, streams)
+            panel += 2 if height <= _WIDE_ROWS else 1
+        ahead += product.depth // ROUND * product.ahead.step
+        row += height

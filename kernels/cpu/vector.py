@@ -107,10 +107,12 @@ def lanes_between(builder: Any, start: Any, stop: Any) -> Any:
     return builder.and_(builder.icmp_signed(">=", index, start), builder.icmp_signed("<", index, stop))
 
 
-@instruction(FLOATS, FLOATS, FLOATS, FLOATS)
-def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c, with one rounding wherever the host can."""
     return call_external(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS_IR, a, b, c)
+
+
+multiply_add = instruction(FLOATS, FLOATS, FLOATS, FLOATS)(emit_multiply_add)
 
 
 @instruction(FLOATS, MASK, FLOATS, FLOATS)
@@ -171,5 +173,5 @@ def from_bits(builder: Any, vector: Any) -> Any:
 
 @instruction(FLOATS, WORDS)
 def to_floats(builder: Any, vector: Any) -> Any:
-    """The values of integers below 2 ** 31."""
+    """The values of the words as signed integers."""
     return builder.sitofp(vector, FLOATS_IR)
