@@ -1,0 +1,48 @@
+import os
+
+import pytest
+import torch
+
+from radixserve.kernels.cpu.backend import CpuBackend
+from radixserve.kernels.cpu.team import Team
+from radixserve.kernels.synthetic import indices
+
+
+@pytest.mark.parametrize("token_id", [-1, 10])
+def test_an_id_outside_the_table_is_refused(token_id):
+    backend = CpuBackend()
+    with pytest.raises(IndexError, match="from 0 to 9"):
+        backend.embed(indices([3, token_id], "cpu"), backend.pack_matrix(torch.ones(10, 4)))
+
+
+def test_tensors_that_kernels_would_misread_are_refused():
+    backend = CpuBackend()
+    matrix = backend.pack_matrix(torch.ones(10, 4))
+    with pytest.raises(TypeError, match="int64"):
+        backend.embed(torch.tensor([3]), matrix)
+    with pytest.raises(ValueError, match="size 4"):
+        backend.linear(torch.ones(2, 5), matrix)
+    with pytest.raises(ValueError, match="float64"):
+        backend.pack_matrix(torch.ones(10, 4, dtype=torch.float64))
+
+
+def test_parts_of_different_types_are_kept_exactly():
+    backend = CpuBackend()
+    parts = [torch.randn(5, 9).bfloat16() * 1e20, torch.randn(30, 9).half()]
+    table = backend._packer.stacked(parts, None)
+    rows = backend.embed(indices(list(range(35)), "cpu"), table)
+    assert torch.equal(rows, torch.cat([part.float() for part in parts]))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_starts_its_own_threads():
+    backend = CpuBackend(Team(2))
+    matrix, x = backend.pack_matrix(torch.randn(200, 30)), torch.randn(9, 30)
+    expected = backend.linear(x, matrix)
+    child = os.fork()
+    if not child:
+        try:
+            os._exit(0 if torch.equal(backend.linear(x, matrix), expected) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0

@@ -1,0 +1,92 @@
+"""A token's result is the same, bit for bit, however the work is cut up."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import pytest
+import torch
+
+from radixserve.kernels.cpu.backend import CpuBackend
+from radixserve.kernels.cpu.team import Team
+from radixserve.kernels.interface import LayerCache, PoolSpec
+from radixserve.kernels.synthetic import Chunk, batch_of, indices, poisoned_pool, random_layer, rows_of
+from tests.kernels.harness import attention_spec
+
+HIDDEN_SIZE, LENGTH, PREFIX, NUM_SLOTS = 77, 230, 144, 5
+WHOLE = [Chunk(slot, 0, LENGTH) for slot in range(NUM_SLOTS)]
+
+
+class Model:
+    """A full layer and a windowed one. Even slots begin with one prefix, and odd slots with another."""
+
+    def __init__(self, threads=2, page_size=16):
+        backend, generator = CpuBackend(Team(threads)), torch.Generator().manual_seed(0)
+        specs = [attention_spec(6, 2, 40), attention_spec(6, 2, 40, window=90, soft_cap=5.0)]
+        layers = [backend.pack_layer(random_layer(spec, HIDDEN_SIZE, 150, generator)) for spec in specs]
+        self.pool = poisoned_pool(backend, PoolSpec(2, 2, 40, page_size, "float16"), NUM_SLOTS, LENGTH)
+        self.stack = backend.stack(layers, [LayerCache(self.pool, layer) for layer in range(2)])
+        self.inputs = torch.randn(NUM_SLOTS, LENGTH, HIDDEN_SIZE, generator=generator)
+        for slot in range(2, NUM_SLOTS):
+            self.inputs[slot, :PREFIX] = self.inputs[slot % 2, :PREFIX]
+
+    def run(self, chunks, rows=None):
+        return self.stack(rows_of(self.inputs, chunks), batch_of(chunks, "cpu"), rows)
+
+    def check(self, chunks):
+        assert torch.equal(self.run(chunks), rows_of(expected(), chunks))
+
+
+@cache
+def expected():
+    """Each sequence alone and whole, on one thread."""
+    model = Model(threads=1)
+    results = [model.run([chunk]) for chunk in WHOLE]
+    assert all(result.isfinite().all() for result in results)
+    return results
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 8])
+def test_thread_count(threads):
+    Model(threads).check(WHOLE)
+
+
+@pytest.mark.parametrize("page_size", [32, 64, 256])
+def test_page_size(page_size):
+    Model(page_size=page_size).check(WHOLE)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 5, 7, 13, 63, 97])
+def test_chunk_size(size):
+    model = Model()
+    for start in range(0, LENGTH, size):
+        model.check([Chunk(0, start, min(start + size, LENGTH))])
+
+
+def test_shared_pages():
+    model = Model()
+    tables = model.pool.block_tables
+    for slot in range(2, NUM_SLOTS):
+        tables[slot, : PREFIX // 16] = tables[slot % 2, : PREFIX // 16]
+    # Some sequences read the prefix in the very step that writes it.
+    model.check([Chunk(2, PREFIX, 150), Chunk(0, 0, 200), Chunk(1, 0, PREFIX), Chunk(3, PREFIX, 160)])
+    model.check([Chunk(4, PREFIX, 145)])
+    for step in range(25):
+        starts = [200, PREFIX, 150, 160, 145]
+        model.check([Chunk(slot, start + step, start + step + 1) for slot, start in enumerate(starts)])
+
+
+def test_selected_rows():
+    rows = [1000, 3, 229, 3, 460, 700, 230]
+    assert torch.equal(Model().run(WHOLE, indices(rows, "cpu")), torch.cat(expected())[rows])
+
+
+def test_two_threads_call_one_stack_at_once():
+    model = Model()
+    expected()
+
+    def decode(slot):
+        for position in range(LENGTH):
+            model.check([Chunk(slot, position, position + 1)])
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(decode, range(4)))
