@@ -32,7 +32,7 @@ from radixserve.kernels.synthetic import (
 Finding = tuple[str, float, float]
 
 _WIDTH = 256
-_TOKEN_COUNTS = (3, 40, 260)  # few, some and many take different tiles
+TOKEN_COUNTS = (3, 40, 260)  # few, some and many take different tiles
 _VOCABULARY = 9000
 
 
@@ -108,7 +108,7 @@ class _Checks:
         backend, weight, x = (
             self.backend,
             self._random(_WIDTH, _WIDTH),
-            self._random(_TOKEN_COUNTS[-1], _WIDTH),
+            self._random(TOKEN_COUNTS[-1], _WIDTH),
         )
         matrix, exact = (
             backend.pack_matrix(weight, self.quantization),
@@ -119,7 +119,7 @@ class _Checks:
             "embedding", backend.embed(indices(token_ids, self.device), matrix), exact[token_ids]
         )
         for name, product in (("linear", backend.linear), ("logits", backend.logits)):
-            results = [product(x[-count:].to(self.device), matrix) for count in _TOKEN_COUNTS]
+            results = [product(x[-count:].to(self.device), matrix) for count in TOKEN_COUNTS]
             for result in results:
                 yield self._close(name, result, reference.linear(x[-len(result) :], exact))
                 if self.deterministic:

@@ -14,25 +14,26 @@ from radixserve.engine.runner.transfer import upload
 class PageMover:
     """On a GPU, only a gather or a scatter within the device runs between steps.
 
-    The slow copies to and from the host have a stream of their own.
+    The slow copies to and from the host have a stream each.
     """
 
     def __init__(self, pools: Sequence[Tensor]) -> None:
         self.pools = pools
         self._device = pools[0].device
-        self._stream = torch.cuda.Stream(self._device) if pools[0].is_cuda else None
+        self._to_host = torch.cuda.Stream(self._device) if pools[0].is_cuda else None
+        self._to_device = torch.cuda.Stream(self._device) if pools[0].is_cuda else None
 
     def gather(self, ranges: Sequence[BlockRange]) -> Callable[[], Page]:
         """Copy the pages of ranges in one pool. The result waits until they are on the host."""
         ids = upload(np.array([page for blocks in ranges for page in blocks.ids]), self._device)
         staged = _as_words(self.pools[ranges[0].pool]).index_select(0, ids).view(torch.uint8)
-        if self._stream is None:
+        if self._to_host is None:
             return staged.numpy
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._stream):
+        self._to_host.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.device(self._device), torch.cuda.stream(self._to_host):
             on_host = staged.to("cpu", non_blocking=True)
-            staged.record_stream(self._stream)
-            arrived = self._stream.record_event()
+            staged.record_stream(self._to_host)
+            arrived = self._to_host.record_event()
 
         def read() -> Page:
             arrived.synchronize()
@@ -42,16 +43,18 @@ class PageMover:
 
     def stage(self, pages: Sequence[Page]) -> Tensor:
         """Bring pages to the device, ready for `scatter`. This waits, so call it off the stepping thread."""
-        staged = torch.from_numpy(np.stack(pages))
-        if self._stream is None:
-            return staged
-        with torch.cuda.stream(self._stream):
-            return staged.to(self._device)
+        if self._to_device is None:
+            return torch.from_numpy(np.stack(pages))
+        # A new thread starts on GPU 0, and would claim memory there on leaving the stream.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._to_device):
+            pinned = torch.empty((len(pages), *pages[0].shape), dtype=torch.uint8, pin_memory=True)
+            np.stack(pages, out=pinned.numpy())
+            return pinned.to(self._device)
 
     def scatter(self, blocks: BlockRange, staged: Tensor) -> None:
         ids = upload(np.array(blocks.ids), self._device)
         _as_words(self.pools[blocks.pool]).index_copy_(0, ids, _as_words(staged))
-        if self._stream:
+        if staged.is_cuda:
             staged.record_stream(torch.cuda.current_stream(self._device))
 
 

@@ -1,12 +1,17 @@
 """A bounded cache of recorded forward passes, keyed by the padded size of the step."""
 
+import gc
+import logging
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
 
 from radixserve.engine.scheduler.batch import BatchState
+
+logger = logging.getLogger(__name__)
 
 Replay = Callable[[], Tensor]
 Capture = Callable[[Replay], Replay]
@@ -17,18 +22,29 @@ _MAX_GRAPHS = 96
 
 
 def cuda_capture() -> Capture:
-    """Graphs share one memory pool, so a replay's result is valid only until the next replay of any."""
+    """Graphs share one memory pool, so a replay's result is valid only until the next replay of any.
+
+    Recording runs nothing and waits for nothing, so a step may be in flight. `torch.cuda.graph` would
+    drain the device and empty the allocators' caches. The pass must have run before, to compile it.
+    """
     pool = torch.cuda.graph_pool_handle()
     stream = torch.cuda.Stream()
+    first_graph: torch.cuda.CUDAGraph | None = None  # a pool can't be used again once its last graph is gone
 
     def capture(forward: Replay) -> Replay:
-        graph = torch.cuda.CUDAGraph()
-        # The eager run gives cuBLAS its workspace on this stream. It stores the KV that a replay would.
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            forward()
-        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-            result = forward()
+        nonlocal first_graph
+        with torch.cuda.device(stream.device), _without_garbage_collection():
+            # A thread's handle can't be made while recording. The stream's workspace must be, so that it
+            # lies in the pool: torch frees it with any one graph, while the others still write to it.
+            torch.cuda.current_blas_handle()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.stream(stream):
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                try:
+                    result = forward()
+                finally:
+                    _end_capture(graph, stream.device, pool)
+        first_graph = first_graph or graph
 
         def replay() -> Tensor:
             graph.replay()
@@ -37,6 +53,28 @@ def cuda_capture() -> Capture:
         return replay
 
     return capture
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[int, int]) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # Some releases leave the allocator recording, and it then never reclaims what two streams used.
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+        raise
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Destroying another graph, such as a discarded engine's, would spoil the recording."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class GraphCache:
@@ -48,6 +86,7 @@ class GraphCache:
         self._forward = forward
         self._capture = capture
         self._capacity = capacity
+        self.failure: str | None = None  # why no more graphs are recorded
         self._seen: set[BatchState] = set()
         self._graphs: OrderedDict[BatchState, tuple[Tensor, Replay]] = OrderedDict()
 
@@ -55,15 +94,23 @@ class GraphCache:
         return len(self._graphs)
 
     def run(self, inputs: Tensor, shape: BatchState) -> Tensor:
-        if shape not in self._seen:
-            self._seen.add(shape)
-            return self._forward(inputs, shape)
+        if shape in self._seen and shape not in self._graphs and not self.failure:
+            self._record(inputs.clone(), shape)
         if shape not in self._graphs:
-            buffer = inputs.clone()
-            self._graphs[shape] = buffer, self._capture(lambda: self._forward(buffer, shape))
-            if len(self._graphs) > self._capacity:
-                self._seen.remove(self._graphs.popitem(last=False)[0])
+            result = self._forward(inputs, shape)
+            self._seen.add(shape)
+            return result
         self._graphs.move_to_end(shape)
         static_inputs, replay = self._graphs[shape]
         static_inputs.copy_(inputs)
         return replay()
+
+    def _record(self, buffer: Tensor, shape: BatchState) -> None:
+        """A failure, such as running out of memory, costs speed and no request."""
+        try:
+            self._graphs[shape] = buffer, self._capture(lambda: self._forward(buffer, shape))
+        except Exception as error:
+            self.failure = f"recording one failed with {error!r}"
+            logger.warning("Steps of new sizes will run without CUDA graphs: %s", self.failure)
+        if len(self._graphs) > self._capacity:
+            self._seen.remove(self._graphs.popitem(last=False)[0])

@@ -10,8 +10,7 @@ from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence
 from radixserve.engine.settings import Settings
 from radixserve.kernels import reference
-from radixserve.kernels.check import KernelMismatch, check_backend
-from radixserve.kernels.interface import KVDtype
+from radixserve.kernels.check import TOKEN_COUNTS, KernelMismatch, check_backend
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +35,16 @@ def check_kernels(forward: ForwardPass, settings: Settings) -> None:
             )
         except KernelMismatch as error:
             raise StartupError(f"{error}. Set device=cpu to serve without this device.") from error
+    compile_tiles(forward, model.config.context_length(settings.max_model_len))
+
+
+def compile_tiles(forward: ForwardPass, context_length: int) -> None:
+    """Run a step of each size that has kernels of its own, or serving would stall to compile them."""
+    longest = min(context_length, forward.kv_store.capacity_tokens)
+    for length in {min(count, longest) for count in TOKEN_COUNTS}:
+        scheduler: Scheduler[Sequence] = Scheduler(forward.kv_store.new_cache(), length, 1)
+        scheduler.add(Sequence([0] * length, longest))
+        forward.model.logits(forward.run(scheduler.schedule(), range(length), eager=True))
 
 
 def check_graphs(forward: ForwardPass, max_model_len: int) -> None:
@@ -44,22 +53,27 @@ def check_graphs(forward: ForwardPass, max_model_len: int) -> None:
         return
     try:
         error = replay_error(forward, max_model_len)
-        kv_dtype: KVDtype = forward.kv_store.pools[0].spec.dtype
-        # Padding may lead cuBLAS to another order of sums, and every layer adds to the difference.
-        allowed = 4 * reference.tolerance(forward.model.backend.dtype, kv_dtype)
+        allowed = replay_tolerance(forward)
         problem = "" if error <= allowed else f"a replay differs from an eager step by {error:.3g}"
     except Exception as failure:
-        problem = f"recording one failed with {failure!r}"
-    if problem:
+        problem = f"replaying one failed with {failure!r}"
+    if problem := forward.graphs.failure or problem:
         logger.warning("CUDA graphs are turned off, so decoding will be slower: %s", problem)
         forward.graphs = None
 
 
-def replay_error(forward: ForwardPass, max_model_len: int) -> float:
+def replay_tolerance(forward: ForwardPass) -> float:
+    """Padding may lead cuBLAS to another order of sums, and every layer adds to the difference."""
+    return 4 * reference.tolerance(forward.model.backend.dtype, forward.kv_store.pools[0].spec.dtype)
+
+
+def replay_error(
+    forward: ForwardPass, max_model_len: int, lengths: tuple[int, ...] = _PROMPT_LENGTHS
+) -> float:
     """The largest relative difference between padded or replayed steps and eager ones. Overwrites KV."""
     store, vocab_size = forward.kv_store, forward.model.config.vocab_size
-    scheduler: Scheduler[Sequence] = Scheduler(store.new_cache(), sum(_PROMPT_LENGTHS), store.num_slots)
-    for length in _PROMPT_LENGTHS:
+    scheduler: Scheduler[Sequence] = Scheduler(store.new_cache(), sum(lengths), store.num_slots)
+    for length in lengths:
         if length + _NUM_STEPS <= max_model_len:
             scheduler.add(Sequence([(7 * length + i) % vocab_size for i in range(length)], max_model_len))
     errors = [0.0]
