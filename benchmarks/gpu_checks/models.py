@@ -1,0 +1,87 @@
+"""Engines with random weights in the shapes of real models."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import BPE
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from radixserve.engine.engine import Engine
+from radixserve.engine.models.weights import Shapes
+from radixserve.engine.runner.platform import Platform
+from radixserve.engine.settings import Settings
+from radixserve.kernels.triton.backend import TritonBackend
+
+from .plan import LARGE, SMALL
+from .rig import Rig
+
+_FIELDS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+)
+_SHAPES = {SMALL: (151936, 1024, 3072, 28, 16, 8, 128), LARGE: (128256, 4096, 14336, 32, 32, 8, 128)}
+_TINY_SHAPE = (64, 32, 32, 1, 1, 1, 16)
+_FAMILIES = {SMALL: "qwen3", LARGE: "llama"}
+_CONTEXT_LENGTH = 4096
+_WEIGHT_DEVIATION = 0.02  # transformers' own
+
+
+def model_config(rig: Rig, name: str) -> Any:
+    return AutoConfig.for_model(
+        _FAMILIES[name],
+        **dict(zip(_FIELDS, _TINY_SHAPE if rig.tiny else _SHAPES[name], strict=True)),
+        tie_word_embeddings=name == SMALL,
+        max_position_embeddings=_CONTEXT_LENGTH,
+        dtype=rig.dtype_name,
+    )
+
+
+class RandomWeights:
+    """Made on the device, where 8 billion take under a second. There are no biases."""
+
+    def __init__(self, rig: Rig, has_head: bool) -> None:
+        self._rig = rig
+        self._has_head = has_head
+
+    def __contains__(self, name: str) -> bool:
+        return self._has_head if name == "lm_head.weight" else name.endswith(".weight")
+
+    def read(self, shapes: Shapes) -> dict[str, Tensor]:
+        return {
+            name: self._rig.random(*shape).mul_(_WEIGHT_DEVIATION).add_(1 if len(shape) == 1 else 0)
+            for name, shape in shapes.items()
+        }
+
+
+def build_engine(rig: Rig, name: str, deterministic: bool = False) -> Engine:
+    """On a GPU it starts as a server's does, self-check included."""
+    config, platform = model_config(rig, name), None
+    if rig.tiny:
+        backend = TritonBackend(rig.device, rig.dtype, deterministic)
+        platform = Platform(backend, "float16", 64, overlap=True, capture=lambda forward: forward)
+    settings = Settings(
+        model=str(_model_folder(rig.scratch / name, config)),
+        device=str(rig.device),
+        kv_cache_tokens=_CONTEXT_LENGTH if rig.tiny else None,
+        deterministic=deterministic,
+    )
+    torch.manual_seed(0)
+    return Engine(settings, platform, RandomWeights(rig, has_head=not config.tie_word_embeddings))
+
+
+def _model_folder(folder: Path, config: Any) -> Path:
+    if not (folder / "config.json").exists():
+        # Every token has some text, so that detokenizing costs what it does for a real model.
+        tokenizer = Tokenizer(BPE({f"t{index}": index for index in range(config.vocab_size)}, []))
+        tokenizer.decoder = decoders.ByteLevel()
+        PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+        config.save_pretrained(folder)
+    return folder
