@@ -1,0 +1,1 @@
+"""Drafters that are trained on top of the target's hidden states."""

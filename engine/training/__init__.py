@@ -1,0 +1,1 @@
+"""Distils speculative heads from a model's own replies."""
