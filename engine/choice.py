@@ -23,6 +23,7 @@ class Choice(Sequence):
         self.images: PromptImages | None = None
         if request.images and request.image_encoder:
             self.images = PromptImages(request.images, request.image_encoder, request.salt)
+            self.has_slow_inputs = True
         key = hashlib.blake2b(f"{request.params.seed} {index}".encode(), digest_size=8)
         self.seed = int.from_bytes(key.digest(), signed=True)
         self.matcher = request.matcher.copy() if request.matcher else None

@@ -33,7 +33,7 @@ _IDLE_SECONDS = 0.002
 
 
 class Engine:
-    """Use it from one thread. Only `prepare` and the tokenizer may be used from others.
+    """Use it from one thread. Only `prepare`, `cache_events` and the tokenizer may be used from others.
 
     `platform` and `weights` replace those that the settings lead to, for tests and benchmarks.
     """

@@ -97,10 +97,10 @@ class Settings:
             raise StartupError("setting prefix_cache: offload and pinning need it on")
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten_keys(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
@@ -109,7 +109,7 @@ _GROUPS: dict[str, Any] = {
     name: hint for name, hint in get_type_hints(Settings).items() if is_dataclass(hint)
 }
 SETTING_TYPES = dict(
-    _flatten(get_type_hints(Settings) | {name: get_type_hints(g) for name, g in _GROUPS.items()})
+    flatten_keys(get_type_hints(Settings) | {name: get_type_hints(g) for name, g in _GROUPS.items()})
 )
 
 
@@ -119,7 +119,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     Strings convert to the setting's type, and a null leaves the default.
     """
     given: dict[str, dict[str, Any]] = {"": {"model": ""}, **{name: {} for name in _GROUPS}}
-    for name, value in _flatten(values):
+    for name, value in flatten_keys(values):
         if name not in SETTING_TYPES and not (name in _GROUPS and value is None):
             close = difflib.get_close_matches(name, SETTING_TYPES, n=1)
             advice = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(SETTING_TYPES)}"

@@ -17,6 +17,8 @@ from radixserve.handler.launch.archive import model_name, write_archive
 from radixserve.handler.launch.front_end import NUM_PORTS, check_ports
 from radixserve.handler.launch.serve import run_server
 from radixserve.handler.terminal_chat import TerminalChat
+from radixserve.handler.torchserve.model_config import ARCHIVED_PATHS
+from radixserve.handler.train_drafter import train_drafter
 
 app = typer.Typer(
     help="Serve an LLM through TorchServe, with an OpenAI-style API.",
@@ -65,9 +67,10 @@ def archive(
     """Pack the model for a TorchServe of your own."""
     name, settings = model_name(model, name), _settings(model, assignments)
     folder = checkpoint.locate(model)
-    files = {}
+    files = _take_local_files(settings)
     if with_weights or Path(model).expanduser().is_dir():
-        files = {str(path.relative_to(folder)): path for path in checkpoint.model_files(folder)}
+        paths = checkpoint.model_files(folder, parse_settings(settings).trust_remote_code)
+        files |= {str(path.relative_to(folder)): path for path in paths}
         settings["model"] = "."
     print(write_archive(name, settings, files, export_path))
 
@@ -89,6 +92,7 @@ def chat(
 
 
 app.command()(bench)
+app.command()(train_drafter)
 
 
 def _settings(model: str, assignments: list[str] | None) -> dict[str, Any]:
@@ -99,6 +103,10 @@ def _settings(model: str, assignments: list[str] | None) -> dict[str, Any]:
         if not equals or key.strip() == "model":
             raise StartupError(f"--set takes KEY=VALUE, for any setting but model, not {assignment!r}")
         settings[key.strip()] = value
+    for key in (*ARCHIVED_PATHS, "offload.disk_path"):  # the worker runs in another folder
+        path = os.path.expanduser(settings.get(key, ""))  # noqa: PTH111  (Path.expanduser raises on ~unknown)
+        if path and (key != "speculative.model" or Path(path).is_dir()):  # else it is a hub id
+            settings[key] = str(Path(path).absolute())
     template = parse_settings(settings).chat_template
     if template and os.path.isfile(template):  # noqa: PTH113  (Path.is_file raises on a long template)
         try:  # the worker runs in another folder, or on another machine
@@ -106,6 +114,22 @@ def _settings(model: str, assignments: list[str] | None) -> dict[str, Any]:
         except (OSError, UnicodeError) as error:
             raise StartupError(f"setting chat_template: {error}") from None
     return settings
+
+
+def _take_local_files(settings: dict[str, Any]) -> dict[str, Path]:
+    """Point the settings at copies inside the archive, and list the files to put there."""
+    files: dict[str, Path] = {}
+    for key, inner_name in ARCHIVED_PATHS.items():
+        if not (path := Path(settings.get(key, ""))).is_absolute():
+            continue
+        if not path.exists():
+            raise StartupError(f"setting {key}: there is no {path}")
+        settings[key] = inner_name
+        if path.is_dir():
+            files |= {f"{inner_name}/{each.name}": each for each in path.iterdir() if each.is_file()}
+        else:
+            files[inner_name] = path
+    return files
 
 
 def _announce(base_url: str, key: str | None) -> None:

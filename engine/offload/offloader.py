@@ -26,7 +26,9 @@ class Offloader:
         host = HostTier(options.host_bytes, cache.ledger.feed) if options.host_bytes else None
         disk = None
         if options.disk_path:
-            model = fingerprint(model_files(model_folder), describe_layout(settings, forward))
+            model = fingerprint(
+                model_files(model_folder, settings.trust_remote_code), describe_layout(settings, forward)
+            )
             page_bytes = [pool.shape[1] for pool in mover.pools]
             disk = DiskTier(Path(options.disk_path), options.disk_bytes, model, page_bytes, cache.ledger.feed)
         self.tiers = [tier for tier in (host, disk) if tier]

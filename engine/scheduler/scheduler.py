@@ -10,8 +10,10 @@ from radixserve.engine.scheduler.sequence import S
 
 # A common prefix shorter than this is cheaper to compute twice than to wait a step for.
 _MIN_AWAITED_PREFIX = 16
-# How far admission looks past sequences that wait for a prefix or an input: a long queue must cost nothing.
+# How far admission looks past sequences that wait for a prefix: a long queue must cost nothing.
 _MAX_DEFERRED = 32
+# How many sequences may have their inputs prepared at once. Any number may wait without holding others up.
+_MAX_UNREADY = 32
 
 
 class Scheduler(Generic[S]):
@@ -100,37 +102,44 @@ class Scheduler(Generic[S]):
         return budget
 
     def _admit_waiting(self, step: ScheduledRequests[S], budget: int) -> None:
-        admitted, num_deferred = [], 0
+        admitted: list[S] = []
+        num_deferred = num_unready = 0
         for sequence in self.waiting:
             if not budget or not self._free_slots or num_deferred == _MAX_DEFERRED:
                 break
-            entry = self.cache.open(
-                sequence.salt, sequence.cache_keys(0, sequence.num_reusable_tokens + self.cache.lookback)
-            )
+            if sequence.has_slow_inputs and num_unready == _MAX_UNREADY:
+                continue
+            keys = sequence.cache_keys(0, sequence.num_reusable_tokens + self.cache.lookback)
+            entry = self.cache.open(sequence.salt, keys)
             # Room for the first chunk alone would only lead to a preemption in mid-prompt.
             if not self.cache.can_reserve(entry, entry.length, sequence.length):
                 self.cache.discard(entry)
                 break
-            if (
-                self._prefix_is_coming(step, sequence, entry.length)
-                or self.is_restoring(sequence, entry.length)
-                or not sequence.is_ready(entry.length)
+            if self._prefix_is_coming(step, sequence, entry.length) or self.is_restoring(
+                sequence, entry.length
             ):
-                self.cache.discard(entry)
-                step.failed += [sequence] if sequence.failure else []
                 num_deferred += 1
+            elif not sequence.is_ready(entry.length):
+                num_unready += 1
+                step.failed += [sequence] if sequence.failure else []
+            else:
+                budget -= self._admit(step, sequence, entry, budget)
+                admitted.append(sequence)
                 continue
-            sequence.cache_entry, sequence.num_computed_tokens = entry, entry.length
-            if sequence.num_cached_tokens is None:
-                sequence.num_cached_tokens = entry.length
-            self._take_slot(step, sequence)
-            stop = min(sequence.length, entry.length + budget)
-            self._add_chunk(step, sequence, entry, stop)
-            budget -= stop - entry.length
-            admitted.append(sequence)
+            self.cache.discard(entry)
         for sequence in admitted:
             del self.waiting[sequence]
         self.running += admitted
+
+    def _admit(self, step: ScheduledRequests[S], sequence: S, entry: CacheEntry, budget: int) -> int:
+        """Returns the part of the budget that its first chunk takes."""
+        sequence.cache_entry, sequence.num_computed_tokens = entry, entry.length
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = entry.length
+        self._take_slot(step, sequence)
+        stop = min(sequence.length, entry.length + budget)
+        self._add_chunk(step, sequence, entry, stop)
+        return stop - entry.length
 
     def _prefix_is_coming(self, step: ScheduledRequests[S], sequence: S, num_cached: int) -> bool:
         """Whether this step computes more of the sequence's prefix for somebody else."""

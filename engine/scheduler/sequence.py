@@ -21,6 +21,7 @@ class Sequence:
     # computed even if their KV is cached.
     num_scored_tokens: int | None = None
     forks: list[Self] = field(default_factory=list)  # choices that start once this prompt is computed
+    has_slow_inputs: bool = False  # whether `is_ready` can be false
     failure: str | None = None  # why its inputs will never be ready
     slot: int = -1
     cache_entry: CacheEntry | None = None  # set while running

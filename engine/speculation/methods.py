@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from radixserve.engine.errors import StartupError
-from radixserve.engine.models.decoder import Decoder
+from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.models.source import ModelSource
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.kv_store import KVStore
@@ -19,7 +19,7 @@ _DRAFT_KV_SHARE = 0.15
 
 
 def create_drafter(
-    settings: Settings, source: ModelSource, target: Decoder, platform: Platform, sampler: Sampler
+    settings: Settings, source: ModelSource, target: LanguageModel, platform: Platform, sampler: Sampler
 ) -> Drafter | None:
     options = settings.speculative
     match options.method:

@@ -26,7 +26,7 @@ _KIND = ReplyKind("chatcmpl", whole_object="chat.completion", chunk_object="chat
 
 class ChatEndpoint:
     def __init__(self, engine: "Engine", model_name: str) -> None:
-        self.renderer = ChatRenderer(engine.tokenizer)
+        self.renderer = ChatRenderer(engine.tokenizer, engine.settings.image_hosts)
         self._engine = engine
         self._model_name = model_name
         self._think_is_special = self._is_special(END_THINK)

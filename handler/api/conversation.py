@@ -9,7 +9,9 @@ import msgspec
 
 from radixserve.engine.data import Data, TextData
 from radixserve.engine.errors import RequestError
-from radixserve.handler.api.schema import ChatBody, ContentPart, JsonObject, Message, ToolCall
+from radixserve.engine.vision.reader import MAX_IMAGES
+from radixserve.handler.api.content import content_text, content_with_images
+from radixserve.handler.api.schema import ChatBody, JsonObject, Message, ToolCall
 from radixserve.handler.api.tags import END_TOOL_CALL, TOOL_CALL
 
 if TYPE_CHECKING:
@@ -26,13 +28,24 @@ To call one, reply with:
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: "Tokenizer") -> None:
+    def __init__(self, tokenizer: "Tokenizer", image_hosts: Sequence[str]) -> None:
         self._tokenizer = tokenizer
+        self._image_hosts = image_hosts
 
     def render(self, body: ChatBody) -> list[Data]:
         if not body.messages:
             raise RequestError("messages", "must not be empty")
-        messages = [_plain_message(f"messages[{index}]", item) for index, item in enumerate(body.messages)]
+        # Both before anything is fetched.
+        if body.num_images and not self._tokenizer.takes_images:
+            raise RequestError("messages", "this model reads only text, and takes no images")
+        if body.num_images > MAX_IMAGES:
+            raise RequestError(
+                "messages", f"has {body.num_images} images, but at most {MAX_IMAGES} are taken"
+            )
+        messages = [
+            _plain_message(f"messages[{index}]", item, self._image_hosts)
+            for index, item in enumerate(body.messages)
+        ]
         offered = [] if body.tool_choice == "none" else body.tools
         tools = [{"type": "function", "function": msgspec.to_builtins(tool.function)} for tool in offered]
         continued: list[Data] = []
@@ -94,18 +107,18 @@ class ChatRenderer:
         return self._tokenizer.decode(self._tokenizer.encode_data(prompt))
 
 
-def _plain_message(field: str, message: Message) -> JsonObject:
-    """The message as templates expect it: string content, no developer role, arguments as objects."""
+def _plain_message(field: str, message: Message, image_hosts: Sequence[str]) -> JsonObject:
+    """The message as templates expect it: plain content, no developer role, arguments as objects."""
     for name in ("audio", "function_call"):
         if getattr(message, name) is not None:
             raise RequestError(f"{field}.{name}", "is not supported by this server")
-    content = message.content
+    content: Any = message.content
     if content is None and message.role != "assistant":
         raise RequestError(f"{field}.content", "is required")
-    if isinstance(content, list):
-        content = "\n".join(
-            _part_text(f"{field}.content[{index}]", part) for index, part in enumerate(content)
-        )
+    if content and message.role == "user":
+        content = content_with_images(f"{field}.content", content, image_hosts)
+    elif content:
+        content = content_text(f"{field}.content", content, "\n")
     plain = {
         "role": "system" if message.role == "developer" else message.role,
         "content": content or message.refusal or "",
@@ -115,17 +128,6 @@ def _plain_message(field: str, message: Message) -> JsonObject:
         "tool_call_id": message.tool_call_id,
     }
     return {key: value for key, value in plain.items() if value is not None}
-
-
-def _part_text(field: str, part: ContentPart | str) -> str:
-    if isinstance(part, str):
-        return part
-    if part.type not in ("text", "refusal"):
-        raise RequestError(field, f"parts of type {part.type[:40]!r} are not supported: send text")
-    text = part.text if part.type == "text" else part.refusal
-    if text is None:
-        raise RequestError(f"{field}.{part.type}", "is required")
-    return text
 
 
 def _plain_call(call: ToolCall) -> JsonObject:
@@ -144,6 +146,8 @@ def _tools_as_text(messages: Sequence[JsonObject], tools: Sequence[JsonObject]) 
     functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     instructions = _TOOL_INSTRUCTIONS.format(functions=functions)
     first, *rest = messages
+    if isinstance(first["content"], list):
+        return [{**first, "content": [{"type": "text", "text": instructions}, *first["content"]]}, *rest]
     paragraphs = (
         (first["content"], instructions) if first["role"] == "system" else (instructions, first["content"])
     )
@@ -161,9 +165,11 @@ def _calls_as_text(messages: Sequence[JsonObject]) -> list[JsonObject]:
                 rewritten[-1]["content"] += f"\n{result}"
             else:
                 rewritten.append({"role": "user", "content": result})
+        elif "tool_calls" not in message or isinstance(message["content"], list):
+            rewritten.append(message)
         else:
             plain = dict(message)
-            calls = (json.dumps(call["function"], ensure_ascii=False) for call in plain.pop("tool_calls", ()))
+            calls = (json.dumps(call["function"], ensure_ascii=False) for call in plain.pop("tool_calls"))
             lines = [plain["content"], *(f"{TOOL_CALL}\n{call}\n{END_TOOL_CALL}" for call in calls)]
             rewritten.append({**plain, "content": "\n".join(filter(None, lines))})
         follows_result = message["role"] == "tool"

@@ -119,7 +119,14 @@ def _usage_json(usages: Sequence[Usage]) -> JsonObject:
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
+        "prompt_tokens_details": {
+            "cached_tokens": sum(usage.cached_tokens for usage in usages),
+            "pinned_tokens": sum(usage.pinned_tokens for usage in usages),
+        },
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": sum(usage.accepted_draft_tokens for usage in usages),
+            "rejected_prediction_tokens": sum(usage.rejected_draft_tokens for usage in usages),
+        },
         "timings": {
             "queue_seconds": round(slowest.queue_seconds, 6),
             "prefill_seconds": round(slowest.prefill_seconds, 6),

@@ -13,7 +13,14 @@ from radixserve.handler.api.errors import ApiError
 from radixserve.handler.api.generation import Generation
 from radixserve.handler.api.reply import Reply
 from radixserve.handler.api.sampling import requested_grammar
-from radixserve.handler.api.schema import ChatBody, CompletionBody, DetokenizeBody, JsonObject, TokenizeBody
+from radixserve.handler.api.schema import (
+    CacheEventsBody,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    JsonObject,
+    TokenizeBody,
+)
 
 if TYPE_CHECKING:
     from radixserve.engine.engine import Engine
@@ -51,6 +58,7 @@ class Router:
             "chat/completions": self._converse,
             "tokenize": self._tokenize,
             "detokenize": self._detokenize,
+            "cache/events": self._cache_events,
         }
 
     def route(self, request: HttpRequest) -> Routed:
@@ -83,17 +91,27 @@ class Router:
         body = parse(fields, ChatBody)
         work = partial(self._chat.start, body)
         _, grammar = requested_grammar(body)
-        return work if grammar or body.tools else work()
+        return work if grammar or body.tools or body.num_images else work()
 
-    def _tokenize(self, fields: JsonObject) -> Reply:
+    def _cache_events(self, fields: JsonObject) -> Routed:
+        cursor = parse(fields, CacheEventsBody).cursor
+        return lambda: Reply.whole(self._engine.cache_events(cursor))  # a reset lists every block
+
+    def _tokenize(self, fields: JsonObject) -> Routed:
         tokenizer = self._engine.tokenizer
         if fields.get("messages") is None:
             body = parse(fields, TokenizeBody)
-            tokens = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
-        elif fields.get("prompt") is None:
-            tokens = tokenizer.encode_data(self._chat.renderer.render(parse(fields, ChatBody)))
-        else:
+            return self._listing(tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens))
+        if fields.get("prompt") is not None:
             raise RequestError("prompt", "can't be combined with messages")
+        chat = parse(fields, ChatBody)
+
+        def work() -> Reply:
+            return self._listing(tokenizer.encode_data(self._chat.renderer.render(chat)))
+
+        return work if chat.num_images else work()
+
+    def _listing(self, tokens: list[int]) -> Reply:
         return Reply.whole(
             {"count": len(tokens), "max_model_len": self._engine.max_model_len, "tokens": tokens}
         )

@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from radixserve.engine.errors import RequestError
-from radixserve.engine.params import Grammar, SamplingParams
+from radixserve.engine.params import Draft, Grammar, SamplingParams
+from radixserve.handler.api.content import content_text
 from radixserve.handler.api.schema import GenerationBody, JsonObject, SamplingFields, StructuredOutputs
 
 
@@ -16,6 +17,10 @@ def sampling_params(body: GenerationBody, **overrides: Any) -> SamplingParams:
     values = {name: getattr(body, name) for name in SamplingFields.__struct_fields__}
     if body.max_completion_tokens is not None:
         values["max_tokens"] = body.max_completion_tokens
+    if body.prediction:
+        values["prediction"] = content_text("prediction.content", body.prediction.content, "")
+    if body.draft:
+        values["draft"] = Draft(**msgspec.structs.asdict(body.draft))
     return SamplingParams(**values | overrides)
 
 

@@ -30,6 +30,29 @@ class StructuredOutputs(Struct):
     whitespace_pattern: Any = None
 
 
+class ImageUrl(Struct):
+    url: str
+    detail: Literal["auto", "low", "high"] | None = None
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: ImageUrl | str | None = None
+
+
+class Prediction(Struct):
+    content: str | list[ContentPart | str]
+    type: Literal["content"] | None = None
+
+
+class DraftFields(Struct):
+    token_ids: list[int]
+    distributions: list[dict[int, float]] | None = None
+    acceptance_threshold: float | None = None
+
+
 class SamplingFields(Struct, kw_only=True):
     """The fields that go into SamplingParams under their own names."""
 
@@ -50,6 +73,7 @@ class SamplingFields(Struct, kw_only=True):
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    pin_seconds: float = 0
 
 
 class GenerationBody(SamplingFields, kw_only=True):
@@ -59,6 +83,8 @@ class GenerationBody(SamplingFields, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
+    prediction: Prediction | None = None
+    draft: DraftFields | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: JsonObject | str | None = None
@@ -72,12 +98,6 @@ class CompletionBody(GenerationBody, kw_only=True):
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
-
-
-class ContentPart(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
 
 
 class FunctionCall(Struct):
@@ -136,6 +156,15 @@ class ChatBody(GenerationBody, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     echo: bool = False
+
+    @property
+    def num_images(self) -> int:
+        parts = (part for item in self.messages if isinstance(item.content, list) for part in item.content)
+        return sum(isinstance(part, ContentPart) and part.type == "image_url" for part in parts)
+
+
+class CacheEventsBody(Struct):
+    cursor: str | None = None
 
 
 class TokenizeBody(Struct):

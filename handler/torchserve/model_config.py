@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from radixserve.engine.errors import StartupError
-from radixserve.engine.settings import Settings, parse_settings
+from radixserve.engine.settings import Settings, flatten_keys, parse_settings
 
 FORMAT_KEY = "radixserveFormat"
 FORMAT_VERSION = 1
 # A worker logs this before the reason that it can't start, and `radixserve serve` looks for it.
 STARTUP_FAILURE = "radixserve cannot start: "
+
+# Settings whose files may travel in the archive, and the names that `radixserve archive` gives them there.
+ARCHIVED_PATHS = {"speculative.model": "drafter", "pinning.warm_prompts": "warm-prompts.jsonl"}
 
 _FRONT_END = {
     "minWorkers": 1,
@@ -55,4 +58,8 @@ def read_settings(config: Mapping[str, Any] | None, model_dir: Path) -> Settings
         model = str(model_dir / model)
     elif model == ".":
         raise StartupError("the archive holds no weights: add them, or set `model` in the handler section")
+    values = dict(flatten_keys(values))
+    for key in ARCHIVED_PATHS:
+        if values.get(key) and (inside := model_dir / str(values[key])).exists():
+            values[key] = str(inside)
     return parse_settings({**values, "model": model})

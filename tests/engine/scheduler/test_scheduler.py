@@ -171,6 +171,14 @@ def test_small_requests_never_overtake_a_large_one_that_waits_for_pages():
         simulation.step()
 
 
+def test_sequences_that_wait_for_their_inputs_hold_nobody_up():
+    simulation = Simulation()
+    for _ in range(100):
+        (slow,) = simulation.add([1, 2], 1)
+        slow.has_slow_inputs, slow.is_ready = True, lambda num_cached: False
+    assert simulation.add([3], 1) == simulation.scheduler.schedule().admitted
+
+
 def test_padded_states_cover_the_step_and_are_few():
     keys = set()
     for count in range(1, 257):

@@ -206,3 +206,23 @@ def test_llm_chat_takes_bytes_pil_images_and_data_urls(llava):
     *same, other = llm.chat([[user(part, "what")] for part in parts], GREEDY, progress=False)
     assert [each.token_ids for each in same] == [same[0].token_ids] * 4
     assert other.token_ids != same[0].token_ids
+
+
+def test_a_picture_restored_from_disk_needs_no_encoder_and_is_no_other_picture(idefics, tmp_path):
+    first, restarted = (make_engine(idefics, offload={"disk_path": tmp_path}) for _ in range(2))
+    question = prompt(first, image_part(noise()), "What is in this picture, and where was it taken?")
+    computed = generate(first, question, logprobs=1)
+    first.offloader.flush()
+    tower = WatchedTower(restarted)
+    assert generate(restarted, question, logprobs=1).choices == computed.choices
+    assert tower.num_tiles == 0
+    generate(restarted, prompt(restarted, image_part(noise(seed=1)), "What is in this picture?"))
+    assert tower.num_tiles == NUM_TILES
+
+
+@pytest.mark.parametrize("method", ["ngram", "lookahead", "draft"])
+def test_speculation_leaves_a_reply_about_a_picture_as_it_is(idefics, engine, method):
+    options = {"method": method, "model": idefics if method == "draft" else None, "adaptive": False}
+    question = prompt(engine, image_part(noise()), "x")
+    drafted = generate(make_engine(idefics, speculative=options), question, logprobs=1)
+    assert drafted.choices == generate(engine, question, logprobs=1).choices
