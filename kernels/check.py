@@ -98,7 +98,7 @@ class _Checks:
         return (
             name,
             reference.relative_error(actual, expected),
-            reference.tolerance(self.backend.dtype, kv_dtype),
+            reference.tolerance(self.backend.dtype, kv_dtype, self.quantization),
         )
 
     def _cache(self) -> LayerCache:

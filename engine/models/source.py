@@ -17,7 +17,6 @@ from radixserve.engine.settings import Settings
 from radixserve.engine.text.tokenizer import Tokenizer
 from radixserve.engine.vision.architectures import VISION_ARCHITECTURES
 from radixserve.engine.vision.encoder import ImageEncoder
-from radixserve.engine.vision.reader import ImageReader
 from radixserve.engine.vision.tower import VisionTower
 from radixserve.kernels.interface import Backend
 
@@ -35,6 +34,8 @@ class ModelSource:
         self.context_length = self.config.context_length(settings.max_model_len)
         self._images = None
         if (whole := self.config.multimodal) and whole.model_type in VISION_ARCHITECTURES:
+            from radixserve.engine.vision.reader import ImageReader  # only a vision model needs Pillow
+
             self._images = ImageReader(self.folder, whole, self.context_length, settings.prefix_cache)
         self.tokenizer = Tokenizer(
             self.folder,

@@ -6,8 +6,9 @@ import torch
 
 # The host is shared with the JVM, the page cache and perhaps other servers.
 _HOST_SHARE = 0.4
-# The rest of a GPU is for activations, logits and CUDA graphs.
-_GPU_SHARE = 0.88
+# What a GPU keeps for activations, logits and CUDA graphs: this share of its memory, or at least this much.
+_GPU_RESERVED_SHARE = 0.1
+_GPU_RESERVED_BYTES = 3 * 2**30
 # The limit, the usage and the reclaimable part of the usage, in cgroup v2 and v1.
 _CGROUP_FILES = (
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -18,7 +19,9 @@ _CGROUP_FILES = (
 def kv_budget_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return int(torch.cuda.mem_get_info(device)[0] * _GPU_SHARE)
+        free, total = torch.cuda.mem_get_info(device)
+        reserved = max(int(total * _GPU_RESERVED_SHARE), _GPU_RESERVED_BYTES)
+        return max(free - reserved, free // 4)
     return int(available_host_bytes() * _HOST_SHARE)
 
 

@@ -25,6 +25,12 @@ class Platform:
 def choose_platform(settings: Settings, checkpoint_dtype: torch.dtype) -> Platform:
     device = _choose_device(settings.device)
     if device.type == "cpu":
+        from radixserve.kernels.cpu.compiler import missing_features
+
+        if missing := missing_features():
+            raise StartupError(
+                f"this processor lacks {', '.join(missing).upper()}, which the CPU kernels need"
+            )
         if settings.dtype not in ("auto", "float32"):
             raise StartupError(f"setting dtype: activations are float32 on CPU, not {settings.dtype}")
         return Platform(

@@ -1,6 +1,7 @@
 """The plan of one step."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Generic
 
 from radixserve.engine.cache.kv_cache import PageCopy
@@ -55,7 +56,7 @@ def _round_up(count: int, base: int) -> int:
     return power
 
 
-@dataclass(slots=True)
+@dataclass
 class ScheduledRequests(Generic[S]):
     """Generation requests (one new token) and context requests (the rest), for one forward pass."""
 
@@ -65,7 +66,7 @@ class ScheduledRequests(Generic[S]):
     failed: list[S] = field(default_factory=list)  # still waiting, but their inputs will never come
     page_copies: list[PageCopy] = field(default_factory=list)
 
-    @property
+    @cached_property
     def chunks(self) -> list[Chunk[S]]:
         return self.generation + self.context
 
@@ -73,8 +74,10 @@ class ScheduledRequests(Generic[S]):
         """A generation request that has been given a draft has several tokens, like a context request."""
         self.context += [chunk for chunk in self.generation if chunk.draft]
         self.generation = [chunk for chunk in self.generation if not chunk.draft]
+        for cached in ("chunks", "state"):
+            vars(self).pop(cached, None)
 
-    @property
+    @cached_property
     def state(self) -> BatchState:
         drafts = [chunk.draft for chunk in self.context]
         branches = not all(draft.is_chain for draft in drafts)

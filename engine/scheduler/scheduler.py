@@ -79,10 +79,14 @@ class Scheduler(Generic[S]):
         for chunk in step.chunks:
             sequence = chunk.sequence
             sequence.num_computed_tokens = chunk.stop
-            entry = self._publish(sequence)
-            self.cache.slide_windows(entry, keep_before=sequence.num_prompt_tokens)
             for sampler in chunk.samplers:
                 sampler.num_pending_tokens += 1
+            # A reply is published a page at a time, and its last tokens when it ends: the tree isn't free.
+            is_mid_page = chunk.stop - chunk.start == 1 and chunk.stop % self.cache.page_size
+            if chunk.start >= sequence.num_prompt_tokens and is_mid_page and not chunk.draft:
+                continue
+            entry = self._publish(sequence)
+            self.cache.slide_windows(entry, keep_before=sequence.num_prompt_tokens)
             if chunk.samplers and sequence.forks:
                 self._start_forks(sequence, entry)
 

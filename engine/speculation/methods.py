@@ -9,6 +9,7 @@ from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.runner.sampler import Sampler
+from radixserve.engine.runner.self_check import check_graphs, check_kernels
 from radixserve.engine.settings import Settings, SpeculativeSettings
 from radixserve.engine.speculation.draft_model import DraftModelDrafter
 from radixserve.engine.speculation.drafter import Drafter
@@ -59,4 +60,7 @@ def _load_draft_model(
     model.bind(store.layer_caches)
     forward = ForwardPass(model, store, platform.capture)
     length = min(length, store.capacity_tokens)
+    if platform.self_check:
+        check_kernels(forward, settings)
+        check_graphs(forward, length)
     return DraftModelDrafter(forward, platform.max_batch_tokens, length, sampler.draw, max_nodes)

@@ -6,14 +6,15 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import AutoTokenizer
 
 from radixserve.engine.data import Data, ImageData, ImageFile, SizedData, TextData, TokenData
 from radixserve.engine.errors import RequestError, StartupError
-from radixserve.engine.vision.parts import PlaceholderGuard, take_images, with_parts, with_string
-from radixserve.engine.vision.reader import ImageReader
+
+if TYPE_CHECKING:  # the vision modules need Pillow, which the engine runs without
+    from radixserve.engine.vision.reader import ImageReader
 
 # Byte-level BPE spells a printable byte as itself, and the others with characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -32,7 +33,7 @@ class Tokenizer:
         folder: Path,
         vocab_size: int,
         chat_template: str | None = None,
-        images: ImageReader | None = None,
+        images: "ImageReader | None" = None,
         trust_remote_code: bool = False,
     ) -> None:
         try:
@@ -123,6 +124,8 @@ class Tokenizer:
         reserved = {"messages", *inspect.signature(self.pretrained.apply_chat_template).parameters}
         if clash := (reserved - {"documents"}) & set(template_kwargs or ()):
             raise RequestError("chat_template_kwargs", f"can't set {', '.join(sorted(clash))}")
+        from radixserve.engine.vision.parts import take_images, with_string
+
         messages, files = take_images(messages)
         options = {"tools": tools, "add_generation_prompt": add_generation_prompt, **(template_kwargs or {})}
         if self._images:
@@ -139,6 +142,8 @@ class Tokenizer:
         placeholder: str,
         options: Mapping[str, Any],
     ) -> list[Data]:
+        from radixserve.engine.vision.parts import PlaceholderGuard, with_parts, with_string
+
         guard = PlaceholderGuard(placeholder)
         messages = [
             with_parts(each) if self._template_takes_parts else with_string(each, placeholder)
@@ -162,7 +167,9 @@ class Tokenizer:
     def _template_takes_parts(self) -> bool:
         """A template for strings fails on a list, or prints it as Python would."""
         try:
-            text = self._apply_template([with_parts({"role": "user", "content": "probe"})], {})
+            text = self._apply_template(
+                [{"role": "user", "content": [{"type": "text", "text": "probe"}]}], {}
+            )
         except RequestError:
             return False
         return "probe" in text and "'probe'" not in text

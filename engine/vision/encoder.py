@@ -4,13 +4,16 @@ import logging
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from radixserve.engine.data import ImageData
-from radixserve.engine.vision.reader import ImageReader
 from radixserve.engine.vision.tower import VisionTower
+
+if TYPE_CHECKING:  # it needs Pillow, which the engine runs without
+    from radixserve.engine.vision.reader import ImageReader
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +32,7 @@ class Encoding:
 class ImageEncoder:
     """Call `encode` from the engine's thread. Workers hold encodings weakly, so dropping one cancels it."""
 
-    def __init__(self, reader: ImageReader, tower: VisionTower) -> None:
+    def __init__(self, reader: "ImageReader", tower: VisionTower) -> None:
         self.placeholder_id = reader.placeholder_id
         self.tower = tower
         self.encodings: weakref.WeakValueDictionary[tuple[int, int], Encoding] = weakref.WeakValueDictionary()

@@ -24,6 +24,7 @@ from radixserve.kernels.interface import (
     Quantization,
     SamplingState,
 )
+from radixserve.kernels.moves import move_between
 
 
 class CpuBackend:
@@ -97,6 +98,9 @@ class CpuBackend:
     def copy_pages(self, pool: KVPool, sources: Tensor, targets: Tensor) -> None:
         for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
             pool.pages[target] = pool.pages[source]
+
+    def move_tokens(self, pool: KVPool, slots: Tensor, sources: Tensor, targets: Tensor) -> None:
+        move_between(pages.token_views(pool), pool, slots, sources, targets)
 
     def sample(self, logits: Tensor, state: SamplingState, slots: Tensor, positions: Tensor) -> Tensor:
         logits = logits.contiguous()

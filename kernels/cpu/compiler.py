@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import platform
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +25,12 @@ CPU_FEATURES = frozenset(feature[1:] for feature in _FEATURES.split(",") if feat
 # Kernels allocate nothing and raise nothing. There is no fastmath: every sum runs in the order written.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 _compiling = threading.Lock()
+
+
+def missing_features() -> list[str]:
+    """Without these, LLVM calls library functions that are slow or absent."""
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return [name for name in ("avx2", "fma", "f16c") if is_x86 and name not in CPU_FEATURES]
 
 
 def compiled(function: Function) -> Function:

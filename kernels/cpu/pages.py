@@ -8,6 +8,7 @@ keys and the 16 values follow.
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from radixserve.kernels.cpu.compiler import compiled, inlined
 from radixserve.kernels.cpu.elements import VECTOR_BYTES, is_quantized, load, load_first, store, vector_bytes
@@ -15,7 +16,7 @@ from radixserve.kernels.cpu.functions import round_up
 from radixserve.kernels.cpu.memory import Bytes, Floats, Ints, Pointer, Stored, cast, prefetch
 from radixserve.kernels.cpu.tensors import address
 from radixserve.kernels.cpu.vector import LANES, broadcast, lane, largest_lane, maximum
-from radixserve.kernels.interface import LayerCache, PoolSpec
+from radixserve.kernels.interface import KVPool, LayerCache, PoolSpec
 
 BLOCK = 64  # the positions that attention takes at a time
 
@@ -47,6 +48,20 @@ def _chunk_bytes(spec: PoolSpec) -> int:
 
 def page_bytes(spec: PoolSpec) -> int:
     return spec.num_layers * spec.num_kv_heads * spec.page_size // LANES * _chunk_bytes(spec)
+
+
+def token_views(pool: KVPool) -> list[Tensor]:
+    """The pool as `moves.move_between` takes it."""
+    spec, padded_dim = pool.spec, round_up(pool.spec.head_dim, LANES)
+    dtype, size = getattr(torch, spec.dtype), padded_dim * VECTOR_BYTES[spec.dtype]
+    chunks = pool.pages.unflatten(1, (-1, spec.page_size // LANES, _chunk_bytes(spec))).transpose(1, 2)
+    views = [
+        chunks[..., :size].view(dtype).unflatten(3, (padded_dim, LANES)).movedim(4, 2),
+        chunks[..., size : 2 * size].view(dtype).unflatten(3, (LANES, padded_dim)).movedim(3, 2),
+    ]
+    if spec.dtype == "int8":
+        views.append(chunks[..., 2 * size :].view(torch.float32).unflatten(3, (2, LANES)).movedim(4, 2))
+    return views
 
 
 def describe_cache(cache: LayerCache) -> Cache:

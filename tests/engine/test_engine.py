@@ -142,7 +142,7 @@ def test_the_engine_runs_without_the_libraries_that_only_some_features_need(tiny
 import sys
 import radixserve.engine.scheduler.scheduler
 assert "torch" not in sys.modules
-sys.modules.update(dict.fromkeys(["msgspec", "llguidance", "ts", "psutil"]))
+sys.modules.update(dict.fromkeys(["msgspec", "llguidance", "ts", "psutil", "PIL"]))
 from radixserve.engine.engine import Engine
 from radixserve.engine.settings import Settings
 Engine(Settings({tiny_model!r}, device="cpu", kv_cache_tokens=256))

@@ -52,3 +52,10 @@ def test_a_setting_that_the_machine_or_the_model_rules_out_is_named(tiny_model, 
 def test_the_manual_lists_exactly_the_settings():
     manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     assert set(re.findall(r"^\| `([a-z_.]+)` \|", manual, re.MULTILINE)) == set(SETTING_TYPES)
+
+
+def test_an_old_processor_is_refused_by_name(tiny_model, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr("radixserve.kernels.cpu.compiler.CPU_FEATURES", {"fma", "f16c"})
+    with pytest.raises(StartupError, match="lacks AVX2"):
+        make_engine(tiny_model)

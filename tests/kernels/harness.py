@@ -25,9 +25,11 @@ def activations(backend, *shape):
     return torch.randn(*shape).to(backend.dtype)
 
 
-def assert_close(backend, actual, expected, kv_dtype="float32"):
+def assert_close(backend, actual, expected, kv_dtype="float32", quantization=None):
     assert actual.shape == expected.shape
-    assert reference.relative_error(actual, expected) < reference.tolerance(backend.dtype, kv_dtype)
+    assert reference.relative_error(actual, expected) < reference.tolerance(
+        backend.dtype, kv_dtype, quantization
+    )
 
 
 class Sequences:

@@ -49,8 +49,9 @@ class Model:
         return rows_of([self.through_reference(hidden) for hidden in self.inputs], chunks)
 
     def check(self):
-        assert_close(self.backend, self.run(PREFILL), self.expected(PREFILL), self.kv_dtype)
-        assert_close(self.backend, self.run(MIXED, num_generation=1), self.expected(MIXED), self.kv_dtype)
+        formats = (self.kv_dtype, self.quantization)
+        assert_close(self.backend, self.run(PREFILL), self.expected(PREFILL), *formats)
+        assert_close(self.backend, self.run(MIXED, num_generation=1), self.expected(MIXED), *formats)
 
 
 @pytest.mark.parametrize("part", OPTIONAL_PARTS)

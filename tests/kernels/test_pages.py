@@ -37,6 +37,20 @@ def test_a_sequence_continues_on_a_copy_of_its_page(backend, kv_dtype):
     sequences.check([Chunk(0, 22, 28)])
 
 
+@pytest.mark.parametrize("kv_dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("page_size", [16, 32])
+def test_moved_tokens_are_all_read_before_any_is_written(backend, kv_dtype, page_size):
+    sequences = Sequences(backend, attention_spec(head_dim=24), [40], kv_dtype, page_size)
+    sequences.attend([Chunk(0, 0, 39)])
+    stored = sequences.pool.pages.clone()
+    slots, places, others = (indices(each, backend.device) for each in ([0] * 3, [2, 17, 35], [17, 35, 2]))
+    backend.move_tokens(sequences.pool, slots, places, others)
+    assert not torch.equal(sequences.pool.pages, stored)
+    sequences.check([Chunk(0, 39, 40)])  # keys carry their positions, so their order doesn't matter
+    backend.move_tokens(sequences.pool, slots, others, places)
+    sequences.check([Chunk(0, 18, 19)])
+
+
 @pytest.mark.parametrize(("kv_dtype", "element_bytes"), [("float16", 2), ("int8", 1)])
 def test_pages_past_two_billion_elements(backend, kv_dtype, element_bytes):
     sequences = Sequences(backend, attention_spec(2, 1), [40], kv_dtype)
