@@ -21,7 +21,7 @@ from radixserve.handler.bench.prompts import read_prompts
 if TYPE_CHECKING:
     from radixserve.engine.training.run import Report
 
-_START_AND_EXIT_SECONDS = 2.0  # of the interpreter, which the command can't time
+_START_AND_EXIT_SECONDS = 3.0  # of the interpreter, which the command can't time
 _LOG_INTERVAL_SECONDS = 15
 
 

@@ -131,10 +131,14 @@ class EagleStudent(Student):
         own = [_random_rows(head_dim, whitened) for _ in range(num_fetching)]
         gain = (_MATCH_SCORE / head_dim**0.5) ** 0.5
         queries = torch.stack(own + [1.3 * copy_query] * num_copying) * gain
-        self.query.weight += queries.repeat_interleave(self._num_heads // self._num_kv_heads, 0).flatten(0, 1)
-        self.key.weight += torch.cat(own + [1.3 * copy_key] * num_copying) * gain
+        self.query.weight.data += queries.repeat_interleave(self._num_heads // self._num_kv_heads, 0).flatten(
+            0, 1
+        )
+        self.key.weight.data += torch.cat(own + [1.3 * copy_key] * num_copying) * gain
         values = pad(components, (0, size, 0, 1))
-        self.value.weight += torch.cat([values[: num_fetching * head_dim], values[: num_copying * head_dim]])
+        self.value.weight.data += torch.cat(
+            [values[: num_fetching * head_dim], values[: num_copying * head_dim]]
+        )
 
         _, attended = self._attend(examples, _Attention(examples, head_dim), states, 0)
         self.attention_output.assign(2 * regress(attended, states[roots + 1]))
@@ -173,7 +177,7 @@ class _Attention:
         own_scores = [(queries * key).sum(2, keepdim=True) for key, _ in drafted]
         weights = torch.cat([torch.baddbmm(mask, queries, keys.mT), *own_scores], dim=2).softmax(2)
         text_weights, *own_weights = weights.split([num_rows] + [1] * len(drafted), dim=2)
-        result = text_weights @ values
+        result: Tensor = text_weights @ values
         for weight, (_, value) in zip(own_weights, drafted, strict=True):
             result = result + weight * value
         return result.transpose(0, 1).flatten(1)

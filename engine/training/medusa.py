@@ -28,7 +28,7 @@ class MedusaStudent(Student):
         return self._outputs[depth]
 
     def export(self, token_ids: Sequence[int]) -> Export:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for head, block in enumerate(self._blocks):
             tensors |= block.export(f"{head}.0.linear") | {f"{head}.1.weight": self._output_rows(head)}
         return {"medusa_num_heads": DEPTH, "medusa_num_layers": 1, "draft_token_ids": token_ids}, tensors

@@ -24,7 +24,7 @@ from radixserve.engine.training.trainer import Trainer, read_history
 from radixserve.kernels.cpu.cores import usable_cores
 
 _GENERATING_SHARE = 0.5  # of the time of all runs together
-_MEASURING_SHARE, _MAX_MEASURING_SECONDS = 0.04, 60
+_MEASURING_SHARE, _MAX_MEASURING_SECONDS = 0.08, 45
 _SAVING_INTERVAL_SECONDS = 300
 _WIDTH_PER_THREAD = 72  # of the hidden size: narrow products aren't worth sharing out further
 _CPU_NODES, _GPU_NODES = 3, 15  # the drafts that are measured: about what each kind of device verifies free

@@ -74,4 +74,5 @@ def whiten(rows: Tensor) -> Tensor:
     """
     variances, directions = torch.linalg.eigh(rows.T @ rows / len(rows))
     floor = 0.2 * variances.median().clamp(min=0) + 1e-5 * variances.mean()
-    return (directions / (variances.clamp(min=0) + floor).sqrt()).T.flip(0)
+    columns: Tensor = directions / (variances.clamp(min=0) + floor).sqrt()
+    return columns.T.flip(0)

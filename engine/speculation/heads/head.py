@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ class Head(Drafter):
     """Drafts from the state that the target had when it gave a choice's last token."""
 
     max_nodes = 15
-    hidden_states = "last"
+    hidden_states: Literal["none", "last", "all"] = "last"
 
     def __init__(self, shape: TreeShape) -> None:
         self._shape = shape

@@ -41,9 +41,9 @@ def test_drafts_are_accepted_on_unseen_prompts(model, method):
 
 def test_methods_share_replies(model):
     reports = [trained_head(model, method)[1] for method in METHODS]
-    (folder,) = (model / "replies").iterdir()
-    assert max(report.generating_seconds for report in reports) < 130
-    assert any(folder.glob("*.safetensors"))
+    first, second, third = sorted(report.generating_seconds for report in reports)
+    assert first > second - first > third - second  # each had fewer left to generate
+    assert len(list((model / "replies").iterdir())) == 1
 
 
 def test_recorded_states_are_the_models_even_under_a_cached_prefix(tiny_model):
