@@ -8,7 +8,7 @@ serve: .venv/installed
 	$(BIN)/radixserve serve $(MODEL) $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # mypy and import-linter don't follow the package-dir mapping, so they read the source through links.
 lint: .venv/installed

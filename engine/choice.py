@@ -5,8 +5,8 @@ from collections import deque
 
 from radixserve.engine.outputs import ChoiceDelta, FinishReason, TokenLogprob
 from radixserve.engine.request import Request
-from radixserve.engine.sampling.grammar import MAX_RESPELLED_TOKENS, Jump, Matcher
 from radixserve.engine.sampling.logprobs import Scores
+from radixserve.engine.sampling.matcher import MAX_RESPELLED_TOKENS, Jump, Matcher
 from radixserve.engine.scheduler.sequence import Sequence
 from radixserve.engine.text.text_stream import TextStream
 from radixserve.engine.text.tokenizer import Tokenizer

@@ -17,7 +17,7 @@ from radixserve.engine.loading import load_parts
 from radixserve.engine.models.weights import Weights
 from radixserve.engine.outputs import RequestStreamOutput
 from radixserve.engine.params import SamplingParams
-from radixserve.engine.progress import Progress
+from radixserve.engine.progress import RequestProgress
 from radixserve.engine.request import Request, RequestBuilder
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.runner.runner import LaunchedStep
@@ -54,7 +54,7 @@ class Engine:
         self._builder = RequestBuilder(self.tokenizer, self.runner.forward.model, self.max_model_len)
         self._collector = Collector(self.scheduler, self.runner.forward.kv_store, self.speculator)
         self._overlap = parts.platform.overlap and self.speculator.drafter is None
-        self._requests: dict[str, Progress] = {}
+        self._requests: dict[str, RequestProgress] = {}
         self._in_flight: LaunchedStep | None = None
         self._totals: Counter[str] = Counter()
         self._warm_up()
@@ -74,7 +74,7 @@ class Engine:
     def add(self, request: Request) -> None:
         if request.request_id in self._requests:
             raise ValueError(f"request {request.request_id!r} is already running")
-        progress = self._requests[request.request_id] = Progress(request, self.tokenizer)
+        progress = self._requests[request.request_id] = RequestProgress(request, self.tokenizer)
         self.scheduler.add(progress.choices[0])
 
     def cancel(self, request_id: str) -> None:
@@ -86,18 +86,21 @@ class Engine:
     def step(self) -> list[RequestStreamOutput]:
         """Run one forward pass. With overlap, what it returns is the output of the pass before."""
         self.pins.expire()
-        self.offloader.restorer.install_finished()
+        self.offloader.restorer.install_finished(self.scheduler.waiting)
         step = self.scheduler.schedule()
-        outputs = [output for choice in step.failed for output in self._fail([choice], choice.failure or "")]
+        outputs: list[RequestStreamOutput] = []
         try:
-            outputs += self._run(step)
+            self._run(step, outputs)
             self.offloader.saver.save()
-            return outputs
         except Exception as error:
             logger.exception("A step failed")
             # Every running sequence is in the step or in the one before, whose tokens may now be lost.
             affected = [*self.scheduler.running, *(c for c in self.scheduler.waiting if c.num_pending_tokens)]
-            return outputs + self._fail(affected, f"{type(error).__name__}: {error}")
+            outputs += self._fail(affected, f"{type(error).__name__}: {error}")
+        for choice in step.failed:
+            if self._is_live(choice):
+                outputs += self._fail([choice], choice.failure or "")
+        return outputs
 
     def stats(self) -> dict[str, Any]:
         self.pins.expire()
@@ -118,17 +121,16 @@ class Engine:
         """The blocks stored and removed since `cursor`, which an earlier call gave."""
         return self.scheduler.cache.ledger.feed.read(cursor)
 
-    def _run(self, step: ScheduledRequests[Choice]) -> list[RequestStreamOutput]:
+    def _run(self, step: ScheduledRequests[Choice], outputs: list[RequestStreamOutput]) -> None:
         previous, self._in_flight = self._in_flight, None
         launched = self._launch(step) if step.generation or step.context else None
         if not launched and not previous and self._requests:
             time.sleep(_IDLE_SECONDS)
-        outputs = self._collect(previous) if previous else []
+        outputs += self._collect(previous) if previous else []
         if launched and self._overlap and not any(c.sequence.request.reads_reply for c in step.chunks):
             self._in_flight = launched
         elif launched:
             outputs += self._collect(launched)
-        return outputs
 
     def _launch(self, step: ScheduledRequests[Choice]) -> LaunchedStep:
         for choice in step.admitted:
@@ -169,7 +171,7 @@ class Engine:
                 self._drop(request_id, keep_kv=True)
         return outputs
 
-    def _pin_prompt(self, progress: Progress, seconds: float) -> int:
+    def _pin_prompt(self, progress: RequestProgress, seconds: float) -> int:
         choice = progress.choices[0]
         return self.pins.pin(choice.salt, choice.cache_keys(0, choice.num_prompt_tokens), seconds)
 

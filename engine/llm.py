@@ -60,6 +60,13 @@ def gather(completion: Completion, output: RequestStreamOutput) -> None:
     completion.usage, completion.error = output.usage, output.error
 
 
+def _as_list(value: Any) -> Any:
+    """Token ids often come as arrays, tensors or NumPy's integers."""
+    if hasattr(value, "tolist") and not isinstance(value, str):
+        return value.tolist()
+    return [_as_list(item) for item in value] if isinstance(value, list | tuple) else value
+
+
 class LLM:
     """A model in this process. Keyword arguments are settings, as in docs/settings.md."""
 
@@ -76,6 +83,7 @@ class LLM:
         progress: bool = True,
     ) -> list[Completion]:
         """Continue a prompt (text or token ids) or a list of them, with one `params` or one for each."""
+        prompts = _as_list(prompts)
         is_single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
         listed: Sequence[Any] = [prompts] if is_single else prompts
         data = [[TextData(each) if isinstance(each, str) else TokenData(each)] for each in listed]

@@ -4,7 +4,7 @@ import math
 import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
 from radixserve.engine.errors import RequestError
@@ -13,6 +13,7 @@ from radixserve.engine.errors import RequestError
 MIN_TEMPERATURE = 1e-5
 MAX_CHOICES = 64
 MAX_LOGPROBS = 20
+MAX_LISTED_TOKENS = 1024
 MAX_PHRASES = 256
 MAX_PHRASE_LENGTH = 1024
 
@@ -62,7 +63,8 @@ class Draft:
     acceptance_threshold: float | None = None
 
     def __post_init__(self) -> None:
-        _check_number("draft.acceptance_threshold", self.acceptance_threshold, numbers.Real, 1e-9, 1)
+        if self.acceptance_threshold is not None:
+            _check_number("draft.acceptance_threshold", self.acceptance_threshold, numbers.Real, 1e-9, 1)
         if self.distributions is None:
             return
         if len(self.distributions) != len(self.token_ids):
@@ -78,6 +80,17 @@ class Draft:
                 raise RequestError(name, f"gives no probability to the drafted token {token_id}")
             if abs((total := sum(distribution.values())) - 1) > 1e-3:
                 raise RequestError(name, f"must sum to 1, not {total:.4f}")
+
+
+_OTHER_TYPES: dict[str, type] = {
+    "logit_bias": Mapping,
+    "bad_words": Sequence,
+    "stop": Sequence,
+    "stop_token_ids": Sequence,
+    "grammar": Grammar,
+    "prediction": str,
+    "draft": Draft,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,10 +126,19 @@ class SamplingParams:
     pin_seconds: float = 0  # how long to keep the prompt safe from eviction
 
     def __post_init__(self) -> None:
-        for name, bounds in _INTEGER_RANGES.items():
-            _check_number(name, getattr(self, name), numbers.Integral, *bounds)
-        for name, bounds in _REAL_RANGES.items():
-            _check_number(name, getattr(self, name), numbers.Real, *bounds)
+        for each in fields(self):
+            if (value := getattr(self, each.name)) is None:  # as in a request body, None means the default
+                default = each.default if each.default_factory is MISSING else each.default_factory()
+                object.__setattr__(self, each.name, default)
+            elif each.name in _INTEGER_RANGES:
+                _check_number(each.name, value, numbers.Integral, *_INTEGER_RANGES[each.name])
+            elif each.name in _REAL_RANGES:
+                _check_number(each.name, value, numbers.Real, *_REAL_RANGES[each.name])
+            elif not isinstance(value, kind := _OTHER_TYPES.get(each.name, object)):
+                raise RequestError(each.name, f"must be a {kind.__name__}, not {reprlib.repr(value)}")
+        for name in ("logit_bias", "stop_token_ids"):
+            if (count := len(getattr(self, name))) > MAX_LISTED_TOKENS:
+                raise RequestError(name, f"takes at most {MAX_LISTED_TOKENS} tokens, not {count}")
         for bias in self.logit_bias.values():
             _check_number("logit_bias", bias, numbers.Real, -100, 100)
         for name in ("stop", "bad_words"):
@@ -129,15 +151,15 @@ class SamplingParams:
 
 def _check_number(name: str, value: Any, kind: type, lowest: float, highest: float) -> None:
     is_number = isinstance(value, kind) and not isinstance(value, bool)
-    if value is None or (is_number and lowest <= value <= highest):
+    if is_number and lowest <= value <= highest:
         return
     noun = "an integer" if kind is numbers.Integral else "a number"
     bounds = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
     raise RequestError(name, f"must be {noun} {bounds}, not {reprlib.repr(value)}")
 
 
-def _checked_phrases(name: str, value: str | Sequence[str] | None) -> tuple[str, ...]:
-    phrases = (value,) if isinstance(value, str) else tuple(value or ())
+def _checked_phrases(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
+    phrases = (value,) if isinstance(value, str) else tuple(value)
     if len(phrases) > MAX_PHRASES:
         raise RequestError(name, f"takes at most {MAX_PHRASES} strings, not {len(phrases)}")
     if not all(isinstance(phrase, str) and len(phrase) <= MAX_PHRASE_LENGTH for phrase in phrases):

@@ -8,7 +8,7 @@ from radixserve.engine.request import Request
 from radixserve.engine.text.tokenizer import Tokenizer
 
 
-class Progress:
+class RequestProgress:
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self.request = request
         self.choices = [Choice(request, index, tokenizer) for index in range(request.params.n)]

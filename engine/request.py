@@ -10,7 +10,8 @@ from radixserve.engine.data import Data, ImageData
 from radixserve.engine.errors import RequestError, StartupError
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.params import SamplingParams
-from radixserve.engine.sampling.grammar import GrammarCompiler, Matcher
+from radixserve.engine.sampling.grammar import GrammarCompiler
+from radixserve.engine.sampling.matcher import Matcher
 from radixserve.engine.sampling.rules import LogitRules
 from radixserve.engine.text.tokenizer import Tokenizer
 from radixserve.engine.vision.encoder import ImageEncoder

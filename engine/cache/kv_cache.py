@@ -218,7 +218,11 @@ class KVCache:
     def _evict_tail(self, entry: CacheEntry) -> None:
         if not entry.length % self.page_size:
             self.ledger.record_eviction(entry)
-        if length := (self._pages_for(entry.length) - 1) * self.page_size:
+        length = (self._pages_for(entry.length) - 1) * self.page_size
+        # Where another sequence has the block before, it has all the rest too.
+        if length and (
+            self.ledger.holders[entry.hashes[length // self.page_size - 1]] == 1 or entry in self.pinned
+        ):
             self.truncate(entry, length)
         else:
             self.discard(entry)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -79,7 +79,7 @@ class Restorer:
         self._tries[sequence] = (sequence.length, num_cached, first)
         return first in self._rounds
 
-    def install_finished(self) -> None:
+    def install_finished(self, waiting: Container[ScheduledSequence]) -> None:
         """Call it between steps."""
         for first, round_ in list(self._rounds.items()):
             if not round_.fetched.done():
@@ -87,7 +87,9 @@ class Restorer:
             if error := round_.fetched.exception():
                 logger.warning("A prefix couldn't be restored, and will be computed: %r", error)
             elif (fetched := round_.fetched.result()) and not self._install(round_, fetched):
-                continue
+                waiters = (each for each, (_, _, awaited) in self._tries.items() if awaited == first)
+                if any(each in waiting for each in waiters):
+                    continue
             del self._rounds[first]
 
     def _is_stored(self, key: BlockKey) -> bool:

@@ -37,8 +37,11 @@ class LogitRules:
         return bool(self.has_penalty or self.min_tokens or self.bad_phrases)
 
     def banned_tokens(self, reply: Sequence[int]) -> list[int]:
+        latest = reply[-1] if reply else None
         banned = [
-            last for *start, last in self.bad_phrases if not start or list(reply[-len(start) :]) == start
+            phrase[-1]
+            for phrase in self.bad_phrases
+            if len(phrase) == 1 or (phrase[-2] == latest and list(reply[1 - len(phrase) :]) == phrase[:-1])
         ]
         return banned + self.ending_token_ids if len(reply) < self.min_tokens else banned
 

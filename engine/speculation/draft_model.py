@@ -13,6 +13,7 @@ from radixserve.engine.speculation.drafter import Drafter
 
 Draw = Callable[[Tensor, Sequence[int], Sequence[int]], Tensor]  # logits, slots, positions
 _MAX_NODES = 7
+_MAX_STEP_BUDGETS = 4
 
 
 class _Shadow(ScheduledSequence):
@@ -53,15 +54,18 @@ class DraftModelDrafter(Drafter):
             self._scheduler.remove(self._shadows.pop(choice))
         for choice in readable:
             self._catch_up(choice, min(max_nodes, choice.max_length - len(choice.token_ids)))
-        while self._step():
-            pass
+        # A long prompt is read over several calls, so that the target's streams don't stall for it.
+        budget = _MAX_STEP_BUDGETS * self._scheduler.max_batch_tokens
+        while budget > 0 and (num_tokens := self._step()):
+            budget -= num_tokens
         return [DraftTree.chain(self._shadows[c].draft if c in self._shadows else []) for c in choices]
 
     def _catch_up(self, choice: Choice, num_nodes: int) -> None:
         if choice not in self._shadows:
             self._shadows[choice] = _Shadow(choice)
-            self._scheduler.add(self._shadows[choice])
         shadow = self._shadows[choice]
+        if shadow.cache_entry is None:
+            self._scheduler.add(shadow)
         agreed = min(len(shadow.token_ids), len(choice.token_ids) - 1)
         while shadow.token_ids[:agreed] != choice.token_ids[:agreed]:
             agreed -= 1
@@ -70,11 +74,11 @@ class DraftModelDrafter(Drafter):
         shadow.num_pending_tokens, shadow.draft = 0, []
         shadow.max_length = len(shadow.token_ids) + num_nodes
 
-    def _step(self) -> bool:
-        """Advance every unfinished draft, and say whether there was one."""
+    def _step(self) -> int:
+        """Advance every unfinished draft, and return the number of tokens that it took."""
         step = self._scheduler.schedule()
         if not step.chunks:
-            return False
+            return 0
         shadows, rows, num_rows = [], [], 0
         for chunk in step.chunks:
             num_rows += chunk.stop - chunk.start
@@ -91,4 +95,4 @@ class DraftModelDrafter(Drafter):
                 shadow.num_pending_tokens = 0
             elif self._scheduler.waiting:  # its pages may be what another draft is waiting for
                 self._scheduler.remove(shadow)
-        return True
+        return num_rows

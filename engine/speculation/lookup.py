@@ -2,12 +2,15 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from weakref import WeakKeyDictionary
 
 from radixserve.engine.choice import Choice
+from radixserve.engine.request import Request
 from radixserve.engine.scheduler.draft_tree import DraftTree
 from radixserve.engine.speculation.drafter import Drafter
 
 _MAX_NODES = 15
+_OWN_SIZES = (2, 4, 8)
 _MAX_SHARED_NGRAMS = 200_000
 
 
@@ -41,17 +44,27 @@ def _in_proportion(size: int, continuation: Sequence[int]) -> DraftTree:
     return DraftTree.chain(continuation[: 2 * size])
 
 
+class _RequestIndexes:
+    """An index of one of each request's texts, made when first needed and shared by its choices."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self._sizes = sizes
+        self._indexes: WeakKeyDictionary[Request, NgramIndex] = WeakKeyDictionary()
+
+    def get(self, request: Request, text: Sequence[int]) -> NgramIndex:
+        if request not in self._indexes:
+            self._indexes[request] = NgramIndex(self._sizes)
+            self._indexes[request].add(text)
+        return self._indexes[request]
+
+
 class PredictionDrafter(Drafter):
     """Follows a request's predicted reply, and finds its place in it again after a difference."""
 
     max_nodes = _MAX_NODES
 
     def __init__(self) -> None:
-        self._indexes: dict[int, NgramIndex] = {}
-
-    def reset(self, choices: Sequence[Choice]) -> None:
-        for choice in choices:
-            self._indexes.pop(choice.slot, None)
+        self._predictions = _RequestIndexes(sizes=(1, 2, 4, 8))
 
     def propose(self, choices: Sequence[Choice], max_nodes: int) -> list[DraftTree]:
         return [self._propose(choice, max_nodes) for choice in choices]
@@ -60,10 +73,14 @@ class PredictionDrafter(Drafter):
         predicted, reply = choice.request.predicted_ids, choice.token_ids[choice.num_prompt_tokens :]
         if predicted[: len(reply)] == reply:
             return DraftTree.chain(predicted[len(reply) : len(reply) + max_nodes])
-        if choice.slot not in self._indexes:
-            self._indexes[choice.slot] = NgramIndex(sizes=(1, 2, 4, 8))
-            self._indexes[choice.slot].add(predicted)
-        return _in_proportion(*self._indexes[choice.slot].find(reply, max_nodes))
+        return _in_proportion(*self._predictions.get(choice.request, predicted).find(reply, max_nodes))
+
+
+class _Reply:
+    def __init__(self, choice: Choice) -> None:
+        self.choice = choice
+        self.index = NgramIndex(_OWN_SIZES)
+        self.num_indexed = choice.num_prompt_tokens
 
 
 class NgramDrafter(Drafter):
@@ -72,33 +89,30 @@ class NgramDrafter(Drafter):
     def __init__(self, max_nodes: int | None, shares_between_requests: bool) -> None:
         self.max_nodes = max_nodes or _MAX_NODES
         self._shared = NgramIndex((4, 8), _MAX_SHARED_NGRAMS) if shares_between_requests else None
-        self._own: dict[int, NgramIndex] = {}
-        self._num_indexed: dict[int, int] = {}
-        self._running: dict[int, Choice] = {}
+        self._prompts = _RequestIndexes(_OWN_SIZES)
+        self._replies: dict[int, _Reply] = {}  # by slot
 
     def reset(self, choices: Sequence[Choice]) -> None:
         self._share_finished()
-        for choice in choices:
-            self._own[choice.slot] = NgramIndex(sizes=(2, 4, 8))
-            self._num_indexed[choice.slot] = 0
-            self._running[choice.slot] = choice
+        self._replies.update((choice.slot, _Reply(choice)) for choice in choices)
 
     def propose(self, choices: Sequence[Choice], max_nodes: int) -> list[DraftTree]:
-        drafts = []
-        for choice in choices:
-            own = self._own[choice.slot]
-            own.add(choice.token_ids, self._num_indexed[choice.slot])
-            self._num_indexed[choice.slot] = len(choice.token_ids)
-            matches = [own.find(choice.token_ids, max_nodes)]
-            if self._shared:
-                matches.append(self._shared.find(choice.token_ids, max_nodes, choice.salt))
-            drafts.append(_in_proportion(*max(matches, key=lambda match: match[0])))
-        return drafts
+        return [self._propose(choice, max_nodes) for choice in choices]
+
+    def _propose(self, choice: Choice, max_nodes: int) -> DraftTree:
+        reply, text = self._replies[choice.slot], choice.token_ids
+        reply.index.add(text, reply.num_indexed)
+        reply.num_indexed = len(text)
+        prompt = self._prompts.get(choice.request, choice.request.prompt_ids)
+        matches = [reply.index.find(text, max_nodes), prompt.find(text, max_nodes)]
+        if self._shared:
+            matches.append(self._shared.find(text, max_nodes, choice.salt))
+        return _in_proportion(*max(matches, key=lambda match: match[0]))
 
     def _share_finished(self) -> None:
         """A text joins the shared index when it leaves its slot, just as its KV joins the cached."""
-        for slot, choice in list(self._running.items()):
-            if choice.slot != slot:
-                del self._running[slot], self._own[slot]
-                if self._shared:
-                    self._shared.add(choice.token_ids, choice.num_cached_tokens or 0, choice.salt)
+        for slot in [slot for slot, reply in self._replies.items() if reply.choice.slot != slot]:
+            choice = self._replies.pop(slot).choice
+            if self._shared:
+                num_known = choice.num_prompt_tokens if choice.index else choice.num_cached_tokens or 0
+                self._shared.add(choice.token_ids, num_known, choice.salt)

@@ -12,6 +12,7 @@ class TextStream:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._decoder.decode(prompt_tail)  # keeps only a character that the prompt left unfinished
         self._held = ""
+        self._has_bytes = False
         self.num_released = 0  # characters
         self.stopped = False
 
@@ -21,6 +22,7 @@ class TextStream:
 
     def push(self, data: bytes, may_stop: bool = True) -> str:
         """Add bytes, and return the text that they release. At a stop, `stopped` is set."""
+        self._has_bytes |= bool(data)
         num_searched = len(self._held)
         text = self._held + self._decoder.decode(data)
         end = len(text)
@@ -38,7 +40,9 @@ class TextStream:
 
     def flush(self) -> str:
         """The text still held back when the reply ends."""
-        return "" if self.stopped else self._held + self._decoder.decode(b"", final=True)
+        if self.stopped or not self._has_bytes:  # what the prompt left unfinished is no part of the reply
+            return ""
+        return self._held + self._decoder.decode(b"", final=True)
 
     def _possible_stop_start(self, text: str) -> int:
         for start in range(len(text)):

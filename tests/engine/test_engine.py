@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from radixserve.engine import LLM, RequestError, SamplingParams
@@ -117,6 +118,9 @@ def test_extreme_settings_are_greedy(engine, params):
         ([5], {"stop_token_ids": [-1]}, "stop_token_ids: token ids"),
         ([5], {"temperature": float("nan")}, "temperature: must be a number from 0 to 100"),
         ([5], {"max_tokens": 1.5}, "max_tokens: must be an integer of at least 0"),
+        ([5], {"logit_bias": {5: None}}, "logit_bias: must be a number"),
+        ([5], {"stop_token_ids": [5] * 1025}, "stop_token_ids: takes at most 1024"),
+        ([5], {"grammar": {"type": "object"}}, "grammar: must be a Grammar"),
         ([5], {"n": 65}, "n: must be an integer from 1 to 64"),
         ([5], {"min_tokens": 3, "max_tokens": 2}, "min_tokens: must be at most"),
     ],
@@ -126,12 +130,18 @@ def test_a_bad_request_names_its_field(engine, prompt, params, message):
         engine.prepare("bad", [TokenData(prompt)], SamplingParams(**params))
 
 
+def test_none_means_the_default_for_every_field():
+    assert SamplingParams(**dict.fromkeys(vars(SamplingParams()))) == SamplingParams()
+
+
 def test_offline_generation_and_chat(real_model, capsys):
     llm, params = LLM(real_model), SamplingParams(temperature=0, max_tokens=12)
     (reply,) = llm.chat([{"role": "user", "content": "What is the capital of France?"}], params)
     assert "Paris" in reply.text
     assert "1/1" in capsys.readouterr().err
-    by_text, by_ids = llm.generate(["Once upon a time", [6403, 1980, 253, 655]], params, progress=False)
+    by_text, by_ids = llm.generate(
+        ["Once upon a time", np.array([6403, 1980, 253, 655])], params, progress=False
+    )
     assert by_text.prompt_token_ids == by_ids.prompt_token_ids
     assert by_text.text == by_ids.text != ""
     assert llm.generate([], params, progress=False) == []

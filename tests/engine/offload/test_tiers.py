@@ -108,6 +108,23 @@ def test_a_burst_restores_once_while_other_streams_go_on(on_disk, monkeypatch):
     assert all(each.usage.cached_tokens >= 192 for each in waiting.values())
 
 
+def test_restores_for_cancelled_requests_hold_nobody_up(on_disk):
+    large, small, first = [random_prompt(480, seed) for seed in (1, 2)], random_prompt(40), on_disk()
+    for prompt in (*large, small):
+        ask(first, prompt)
+    engine = on_disk(kv_cache_tokens=512)
+    cancelled = [submit(engine, prompt, PARAMS)[0] for prompt in large]
+    submit(engine, random_prompt(60, 9), replace(PARAMS, max_tokens=400))
+    engine.step()
+    for request_id in cancelled:
+        engine.cancel(request_id)
+    engine.offloader.restorer._reader.submit(int).result()
+    request_id, _ = submit(engine, small, PARAMS)
+    engine.step()
+    engine.offloader.restorer._reader.submit(int).result()
+    assert request_id in {output.request_id for output in engine.step()}
+
+
 @pytest.mark.parametrize("fault", ["flipped bit", "truncated", "empty", "another block", "newer version"])
 def test_a_bad_entry_is_a_miss_and_a_log_line(tmp_path, on_disk, expected, caplog, fault):
     ask(on_disk())

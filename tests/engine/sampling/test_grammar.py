@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 
@@ -5,7 +6,7 @@ import jsonschema
 import pytest
 
 from radixserve.engine import Grammar, RequestError, SamplingParams
-from tests.engine.helpers import generate, make_engine, random_prompt, run, submit
+from tests.engine.helpers import drain, generate, make_engine, random_prompt, run, submit
 from tests.tiny_models import save_tiny_model, sentencepiece_tokenizer
 
 
@@ -133,6 +134,13 @@ def test_a_jump_stops_at_max_tokens_and_at_a_stop(engine, max_tokens):
         Grammar("json_schema", {"type": "integer", "minimum": 5, "maximum": 4}),
         Grammar("json_schema", [1]),
         Grammar("choice", []),
+        Grammar(
+            "grammar", "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(9000)) + 'r9000: "b"'
+        ),
+        Grammar("regex", "a?" * 100_000),
+        Grammar("grammar", "start: text\ntext[max_tokens=3]: /[a-z]+/"),
+        Grammar("regex", "\ud800"),
+        Grammar("xml", "<a/>"),
         Grammar("grammar", "start: missing"),
     ],
 )
@@ -140,3 +148,17 @@ def test_a_bad_grammar_is_refused_before_it_is_scheduled(engine, grammar):
     with pytest.raises(RequestError, match="grammar: "):
         generate(engine, "go", grammar=grammar)
     assert not engine.has_work
+
+
+def test_a_grammar_that_holds_up_the_steps_fails_alone(tiny_model, monkeypatch):
+    engine = make_engine(tiny_model)
+    slow, plain = (
+        SamplingParams(n=4, grammar=Grammar("regex", "[a-z]{99}")),
+        SamplingParams(max_tokens=9, ignore_eos=True),
+    )
+    completions = dict(submit(engine, "go", params) for params in (slow, plain))
+    monkeypatch.setattr("time.thread_time", itertools.count(step=0.3).__next__)
+    drain(engine, completions)
+    failed, neighbour = completions.values()
+    assert "held up other requests" in failed.error
+    assert len(neighbour.token_ids) == 9

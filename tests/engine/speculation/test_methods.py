@@ -177,6 +177,13 @@ def test_lookahead_verifies_ngrams_that_the_text_does_not_contain(real_model):
     assert completion.usage.accepted_draft_tokens > 0
 
 
+def test_a_draft_model_keeps_drafting_for_requests_that_had_to_queue_in_it(tiny_model):
+    engine = speculating(tiny_model, "draft", speculative={"model": tiny_model}, max_batch_tokens=64)
+    params = SamplingParams(temperature=0, max_tokens=120, ignore_eos=True)
+    completions = run(engine, [(random_prompt(length, length), params) for length in (5, 300, 301, 302)])
+    assert min(each.usage.accepted_draft_tokens for each in completions) > 60
+
+
 def test_a_draft_model_with_another_tokenizer_is_refused(tiny_model, tmp_path):
     save_tiny_model(tmp_path, tokenizer=sentencepiece_tokenizer())
     with pytest.raises(StartupError, match="has another tokenizer"):

@@ -48,6 +48,7 @@ def test_a_stream_ends_where_the_first_stop_is_complete(text, stops, size):
 def test_a_prompt_that_ends_inside_a_character_is_not_replayed():
     data = "ab🙂".encode()
     assert TextStream(prompt_tail=data[:-2]).push(data[-2:] + b"c") == "🙂c"
+    assert TextStream(prompt_tail=data[:-2]).flush() == ""
 
 
 def test_there_is_exactly_one_bos(tokenizer):
