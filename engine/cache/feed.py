@@ -35,6 +35,7 @@ class BlockFeed:
     def read(self, cursor: str | None = None) -> dict[str, Any]:
         """The events since `cursor`. A reader that is new or too far behind is told to start afresh."""
         run, _, position = (cursor or "").partition("-")
+        events: list[tuple[Tier, Change, bytes]]
         with self._lock:
             is_ours = run == self._run and position.isdecimal() and len(position) < 20
             missed = self._count - int(position) if is_ours else -1

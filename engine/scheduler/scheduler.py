@@ -4,7 +4,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Generic
 
-from radixserve.engine.cache.kv_cache import CacheEntry, KVCache
+from radixserve.engine.cache.block_table import CacheEntry
+from radixserve.engine.cache.kv_cache import KVCache
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
 from radixserve.engine.scheduler.sequence import S
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
-from radixserve.engine.cache.kv_cache import CacheEntry
+from radixserve.engine.cache.block_table import CacheEntry
 
 
 @dataclass(eq=False)

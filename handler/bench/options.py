@@ -73,7 +73,7 @@ def check_outputs(json_path: Path | None, plot_path: Path | None, prompts_path: 
     if plot_path and plot_path.suffix.lower() not in _PLOT_SUFFIXES:
         raise BenchError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}")
     if plot_path and not find_spec("matplotlib"):
-        raise BenchError("--plot needs matplotlib: pip install 'radixserve[plot]'")
+        raise BenchError("--plot needs matplotlib: pip install matplotlib")
 
 
 def _one_each(option: str, values: Sequence[str], count: int) -> list[str | None]:
