@@ -14,7 +14,7 @@ from radixserve.kernels.interface import AttentionSpec, LayerCache
 
 @dataclass(frozen=True)
 class Verified:
-    """What a step did for a choice that is still running. Its new tokens are already appended."""
+    """What a step did for a choice. Its new tokens are already appended, and may have ended it."""
 
     choice: Choice
     # The target's states at positions `start` onwards, up to the choice's last computed token: the final,
@@ -35,7 +35,7 @@ class Drafter(ABC):
     tapped_layers: tuple[int, ...] = ()
     # Attention layers of its own, which get room in the target's pages and so share its prefix cache. KV
     # at a position may depend on the next token: a cache hit then recomputes one token. `observe` may
-    # write KV from `Verified.start` on, and `propose` from the root's position to `scratch_tokens` past it.
+    # write KV from `Verified.start` on, and `propose` from just before the root to `scratch_tokens` past it.
     attention_specs: tuple[AttentionSpec, ...] = ()
     scratch_tokens = 0
 

@@ -9,6 +9,7 @@ _SIZES = (1, 2, 3, 5, 7, 11, 15, 23, 31, 47, 63)  # with the root, these fill th
 _HOPED_FIRST_RATE = 0.7
 _LEARNING_RATE = 0.06
 _FORGETTING_RATE = 0.004
+_PRIOR_DRAFTS = 8
 _TIMING_LIFETIME = 1000  # steps
 _MIN_SPEEDUP = 1.03
 
@@ -16,20 +17,25 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class AcceptanceRates:
-    """How often the first, the second, ... node of a draft is accepted."""
+    """How often the first, the second, ... node of a draft is accepted.
 
-    def __init__(self, rates: Sequence[float]) -> None:
-        self.rates = list(rates)
+    A request's rates have its drafter's as their `prior`, which counts for less as its own drafts add up.
+    """
 
-    @classmethod
-    def hopeful(cls, max_nodes: int) -> "AcceptanceRates":
-        return cls([_HOPED_FIRST_RATE ** (1 + rank) for rank in range(max_nodes)])
+    def __init__(self, max_nodes: int, prior: "AcceptanceRates | None" = None) -> None:
+        self.rates = list(prior.rates) if prior else [_HOPED_FIRST_RATE ** (1 + i) for i in range(max_nodes)]
+        self._prior = prior
+        self._num_drafts = 0
 
     def expected_tokens(self, size: int) -> float:
-        return sum(self.rates[:size])
+        if self._prior is None:
+            return sum(self.rates[:size])
+        weight = self._num_drafts / (self._num_drafts + _PRIOR_DRAFTS)
+        return weight * sum(self.rates[:size]) + (1 - weight) * self._prior.expected_tokens(size)
 
     def record(self, num_tried: int, accepted: Sequence[int]) -> None:
         """Ranks that weren't tried drift back towards hope, so that they get another chance."""
+        self._num_drafts += num_tried > 0
         hope = _HOPED_FIRST_RATE
         for rank, rate in enumerate(self.rates):
             if rank < num_tried:
@@ -106,9 +112,13 @@ class Pacer:
 
 
 def _interpolate(times: dict[int, float], num_tokens: int) -> float:
-    """Past the largest measured step, guess halfway between free and proportional."""
     below = max(count for count in times if count <= num_tokens)
     above = min((count for count in times if count > num_tokens), default=None)
-    if above is None:
+    if above is not None:
+        return times[below] + (times[above] - times[below]) * (num_tokens - below) / (above - below)
+    # Past the largest measured step, cost grows at least as it did up to there. With nothing to go by,
+    # guess halfway between free and proportional.
+    earlier = max((count for count in times if count <= below / 2), default=None)
+    if earlier is None:
         return float(times[below] * (num_tokens / below) ** 0.5)
-    return times[below] + (times[above] - times[below]) * (num_tokens - below) / (above - below)
+    return times[below] + max(0, times[below] - times[earlier]) * (num_tokens - below) / (below - earlier)

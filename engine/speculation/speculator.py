@@ -23,8 +23,7 @@ class Speculator:
         self._pacer = Pacer() if adaptive else None
         self._max_model_len = max_model_len
         self._vocab_size = vocab_size
-        # A choice starts from its drafter's record, and then keeps its own.
-        self._drafter_rates = {each: AcceptanceRates.hopeful(each.max_nodes) for each in self._drafters}
+        self._drafter_rates = {each: AcceptanceRates(each.max_nodes) for each in self._drafters}
         self._slot_rates: dict[int, AcceptanceRates] = {}
         self._verification_start: float | None = None
 
@@ -34,7 +33,9 @@ class Speculator:
         """Give drafts to generation requests, out of the tokens and pages that the step has left."""
         for choice in step.admitted:
             if drafter := self._drafter_of(choice):
-                self._slot_rates[choice.slot] = AcceptanceRates(self._drafter_rates[drafter].rates)
+                self._slot_rates[choice.slot] = AcceptanceRates(
+                    drafter.max_nodes, self._drafter_rates[drafter]
+                )
         for drafter in self._drafters:
             drafter.reset(step.admitted)
         self._verification_start = None

@@ -15,7 +15,7 @@ def step_seconds(num_tokens):
 def speedups(num_choices, acceptances, seconds_per_node=0.0, steps=1500):
     """Speed over plain decoding, for each phase of `acceptances`."""
     pacer, generator, results = Pacer(), random.Random(0), []
-    rates = [AcceptanceRates.hopeful(15) for _ in range(num_choices)]
+    rates = [AcceptanceRates(15) for _ in range(num_choices)]
     for acceptance in acceptances:
         seconds = tokens = 0
         for _ in range(steps):
