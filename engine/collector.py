@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from itertools import islice
 
+from torch import Tensor
+
 from radixserve.engine.choice import Choice
 from radixserve.engine.runner.kv_store import KVStore, TokenMove
 from radixserve.engine.runner.runner import LaunchedStep
@@ -76,6 +78,12 @@ class Collector:
         standing = standing[: max(0, choice.num_computed_tokens - start)]
         if wanted == "last":
             start, standing = start + len(standing) - 1, standing[-1:]
-        has_states = standing and wanted != "none"
-        hidden = launched.hidden[upload_indices(standing, launched.hidden.device)] if has_states else None
+        hidden = _select_rows(launched.hidden, standing) if standing and wanted != "none" else None
         return Verified(choice, hidden, start, chunk.draft, [sample.token_id for sample in samples[1:]])
+
+
+def _select_rows(hidden: Tensor, rows: Sequence[int]) -> Tensor:
+    """`rows` ascend, and unless a tree was accepted they are a slice, which costs far less than a gather."""
+    if rows[-1] - rows[0] + 1 == len(rows):
+        return hidden[rows[0] : rows[-1] + 1]
+    return hidden[upload_indices(rows, hidden.device)]

@@ -42,12 +42,14 @@ def check_ports(first_port: int) -> None:
 
 
 class FrontEnd:
-    """Starts on construction, and copies TorchServe's log to stderr."""
+    """Starts on construction, and copies TorchServe's log to stderr from `release_log` on."""
 
     def __init__(self, archive: Path, port: int, *, auth: bool) -> None:
         self.startup_failure: str | None = None
         self._folder = archive.parent
         self._is_stopping = False
+        self._held_log: list[str] | None = []  # so that a start that fails for a known reason shows only that
+        self._log_lock = threading.Lock()
         self._descendants: set[psutil.Process] = set()
         self._workers: set[psutil.Process] = set()
         environment = {**os.environ, "TMPDIR": str(self._folder), "TEMP": str(self._folder)}
@@ -87,6 +89,11 @@ class FrontEnd:
             return str(json.loads((self._folder / "key_file.json").read_text())["inference"]["key"])
         return None
 
+    def release_log(self) -> None:
+        with self._log_lock:
+            held, self._held_log = self._held_log or [], None
+            _write_log("".join(held))
+
     def is_running(self) -> bool:
         return self._launcher.poll() is None
 
@@ -123,8 +130,16 @@ class FrontEnd:
             if marker:
                 self.startup_failure = reason.strip()
             elif not (self._is_stopping or self.startup_failure or line.startswith(_CHATTER)):
-                with suppress(OSError):  # keep reading even if nobody listens, or the JVM blocks
-                    sys.stderr.write(line)
+                with self._log_lock:
+                    if self._held_log is None:
+                        _write_log(line)
+                    else:
+                        self._held_log.append(line)
+
+
+def _write_log(text: str) -> None:
+    with suppress(OSError):  # the log must be read even if nobody listens, or the JVM blocks
+        sys.stderr.write(text)
 
 
 def _is_alive(process: psutil.Process) -> bool:

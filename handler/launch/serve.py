@@ -36,6 +36,7 @@ def run_server(
         front_end = FrontEnd(write_archive(name, settings, {}, Path(folder)), port, auth=auth)
         try:
             if _wait_until_ready(front_end, base_url, stopping):
+                front_end.release_log()
                 on_ready(base_url, front_end.inference_key())
             while not stopping.wait(_SERVING_POLL_SECONDS):
                 if not front_end.is_running():
@@ -61,6 +62,8 @@ def _wait_until_ready(front_end: FrontEnd, base_url: str, stopping: threading.Ev
             time.sleep(0.5)  # for the last lines of the log, or for a Ctrl-C that reached the worker first
             if not stopping.is_set():
                 stopping.set()
+                if not front_end.startup_failure:
+                    front_end.release_log()
                 raise StartupError(
                     front_end.startup_failure or "TorchServe failed to start; its log is above"
                 )

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import logging
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,6 +47,7 @@ class Handler:
                 self._service = _start_service(context)
         except StartupError as error:
             logger.error("%s%s", STARTUP_FAILURE, " ".join(str(error).splitlines()))
+            time.sleep(1)  # TorchServe stops reading a worker's log as soon as the worker has gone
             raise SystemExit(1) from None  # a traceback would bury the message
         fast_reader.install()
         for log_handler in logging.getLogger().handlers:
