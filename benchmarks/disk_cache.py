@@ -39,32 +39,49 @@ def first_token_seconds(model: str, folder: Path) -> tuple[float, float]:
     return seconds[0], seconds[1]
 
 
+def restart_pairs(model: str, folder: Path, rounds: int) -> list[tuple[float, float]]:
+    return [first_token_seconds(model, folder) for _ in range(rounds)]
+
+
+def batch_pairs(model: str, folder: Path, rounds: int) -> list[tuple[float, float]]:
+    """Each round the other engine goes first, so that a drift in the machine's speed favours neither."""
+    plain, writing = start_engine(model), start_engine(model, offload={"disk_path": folder})
+    batch, pairs = STANDARD_WORKLOADS["batch"], []
+    for index in range(rounds):
+        order = (writing, plain) if index % 2 else (plain, writing)
+        seconds = {engine: time_jobs(engine, jobs_of(batch), batch.clients).seconds for engine in order}
+        pairs.append((seconds[plain], seconds[writing]))
+    writing.offloader.flush()
+    return pairs
+
+
+PARTS = {"restart": restart_pairs, "batch": batch_pairs}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=Path(), help="a place on the disk to measure")
     options = parser.parse_args()
 
-    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        restarts = [first_token_seconds(options.model, Path(folder)) for _ in range(options.rounds)]
-        engines = [start_engine(options.model), start_engine(options.model, offload={"disk_path": folder})]
-        batch = STANDARD_WORKLOADS["batch"]
-        batches = [
-            tuple(time_jobs(engine, jobs_of(batch), batch.clients).seconds for engine in engines)
-            for _ in range(options.rounds)
-        ]
-        engines[1].offloader.flush()
-
     rows = []
-    for name, pairs in (
-        ("First token after a 4,096-token prefix", restarts),
-        ("The `batch` workload", batches),
-    ):
-        without, with_disk = (statistics.median(column) for column in zip(*pairs, strict=True))
-        ratio = statistics.median(first / second for first, second in pairs)
-        rows.append([name, f"{without:.2f} s", f"{with_disk:.2f} s", f"{ratio:.2f}"])
-    print_table(options.model, ["", "Computed", "With the disk tier", "Speed ratio"], rows)
+    for part in options.parts:
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+            pairs = PARTS[part](options.model, Path(folder), options.rounds)
+        without, with_disk = (f"{statistics.median(column):.2f} s" for column in zip(*pairs, strict=True))
+        ratios = [first / second for first, second in pairs]
+        rows.append(
+            [
+                part,
+                without,
+                with_disk,
+                f"{statistics.median(ratios):.2f}",
+                f"{min(ratios):.2f} to {max(ratios):.2f}",
+            ]
+        )
+    print_table(options.model, ["", "Without the tier", "With it", "Speed ratio", "Range"], rows)
 
 
 if __name__ == "__main__":
