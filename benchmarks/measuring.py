@@ -2,9 +2,10 @@
 
 import time
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from comparison.results import describe_hardware
 
@@ -18,10 +19,11 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Job = tuple[Sequence[Data], SamplingParams]
 
 
-class Timed(NamedTuple):
-    seconds: float
-    steps: int
-    usages: list[Usage]
+@dataclass
+class Timed:
+    seconds: float = 0.0
+    steps: int = 0
+    usages: list[Usage] = field(default_factory=list)
 
     @property
     def tokens(self) -> int:
@@ -34,10 +36,28 @@ def start_engine(model: str, **settings: Any) -> Engine:
 
 def time_jobs(engine: Engine, jobs: Sequence[Job], clients: int = 1, cache_salt: str | None = None) -> Timed:
     """Keep `clients` requests in the engine. Unless a salt is given, nothing from earlier runs is reused."""
+    *_, timed = _steps(engine, jobs, clients, cache_salt)
+    return timed
+
+
+def time_in_turns(contenders: Sequence[tuple[Engine, Sequence[Job]]], clients: int) -> list[Timed]:
+    """Run several engines a step at a time, so that a change in the machine's speed hits all alike."""
+    runs = {index: _steps(engine, jobs, clients, None) for index, (engine, jobs) in enumerate(contenders)}
+    results = [Timed() for _ in contenders]
+    while runs:
+        index = min(runs, key=lambda each: results[each].seconds)
+        if timed := next(runs[index], None):
+            results[index] = timed
+        else:
+            del runs[index]
+    return results
+
+
+def _steps(engine: Engine, jobs: Sequence[Job], clients: int, cache_salt: str | None) -> Iterator[Timed]:
     cache_salt = cache_salt or uuid.uuid4().hex
-    unsent, usages, num_live = iter(jobs), [], 0
-    first_step, started = engine.stats()["totals"]["steps"], time.perf_counter()
-    while len(usages) < len(jobs):
+    unsent, timed, num_live = iter(jobs), Timed(), 0
+    while len(timed.usages) < len(jobs):
+        started = time.perf_counter()
         for prompt, params in islice(unsent, clients - num_live):
             engine.add(engine.prepare(uuid.uuid4().hex, prompt, params, cache_salt))
             num_live += 1
@@ -45,10 +65,11 @@ def time_jobs(engine: Engine, jobs: Sequence[Job], clients: int = 1, cache_salt:
             if output.error:
                 raise RuntimeError(output.error)
             if output.usage:
-                usages.append(output.usage)
+                timed.usages.append(output.usage)
                 num_live -= 1
-    seconds = time.perf_counter() - started
-    return Timed(seconds, engine.stats()["totals"]["steps"] - first_step, usages)
+        timed.seconds += time.perf_counter() - started
+        timed.steps += 1
+        yield timed
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

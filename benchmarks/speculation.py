@@ -12,7 +12,7 @@ import statistics
 import textwrap
 from dataclasses import replace
 
-from measuring import SMALL_MODEL, Job, Timed, print_table, start_engine, time_jobs
+from measuring import SMALL_MODEL, Job, Timed, print_table, start_engine, time_in_turns
 
 from radixserve.engine import SamplingParams
 from radixserve.engine.engine import Engine
@@ -95,8 +95,10 @@ def main() -> None:
         contenders[method] = engine, jobs
     runs: dict[str, list[Timed]] = {method: [] for method in contenders}
     for _ in range(options.rounds):
-        for method, (engine, jobs) in contenders.items():
-            runs[method].append(time_jobs(engine, jobs, options.clients))
+        for method, timed in zip(
+            runs, time_in_turns(list(contenders.values()), options.clients), strict=True
+        ):
+            runs[method].append(timed)
     print_table(
         f"{options.model}, {options.workload}, {options.clients} clients, {options.rounds} rounds",
         ["Method", "Tokens per step", "Tokens/s", "Speed-up", "Range"],
