@@ -23,7 +23,8 @@ class AcceptanceRates:
     """
 
     def __init__(self, max_nodes: int, prior: "AcceptanceRates | None" = None) -> None:
-        self.rates = list(prior.rates) if prior else [_HOPED_FIRST_RATE ** (1 + i) for i in range(max_nodes)]
+        hoped = [_HOPED_FIRST_RATE ** (1 + rank) for rank in range(max_nodes)]
+        self.rates: list[float] = list(prior.rates) if prior else hoped
         self._prior = prior
         self._num_drafts = 0
 
