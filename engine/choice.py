@@ -17,7 +17,13 @@ _MAX_CHARACTER_BYTES = 4
 
 class Choice(Sequence):
     def __init__(self, request: Request, index: int, tokenizer: Tokenizer) -> None:
-        super().__init__(list(request.prompt_ids), request.max_length, request.salt)
+        super().__init__(
+            list(request.prompt_ids),
+            request.max_length,
+            request.salt,
+            request.tenant,
+            request.params.priority,
+        )
         self.request = request
         self.index = index
         self.images: PromptImages | None = None

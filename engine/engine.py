@@ -36,12 +36,17 @@ class Engine:
     """Use it from one thread. Only `prepare`, `cache_events` and the tokenizer may be used from others.
 
     `platform` and `weights` replace those that the settings lead to, for tests and benchmarks.
+    `memory_share` is the part of the device that is this engine's to size its KV cache from.
     """
 
     def __init__(
-        self, settings: Settings, platform: Platform | None = None, weights: Weights | None = None
+        self,
+        settings: Settings,
+        platform: Platform | None = None,
+        weights: Weights | None = None,
+        memory_share: float = 1.0,
     ) -> None:
-        parts = load_parts(settings, platform, weights)
+        parts = load_parts(settings, platform, weights, memory_share)
         self.settings = settings
         self.tokenizer = parts.source.tokenizer
         self.max_model_len = parts.max_model_len
@@ -51,7 +56,9 @@ class Engine:
         self.speculator = parts.speculator
         self.offloader = parts.offloader
         self.pins = Pins(self.scheduler.cache, settings.pinning.share)
-        self._builder = RequestBuilder(self.tokenizer, self.runner.forward.model, self.max_model_len)
+        self.builder = RequestBuilder(
+            parts.source, self.max_model_len, self.runner.forward.model.image_encoder
+        )
         self._collector = Collector(self.scheduler, self.runner.forward.kv_store, self.speculator)
         self._overlap = parts.platform.overlap and self.speculator.drafter is None
         self._requests: dict[str, RequestProgress] = {}
@@ -66,16 +73,22 @@ class Engine:
         return bool(self._requests)
 
     def prepare(
-        self, request_id: str, prompt: Sequence[Data], params: SamplingParams, cache_salt: str | None = None
+        self,
+        request_id: str,
+        prompt: Sequence[Data],
+        params: SamplingParams,
+        cache_salt: str | None = None,
+        tenant: str = "",
     ) -> Request:
         """Tokenize and check a request, raising RequestError if it can't be served."""
-        return self._builder.build(request_id, prompt, params, cache_salt)
+        return self.builder.build(request_id, prompt, params, cache_salt, tenant)
 
     def add(self, request: Request) -> None:
         if request.request_id in self._requests:
             raise ValueError(f"request {request.request_id!r} is already running")
         progress = self._requests[request.request_id] = RequestProgress(request, self.tokenizer)
-        self.scheduler.add(progress.choices[0])
+        for choice in progress.leading_choices:
+            self.scheduler.add(choice)
 
     def cancel(self, request_id: str) -> None:
         """Stop every choice of a request, which then gives no more output. Unknown ids are ignored."""

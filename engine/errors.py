@@ -1,4 +1,4 @@
-"""Errors that are the user's to fix. Their messages are written to be shown as they are."""
+"""The engine's errors. Their messages are written to be shown as they are."""
 
 
 class StartupError(ValueError):
@@ -15,3 +15,7 @@ class RequestError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.field}: {self.message}"
+
+
+class EngineFailure(RuntimeError):
+    """The engine can't go on. Its process should exit, so that another is started."""

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from radixserve.engine.data import Data, TextData, TokenData
-from radixserve.engine.engine import Engine
 from radixserve.engine.errors import RequestError
+from radixserve.engine.interface import create_engine
 from radixserve.engine.outputs import FinishReason, RequestStreamOutput, TokenLogprob, Usage
 from radixserve.engine.params import SamplingParams
 from radixserve.engine.settings import parse_settings
@@ -71,7 +71,7 @@ class LLM:
     """A model in this process. Keyword arguments are settings, as in docs/settings.md."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._engine = Engine(parse_settings({"model": os.fspath(model), **settings}))
+        self._engine = create_engine(parse_settings({"model": os.fspath(model), **settings}))
         self._request_ids = map(str, itertools.count())
 
     def generate(

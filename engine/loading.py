@@ -33,7 +33,9 @@ class EngineParts:
     max_model_len: int
 
 
-def load_parts(settings: Settings, platform: Platform | None, weights: Weights | None) -> EngineParts:
+def load_parts(
+    settings: Settings, platform: Platform | None, weights: Weights | None, memory_share: float
+) -> EngineParts:
     source = ModelSource(settings, weights)
     platform = platform or choose_platform(settings, source.config.dtype)
     settings = replace(settings, max_running=min(settings.max_running, platform.max_batch_tokens))
@@ -44,7 +46,7 @@ def load_parts(settings: Settings, platform: Platform | None, weights: Weights |
 
     drafter_layers = drafter.attention_specs if drafter else ()
     layers = [*model.attention_specs, *drafter_layers]
-    store = KVStore(backend, layers, platform.kv_dtype, settings, source.context_length)
+    store = KVStore(backend, layers, platform.kv_dtype, settings, source.context_length, memory_share)
     max_model_len = _fit_context(source.context_length, store, settings)
     num_layers = len(model.attention_specs)
     model.bind(store.layer_caches[:num_layers], drafter.tapped_layers if drafter else ())

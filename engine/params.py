@@ -21,6 +21,7 @@ _INTEGER_RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (0, math.inf),
     "min_tokens": (0, math.inf),
     "n": (1, MAX_CHOICES),
+    "priority": (-(2**31), 2**31 - 1),
     "top_k": (-1, math.inf),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
@@ -124,6 +125,7 @@ class SamplingParams:
     prediction: str | None = None  # text that the reply is expected to repeat much of
     draft: Draft | None = None
     pin_seconds: float = 0  # how long to keep the prompt safe from eviction
+    priority: int = 0  # within a tenant, a lower one goes first
 
     def __post_init__(self) -> None:
         for each in fields(self):

@@ -13,6 +13,7 @@ class RequestProgress:
         self.request = request
         self.choices = [Choice(request, index, tokenizer) for index in range(request.params.n)]
         self.choices[0].forks = self.choices[1:]
+        self.leading_choices = self.choices[:1]  # those to schedule; the others fork from them
         self.pinned_tokens = 0
         self._scheduled_time: float | None = None
         self._first_token_time: float | None = None

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field, replace
 
 from radixserve.engine.data import Data, ImageData
 from radixserve.engine.errors import RequestError, StartupError
-from radixserve.engine.models.interface import LanguageModel
+from radixserve.engine.models.source import ModelSource
 from radixserve.engine.params import SamplingParams
 from radixserve.engine.sampling.grammar import GrammarCompiler
 from radixserve.engine.sampling.matcher import Matcher
 from radixserve.engine.sampling.rules import LogitRules
-from radixserve.engine.text.tokenizer import Tokenizer
 from radixserve.engine.vision.encoder import ImageEncoder
 
 _NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -25,6 +24,7 @@ class Request:
     prompt_ids: list[int]
     params: SamplingParams  # with every default filled in
     max_length: int  # of the prompt and the reply together
+    tenant: str
     salt: int
     ending_token_ids: frozenset[int]
     rules: LogitRules
@@ -40,13 +40,15 @@ class Request:
 class RequestBuilder:
     """Checks requests against one model. Safe to use from several threads."""
 
-    def __init__(self, tokenizer: Tokenizer, model: LanguageModel, max_model_len: int) -> None:
-        self._tokenizer = tokenizer
-        self._image_encoder = model.image_encoder
+    def __init__(
+        self, source: ModelSource, max_model_len: int, image_encoder: ImageEncoder | None = None
+    ) -> None:
+        self._tokenizer = tokenizer = source.tokenizer
+        self._image_encoder = image_encoder
         self._max_model_len = max_model_len
-        known_ids = {*model.config.eos_token_ids, tokenizer.pretrained.eos_token_id} - {None}
+        known_ids = {*source.config.eos_token_ids, tokenizer.pretrained.eos_token_id} - {None}
         self._eos_token_ids = frozenset(i for i in known_ids if 0 <= i < tokenizer.vocab_size)
-        self._defaults = {**_NEUTRAL_SAMPLING, **model.config.sampling_defaults}
+        self._defaults = {**_NEUTRAL_SAMPLING, **source.config.sampling_defaults}
         self._grammars = GrammarCompiler(tokenizer, self._eos_token_ids)
         try:
             SamplingParams(**self._defaults)
@@ -54,9 +56,14 @@ class RequestBuilder:
             raise StartupError(f"the model's generation_config.json is unusable: {error}") from error
 
     def build(
-        self, request_id: str, prompt: Sequence[Data], params: SamplingParams, cache_salt: str | None
+        self,
+        request_id: str,
+        prompt: Sequence[Data],
+        params: SamplingParams,
+        cache_salt: str | None,
+        tenant: str,
     ) -> Request:
-        salt = 0 if cache_salt is None else _digest(cache_salt)
+        salt = _salt(tenant, cache_salt)
         prompt_ids: list[int] = []
         images: dict[int, ImageData] = {}
         for piece in self._tokenizer.tokenize(prompt, salt):
@@ -86,6 +93,7 @@ class RequestBuilder:
             prompt_ids=prompt_ids,
             params=params,
             max_length=min(len(prompt_ids) + max_tokens, self._max_model_len),
+            tenant=tenant,
             salt=salt,
             ending_token_ids=ending_ids,
             rules=rules,
@@ -136,5 +144,9 @@ class RequestBuilder:
         return [phrase for phrase in phrases if phrase and max(phrase) < self._tokenizer.vocab_size]
 
 
-def _digest(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode(errors="surrogatepass")).digest())
+def _salt(tenant: str, cache_salt: str | None) -> int:
+    """Part of the disk cache's format. No text holds the byte 0xff, so no `cache_salt` forges a tenant."""
+    parts = [] if cache_salt is None else [cache_salt.encode(errors="surrogatepass")]
+    if tenant:
+        parts = [b"", tenant.encode(errors="surrogatepass"), *parts]
+    return int.from_bytes(hashlib.sha256(b"\xff".join(parts)).digest()) if parts else 0

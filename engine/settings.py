@@ -23,6 +23,12 @@ _RANGES = {
     "offload.host_bytes": (0, None),
     "offload.disk_bytes": (1, None),
     "pinning.share": (0, 1),
+    "tensor_parallel": (1, None),
+    "replicas": (1, None),
+    "prefill_replicas": (0, None),
+    "queue.size": (0, None),
+    "queue.tenant_size": (0, None),
+    "max_reply_bytes": (1024, None),
 }
 _METHODS_WITH_WEIGHTS = ("draft", "medusa", "redrafter", "eagle")
 
@@ -52,6 +58,12 @@ class PinningSettings:
 
 
 @dataclass(frozen=True)
+class QueueSettings:
+    size: int = 512
+    tenant_size: int | None = None
+
+
+@dataclass(frozen=True)
 class Settings:
     """Each setting is described in docs/settings.md. None leaves the choice to the engine."""
 
@@ -71,6 +83,13 @@ class Settings:
     chat_template: str | None = None
     trust_remote_code: bool = False
     image_hosts: tuple[str, ...] = ()
+    tensor_parallel: int = 1
+    replicas: int = 1
+    prefill_replicas: int = 0
+    ray_address: str | None = None
+    api_keys_file: str | None = None
+    max_reply_bytes: int = 256 * 2**20
+    queue: QueueSettings = QueueSettings()
     speculative: SpeculativeSettings = SpeculativeSettings()
     offload: OffloadSettings = OffloadSettings()
     pinning: PinningSettings = PinningSettings()
@@ -95,6 +114,8 @@ class Settings:
             self.offload.host_bytes or self.offload.disk_path or self.pinning.warm_prompts
         ):
             raise StartupError("setting prefix_cache: offload and pinning need it on")
+        if not self.prefix_cache and self.prefill_replicas:
+            raise StartupError("setting prefix_cache: prefill_replicas needs it on")
 
 
 def flatten_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

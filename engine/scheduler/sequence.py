@@ -13,6 +13,8 @@ class Sequence:
     token_ids: list[int]  # the prompt, then the reply
     max_length: int
     salt: int = 0
+    tenant: str = ""
+    priority: int = 0  # within a tenant, a lower one goes first
     num_prompt_tokens: int = field(init=False)
     num_computed_tokens: int = 0
     num_pending_tokens: int = 0  # sampled on the device, but not yet read

@@ -2,10 +2,10 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from radixserve.engine.data import Data, TextData
 from radixserve.engine.errors import RequestError
+from radixserve.engine.interface import AnyEngine
 from radixserve.engine.outputs import ChoiceDelta, TokenLogprob
 from radixserve.engine.params import Grammar
 from radixserve.handler.api.conversation import ChatRenderer
@@ -18,14 +18,11 @@ from radixserve.handler.api.tags import END_THINK, THINK, TOOL_CALL
 from radixserve.handler.api.tool_parser import CallDelta, ToolCallParser
 from radixserve.handler.api.tools import ToolPolicy, tool_policy
 
-if TYPE_CHECKING:
-    from radixserve.engine.engine import Engine
-
 _KIND = ReplyKind("chatcmpl", whole_object="chat.completion", chunk_object="chat.completion.chunk")
 
 
 class ChatEndpoint:
-    def __init__(self, engine: "Engine", model_name: str) -> None:
+    def __init__(self, engine: AnyEngine, model_name: str) -> None:
         self.renderer = ChatRenderer(engine.tokenizer, engine.settings.image_hosts)
         self._engine = engine
         self._model_name = model_name

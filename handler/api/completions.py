@@ -2,18 +2,15 @@
 
 import codecs
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from radixserve.engine.data import TextData, TokenData
 from radixserve.engine.errors import RequestError
+from radixserve.engine.interface import AnyEngine
 from radixserve.engine.outputs import ChoiceDelta, TokenLogprob
 from radixserve.handler.api.errors import renamed_fields
 from radixserve.handler.api.generation import Generation, ReplyKind
 from radixserve.handler.api.sampling import max_tokens_field, requested_grammar, sampling_params
 from radixserve.handler.api.schema import CompletionBody, JsonObject
-
-if TYPE_CHECKING:
-    from radixserve.engine.engine import Engine
 
 DEFAULT_MAX_TOKENS = 16  # as at OpenAI
 MAX_TOTAL_CHOICES = 1024
@@ -22,7 +19,7 @@ _KIND = ReplyKind("cmpl", whole_object="text_completion", chunk_object="text_com
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-def start_completion(engine: "Engine", model_name: str, body: CompletionBody) -> Generation:
+def start_completion(engine: AnyEngine, model_name: str, body: CompletionBody) -> Generation:
     grammar_field, grammar = requested_grammar(body)
     if body.max_tokens is None:
         body.max_tokens = max(DEFAULT_MAX_TOKENS, body.min_tokens)

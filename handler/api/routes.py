@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from radixserve.engine.errors import RequestError
+from radixserve.engine.interface import AnyEngine
 from radixserve.handler.api.body import HttpRequest, parse, read_json, read_text
 from radixserve.handler.api.chat import ChatEndpoint
 from radixserve.handler.api.completions import split_prompts, start_completion
@@ -22,9 +22,6 @@ from radixserve.handler.api.schema import (
     TokenizeBody,
 )
 
-if TYPE_CHECKING:
-    from radixserve.engine.engine import Engine
-
 PLAIN_TEXT_MAX_TOKENS = 128
 # Past these, reading a request takes long enough for running streams to notice.
 QUICK_BODY_BYTES = 32 * 1024
@@ -37,7 +34,7 @@ Routed = Reply | Generation | Deferred
 
 
 class Router:
-    def __init__(self, engine: "Engine", model_name: str) -> None:
+    def __init__(self, engine: AnyEngine, model_name: str) -> None:
         self._engine = engine
         self._model_name = model_name
         self._chat = ChatEndpoint(engine, model_name)

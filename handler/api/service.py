@@ -1,18 +1,16 @@
 """Runs the engine for the open requests, a slice of time at each call from the host."""
 
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING
 
+from radixserve.engine.interface import AnyEngine
+from radixserve.engine.outputs import RequestStreamOutput
 from radixserve.handler.api.body import HttpRequest
 from radixserve.handler.api.errors import ApiError, to_api_error
 from radixserve.handler.api.generation import Generation
 from radixserve.handler.api.reply import Reply
 from radixserve.handler.api.routes import Deferred, Routed, Router
-
-if TYPE_CHECKING:
-    from radixserve.engine.engine import Engine
 
 # A trip through the host costs one or two milliseconds, so quick steps share one. This is also the
 # longest that a token waits to be sent, or a new request to be seen, beyond the step in progress.
@@ -23,8 +21,11 @@ BACKGROUND_THREADS = 4
 class Service:
     """Requests are known by the host's ids. No method raises: a failure goes into the replies it hits."""
 
-    def __init__(self, engine: "Engine", model_name: str) -> None:
+    def __init__(
+        self, engine: AnyEngine, model_name: str, observe: Callable[[list[RequestStreamOutput]], None]
+    ) -> None:
         self._engine = engine
+        self._observe = observe
         self._router = Router(engine, model_name)
         self._background = ThreadPoolExecutor(BACKGROUND_THREADS, thread_name_prefix="prepare")
         self._open: dict[str, Future[Routed] | Generation | Reply] = {}
@@ -108,6 +109,7 @@ class Service:
             for broken in set(self._generations.values()):
                 self._fail(broken, failure)
             return True
+        self._observe(outputs)
         is_urgent = False
         for output in outputs:
             if (generation := self._generations.get(output.request_id)) is None:

@@ -9,7 +9,7 @@ from radixserve.handler.api.service import Service
 
 class Host:
     def __init__(self, engine):
-        self.service = Service(engine, "tiny")
+        self.service = Service(engine, "tiny", lambda outputs: None)
 
     def open(self, path, body, content_type="application/json"):
         request_id = uuid.uuid4().hex

@@ -1,0 +1,1 @@
+"""Replicas of the engine, as Ray actors behind one front door."""

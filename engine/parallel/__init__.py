@@ -1,0 +1,1 @@
+"""Tensor parallelism: one engine across several ranks."""
