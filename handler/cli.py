@@ -15,7 +15,7 @@ from radixserve.handler.bench.command import bench
 from radixserve.handler.client import Client, ClientError
 from radixserve.handler.launch.archive import model_name, write_archive
 from radixserve.handler.launch.front_end import NUM_PORTS, check_ports
-from radixserve.handler.launch.serve import run_server
+from radixserve.handler.launch.serve import DRAIN_SECONDS, run_server
 from radixserve.handler.terminal_chat import TerminalChat
 from radixserve.handler.torchserve.model_config import ARCHIVED_PATHS
 from radixserve.handler.train_drafter import train_drafter
@@ -44,14 +44,19 @@ def serve(
             min=1, max=65536 - NUM_PORTS, help="The API's port. TorchServe takes the next four too."
         ),
     ] = 8080,
-    no_auth: Annotated[bool, typer.Option("--no-auth", help="Ask for no key, on any of the ports.")] = False,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Turn TorchServe's token auth off, on every port.")
+    ] = False,
     assignments: Assignments = None,
+    drain_seconds: Annotated[
+        float, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")
+    ] = DRAIN_SECONDS,
 ) -> None:
     """Run TorchServe with the model, in the foreground."""
     name, settings = model_name(model, name), _settings(model, assignments)
     check_ports(port)
     settings["model"] = str(checkpoint.locate(model).absolute())  # the worker reads the weights in place
-    run_server(name, settings, port, auth=not no_auth, on_ready=_announce)
+    run_server(name, settings, port, auth=not no_auth, on_ready=_announce, drain_seconds=drain_seconds)
 
 
 @app.command()
@@ -72,6 +77,8 @@ def archive(
         paths = checkpoint.model_files(folder, parse_settings(settings).trust_remote_code)
         files |= {str(path.relative_to(folder)): path for path in paths}
         settings["model"] = "."
+    if keys_file := settings.get("api_keys_file"):  # it may lie among the model's or the drafter's files
+        files = {inner: path for inner, path in files.items() if path.resolve() != Path(keys_file).resolve()}
     print(write_archive(name, settings, files, export_path))
 
 
@@ -103,7 +110,7 @@ def _settings(model: str, assignments: list[str] | None) -> dict[str, Any]:
         if not equals or key.strip() == "model":
             raise StartupError(f"--set takes KEY=VALUE, for any setting but model, not {assignment!r}")
         settings[key.strip()] = value
-    for key in (*ARCHIVED_PATHS, "offload.disk_path"):  # the worker runs in another folder
+    for key in (*ARCHIVED_PATHS, "offload.disk_path", "api_keys_file"):  # the worker runs in another folder
         path = os.path.expanduser(settings.get(key, ""))  # noqa: PTH111  (Path.expanduser raises on ~unknown)
         if path and (key != "speculative.model" or Path(path).is_dir()):  # else it is a hub id
             settings[key] = str(Path(path).absolute())

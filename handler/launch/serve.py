@@ -1,5 +1,6 @@
 """Runs TorchServe in the foreground until a signal stops it."""
 
+import os
 import signal
 import tempfile
 import threading
@@ -7,15 +8,39 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from radixserve.engine.errors import StartupError
+from radixserve.handler.api.keys import read_keys
 from radixserve.handler.client import Client, ClientError
 from radixserve.handler.launch.archive import MODEL_VERSION, write_archive
-from radixserve.handler.launch.front_end import HOST, FrontEnd
+from radixserve.handler.launch.drain import drain
+from radixserve.handler.launch.front_end import HOST, FrontEnd, write_log
 
-_STARTUP_POLL_SECONDS = 0.1
+DRAIN_SECONDS = 25.0  # under the 30 that Kubernetes allows by default
+KEY_PLACEHOLDER = "YOUR_KEY"
+
+_POLL_SECONDS = 0.1
 _SERVING_POLL_SECONDS = 1.0
+# By default TorchServe gives up on a worker after five minutes, and stays up without one. This is 23 days:
+# it counts milliseconds in 32 bits.
+_KEEP_RESTARTING = {"maxRetryTimeoutInSec": 2_000_000}
+
+
+class _Signals:
+    """The stop signals, in order. Unlike an Event, the queue is safe to fill from a signal handler."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[int] = SimpleQueue()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+                signal.signal(number, lambda received, _: self._queue.put(received))
+
+    def wait(self, seconds: float) -> int | None:
+        with suppress(Empty):
+            return self._queue.get(timeout=seconds)
+        return None
 
 
 def run_server(
@@ -25,46 +50,84 @@ def run_server(
     *,
     auth: bool,
     on_ready: Callable[[str, str | None], None],
+    drain_seconds: float = DRAIN_SECONDS,
 ) -> None:
-    """Serve until SIGINT, SIGTERM or SIGHUP. `on_ready` gets the base URL and the key."""
-    stopping = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-            signal.signal(number, lambda *_: stopping.set())
+    """Serve until SIGINT, SIGTERM or SIGHUP. `on_ready` gets the base URL and a key that may be shown."""
+    stable_key = _any_stable_key(settings)
+    signals = _Signals()
     base_url = f"http://{HOST}:{port}/predictions/{name}/{MODEL_VERSION}/v1"
     with tempfile.TemporaryDirectory(prefix="radixserve-", ignore_cleanup_errors=True) as folder:
-        front_end = FrontEnd(write_archive(name, settings, {}, Path(folder)), port, auth=auth)
+        archive = write_archive(name, settings, {}, Path(folder), _KEEP_RESTARTING)
+        front_end = FrontEnd(archive, port, auth=auth and not stable_key)
+
+        def connect() -> Client:
+            return Client(base_url, stable_key or front_end.inference_key())
+
         try:
-            if _wait_until_ready(front_end, base_url, stopping):
-                front_end.release_log()
-                on_ready(base_url, front_end.inference_key())
-            while not stopping.wait(_SERVING_POLL_SECONDS):
+            if not _wait_until_ready(front_end, connect, signals):
+                return
+            front_end.release_log()
+            if stable_key:
+                write_log(
+                    "Your API keys are checked, so TorchServe's token auth is off. Its management and gRPC "
+                    f"ports ({port + 1}, {port + 3}, {port + 4}) ask for no key, and stay on {HOST}.\n"
+                )
+            on_ready(base_url, KEY_PLACEHOLDER if stable_key else front_end.inference_key())
+            while not (number := signals.wait(_SERVING_POLL_SECONDS)):
                 if not front_end.is_running():
                     raise StartupError("TorchServe has exited; its log is above")
+            if number == signal.SIGTERM and drain_seconds > 0:
+                clients = [connect()]
+                with suppress(StartupError):  # a restarted worker has read the keys anew
+                    clients += [Client(base_url, _any_stable_key(settings))] if stable_key else []
+                _drain(front_end, clients, port, drain_seconds, signals)
         finally:
             front_end.stop()
 
 
-def _wait_until_ready(front_end: FrontEnd, base_url: str, stopping: threading.Event) -> bool:
+def _any_stable_key(settings: Mapping[str, Any]) -> str | None:
+    return next(iter(read_keys(settings.get("api_keys_file"), os.environ)), None)
+
+
+def _wait_until_ready(front_end: FrontEnd, connect: Callable[[], Client], signals: _Signals) -> bool:
     """False if a signal came first."""
-    ready = threading.Event()
+    finished = threading.Event()
 
     def probe() -> None:
         # TorchServe holds this request until the worker has loaded the model.
-        while not (ready.is_set() or stopping.wait(_STARTUP_POLL_SECONDS)):
+        while not finished.wait(_POLL_SECONDS):
             with suppress(ClientError):
-                Client(base_url, front_end.inference_key()).get("models")
-                ready.set()
+                connect().get("models")
+                finished.set()
 
     threading.Thread(target=probe, daemon=True).start()
-    while not (ready.wait(_STARTUP_POLL_SECONDS) or stopping.is_set()):
-        if front_end.startup_failure or not front_end.is_running() or front_end.has_lost_a_worker():
-            time.sleep(0.5)  # for the last lines of the log, or for a Ctrl-C that reached the worker first
-            if not stopping.is_set():
-                stopping.set()
+    try:
+        while not finished.wait(_POLL_SECONDS):
+            has_failed = front_end.startup_failure or not front_end.is_running()
+            has_failed = has_failed or front_end.has_lost_a_worker()
+            if signals.wait(0.5 if has_failed else 0):  # the pause is for the last lines of the log
+                return False
+            if has_failed:
                 if not front_end.startup_failure:
                     front_end.release_log()
                 raise StartupError(
                     front_end.startup_failure or "TorchServe failed to start; its log is above"
                 )
-    return not stopping.is_set()
+        return True
+    finally:
+        finished.set()
+
+
+def _drain(front_end: FrontEnd, clients: list[Client], port: int, seconds: float, signals: _Signals) -> None:
+    """In a thread, because a stuck worker would hold a call to /stats past the deadline."""
+    write_log(f"Finishing the open requests, for up to {seconds:g} s. A second signal stops at once.\n")
+    given_up = threading.Event()
+    arguments = (front_end.answering_workers(), clients, port, given_up)
+    draining = threading.Thread(target=drain, args=arguments, daemon=True)
+    draining.start()
+    deadline = time.monotonic() + seconds
+    while draining.is_alive() and front_end.is_running():
+        if signals.wait(_POLL_SECONDS) or time.monotonic() > deadline:
+            write_log("Stopping now, which cuts any request that is still open.\n")
+            break
+    given_up.set()

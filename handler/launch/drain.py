@@ -1,0 +1,49 @@
+"""Lets the open requests of a server finish before it stops."""
+
+import itertools
+import signal
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from radixserve.handler.client import Client, ClientError
+from radixserve.handler.launch.keeper import is_alive, signal_each
+
+_POLL_SECONDS = 0.1
+_ESTABLISHED = "01"
+
+
+def drain(
+    workers: Sequence[psutil.Process], clients: Sequence[Client], port: int, given_up: threading.Event
+) -> None:
+    """Return when every reply has reached its client. One of `clients` must have a key that works."""
+    signal_each(workers, signal.SIGUSR1)  # this kills a worker that is still loading, which has no requests
+    for client in itertools.cycle(clients):
+        if not any(map(is_alive, workers)) or _has_no_requests(client) or given_up.wait(_POLL_SECONDS):
+            break
+    # The JVM holds what a slow client's socket can't take yet, and refills the socket as soon as it empties.
+    quiet_polls = 0
+    while quiet_polls < 2 and not given_up.wait(_POLL_SECONDS):
+        quiet_polls = 0 if _unsent_bytes(port) else quiet_polls + 1
+
+
+def _has_no_requests(client: Client) -> bool:
+    with suppress(ClientError):
+        stats = client.get("stats")
+        return not stats["draining"] or stats["open_requests"] == 0  # not draining: the worker was replaced
+    return False
+
+
+def _unsent_bytes(port: int) -> int:
+    """What the connections to `port` have yet to deliver. Only Linux tells."""
+    total = 0
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with suppress(OSError):
+            for row in Path(table).read_text().splitlines()[1:]:
+                _, local_address, _, state, queues, *_ = row.split()
+                if state == _ESTABLISHED and local_address.endswith(f":{port:04X}"):
+                    total += int(queues.partition(":")[0], 16)
+    return total
