@@ -33,11 +33,11 @@ class GrammarCompiler:
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
 
-    def compile(self, grammar: Grammar) -> Matcher:
+    def compile(self, grammar: Grammar, tenant: str = "") -> Matcher:
         from llguidance import LLMatcher, LLParserLimits
 
         try:
-            definition = _tried_definition(*_notation_and_text(grammar))
+            definition = _tried_definition(*_notation_and_text(grammar), tenant)
         except (ValueError, TypeError, RecursionError) as error:
             raise RequestError("grammar", str(error)[:500]) from error
         vocabulary = self._load_vocabulary()
@@ -87,8 +87,11 @@ def _notation_and_text(grammar: Grammar) -> tuple[str, str]:
 
 
 @functools.lru_cache(maxsize=128)
-def _tried_definition(notation: str, text: str) -> str:
-    """llguidance's form of a grammar that is known to compile quickly and without a crash."""
+def _tried_definition(notation: str, text: str, _tenant: str) -> str:
+    """llguidance's form of a grammar that is known to compile quickly and without a crash.
+
+    It is remembered by tenant, or a quick reply would tell that another tenant has sent this grammar.
+    """
     command = [sys.executable, "-P", grammar_trial.__file__]
     try:
         trial = subprocess.run(

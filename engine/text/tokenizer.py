@@ -23,6 +23,9 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _TEXT_ONLY = "hold an image, but this model is served for text only"
+_SLICE_CHARACTERS = 2**16
+_TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
+_QUICKLY_DECODED_TOKENS = 4096
 
 
 class Tokenizer:
@@ -72,8 +75,20 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def encode_data(self, prompt: Sequence[Data]) -> list[int]:
-        return [token_id for piece in self.tokenize(prompt) for token_id in piece.token_ids]
+    def encode_data(self, prompt: Sequence[Data], salt: int = 0) -> list[int]:
+        return [token_id for piece in self.tokenize(prompt, salt) for token_id in piece.token_ids]
+
+    def refuse_far_too_long(self, prompt: Sequence[Data], max_tokens: int) -> None:
+        """Tokenize a long text in slices, and only until it clearly can't fit. A near miss passes."""
+        texts = [piece.text for piece in prompt if isinstance(piece, TextData)]
+        if sum(map(len, texts)) <= max(max_tokens, _SLICE_CHARACTERS):
+            return
+        count = 0
+        for text in texts:
+            for start in range(0, len(text), _SLICE_CHARACTERS):
+                count += len(self.encode(text[start : start + _SLICE_CHARACTERS], False)) - _TOKENS_PER_CUT
+                if count > max_tokens:
+                    raise RequestError("prompt", f"has over {count} tokens, but at most {max_tokens} fit")
 
     def tokenize(self, prompt: Sequence[Data], salt: int = 0) -> list[SizedData]:
         """Give each piece its tokens. That means decoding and preprocessing any images, which is slow."""
@@ -91,6 +106,8 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         self.check_ids("tokens", token_ids)
+        if len(token_ids) > _QUICKLY_DECODED_TOKENS:  # only the batch call releases the GIL
+            return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens)[0])
         return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
 
     def check_ids(self, field: str, token_ids: Sequence[int]) -> None:

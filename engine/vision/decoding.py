@@ -15,17 +15,24 @@ MAX_PIXELS = 64_000_000
 MAX_ASPECT_RATIO = 200
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 _DATA_URL_HEAD = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_SLICE = re.compile(r".{1,65536}(?<!%)(?<!%.)|.{1,65536}", re.DOTALL)  # ends outside a %XX escape if it can
 
 
 def read_data_url(url: str) -> bytes:
     """The declared media type is ignored: clients often get it wrong, and the file tells its own."""
     if not (head := _DATA_URL_HEAD.match(url)):
         raise RequestError("messages", "an image's data URL must look like data:image/png;base64,...")
-    encoded = "".join(unquote(url[head.end() :]).split())
+    parts, left_over = [], ""
     try:
-        return base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
+        for piece in _SLICE.finditer(url, head.end()):  # in one go, it would hold the GIL and stall streams
+            encoded = left_over + "".join(unquote(piece[0]).split())
+            cut = len(encoded) - len(encoded) % 4
+            parts.append(base64.b64decode(encoded[:cut], validate=True))
+            left_over = encoded[cut:]
+        parts.append(base64.b64decode(left_over + "=" * (-len(left_over) % 4), validate=True))
     except ValueError:
         raise RequestError("messages", "an image's data URL is not valid base64") from None
+    return b"".join(parts)
 
 
 def decode_image(content: bytes) -> Image.Image:

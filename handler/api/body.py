@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import msgspec
 
 from radixserve.engine.errors import RequestError
 from radixserve.handler.api.errors import ApiError
+from radixserve.handler.api.json_text import decode_json
 
 Body = TypeVar("Body")
 
@@ -28,7 +29,6 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "logits_processors": ([],),
     "modalities": ([], ["text"]),
     "moderation": (),
-    "priority": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "return_token_ids": (False,),
@@ -47,7 +47,8 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
 class HttpRequest:
     path: str  # what follows the model's version in the URL
     content_type: str
-    body: bytes | None  # None if it came as a form, which the host has taken apart
+    body: bytes | None = field(repr=False)  # None if it came as a form, which the host has taken apart
+    authorization: str = field(default="", repr=False)
 
 
 def read_text(body: bytes | None) -> str:
@@ -60,12 +61,13 @@ def read_text(body: bytes | None) -> str:
 
 
 def read_json(text: str) -> dict[str, Any]:
-    if not text.strip():
+    if not text or text.isspace():
         raise ApiError(400, "the body is empty: POST a JSON object")
     try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except msgspec.DecodeError as error:
-        raise ApiError(400, f"the body is not a valid JSON object: {error}") from None
+        fields: dict[str, Any] = decode_json(text, dict[str, Any])
+    except ValueError as error:
+        raise ApiError(400, f"the body can't be read as a JSON object: {error}") from None
+    return fields
 
 
 def parse(fields: Mapping[str, Any], shape: type[Body]) -> Body:

@@ -29,7 +29,7 @@ class ChatEndpoint:
         self._think_is_special = self._is_special(END_THINK)
         self._tool_call_is_special = self._is_special(TOOL_CALL)
 
-    def start(self, body: ChatBody) -> Generation:
+    def start(self, body: ChatBody, tenant: str) -> Generation:
         if body.echo:
             raise RequestError("echo", "is supported by /completions only")
         if body.top_logprobs and not body.logprobs:
@@ -41,16 +41,20 @@ class ChatEndpoint:
         if grammar and is_thinking:  # the grammar leaves no room to close the block
             prompt.append(TextData(f"\n{END_THINK}\n\n", add_special_tokens=False))
         needs_special_tags = self._think_is_special or (tools is not None and self._tool_call_is_special)
-        generation = Generation(_KIND, self._model_name, body)
+        generation = Generation(_KIND, self._model_name, body, self._engine.settings.max_reply_bytes)
         names = {"prompt": "messages", "logprobs": "top_logprobs", "max_tokens": max_tokens_field(body)}
         with renamed_fields({**names, "grammar": grammar_field}):
             params = sampling_params(
                 body,
+                self._engine.max_model_len,
                 grammar=grammar,
                 logprobs=body.top_logprobs if body.logprobs else None,
                 skip_special_tokens=body.skip_special_tokens and not needs_special_tags,
             )
-            request = self._engine.prepare(generation.next_request_id(), prompt, params, body.cache_salt)
+            self._engine.tokenizer.refuse_far_too_long(prompt, self._engine.max_model_len)
+            request = self._engine.prepare(
+                generation.next_request_id(), prompt, params, body.cache_salt, tenant
+            )
         formats = [
             ChatChoice(
                 None if grammar else ReasoningParser(opened_by_prompt=is_thinking), tools, body.logprobs

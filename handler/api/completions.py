@@ -19,28 +19,36 @@ _KIND = ReplyKind("cmpl", whole_object="text_completion", chunk_object="text_com
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-def start_completion(engine: AnyEngine, model_name: str, body: CompletionBody) -> Generation:
+def start_completion(
+    engine: AnyEngine,
+    model_name: str,
+    body: CompletionBody,
+    prompts: Sequence[TextData | TokenData],
+    tenant: str,
+) -> Generation:
     grammar_field, grammar = requested_grammar(body)
     if body.max_tokens is None:
         body.max_tokens = max(DEFAULT_MAX_TOKENS, body.min_tokens)
-    generation = Generation(_KIND, model_name, body)
+    generation = Generation(_KIND, model_name, body, engine.settings.max_reply_bytes)
     with renamed_fields({"grammar": grammar_field, "max_tokens": max_tokens_field(body)}):
         prompt_logprobs = body.logprobs if body.echo else None
         params = sampling_params(
-            body, grammar=grammar, logprobs=body.logprobs, prompt_logprobs=prompt_logprobs
+            body,
+            engine.max_model_len,
+            grammar=grammar,
+            logprobs=body.logprobs,
+            prompt_logprobs=prompt_logprobs,
         )
-        prompts = split_prompts(body)
-        if len(prompts) * params.n > MAX_TOTAL_CHOICES:
-            raise RequestError("prompt", f"the number of prompts times n must be at most {MAX_TOTAL_CHOICES}")
         for prompt in prompts:
-            request = engine.prepare(generation.next_request_id(), [prompt], params, body.cache_salt)
+            engine.tokenizer.refuse_far_too_long([prompt], engine.max_model_len)
+            request = engine.prepare(generation.next_request_id(), [prompt], params, body.cache_salt, tenant)
             echo = None
             if body.echo:
                 echo = (
                     prompt.text if isinstance(prompt, TextData) else engine.tokenizer.decode(prompt.token_ids)
                 )
             formats = [CompletionChoice(echo, body.logprobs is not None) for _ in range(params.n)]
-            generation.add_prompt(request, formats)
+            generation.add_prompt(request, formats, echoed_bytes=len(echo or ""))
     return generation
 
 
@@ -51,6 +59,8 @@ def split_prompts(body: CompletionBody) -> list[TextData | TokenData]:
         return [TokenData(token_ids)]
     if token_ids:
         raise RequestError("prompt", "mixes token ids with prompts: put each prompt's ids in a list")
+    if len(items) * body.num_choices > MAX_TOTAL_CHOICES:
+        raise RequestError("prompt", f"the number of prompts times n must be at most {MAX_TOTAL_CHOICES}")
     return [
         TextData(item, body.add_special_tokens) if isinstance(item, str) else TokenData(item)
         for item in items

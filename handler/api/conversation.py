@@ -11,6 +11,7 @@ from radixserve.engine.data import Data, TextData
 from radixserve.engine.errors import RequestError
 from radixserve.engine.vision.reader import MAX_IMAGES
 from radixserve.handler.api.content import content_text, content_with_images
+from radixserve.handler.api.json_text import decode_json
 from radixserve.handler.api.schema import ChatBody, JsonObject, Message, ToolCall
 from radixserve.handler.api.tags import END_TOOL_CALL, TOOL_CALL
 
@@ -134,8 +135,8 @@ def _plain_call(call: ToolCall) -> JsonObject:
     arguments: Any = call.function.arguments or {}
     if isinstance(arguments, str):
         try:
-            arguments = msgspec.json.decode(arguments)
-        except msgspec.DecodeError:
+            arguments = decode_json(arguments)
+        except ValueError:
             arguments = call.function.arguments  # a call that was cut short is still part of the history
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": call.id or "", "type": "function", "function": function}

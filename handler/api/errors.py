@@ -1,36 +1,57 @@
 """Failures in the shape that OpenAI clients read."""
 
 import logging
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from radixserve.engine.errors import RequestError
 
+# Some messages quote what the client sent, and an error's status can't go with a reply in several pieces.
+_MAX_MESSAGE_CHARACTERS = 2000
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"X-Should-Retry": "false"},  # OpenAI's clients would otherwise spend the deadline again
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "5"},
+}
+
 logger = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, field: str | None = None) -> None:
+    def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self.message = message
+        self.message = message[:_MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode()
         self.field = field
+        self.code = code
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return _HEADERS.get(self.status, {})
+
+    @property
+    def kind(self) -> str:
+        if self.status >= 500:
+            return "server_error"
+        return "rate_limit_error" if self.status == 429 else "invalid_request_error"
 
     def to_json(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {"error": {"message": self.message, "type": kind, "param": self.field, "code": None}}
+        return {"error": {"message": self.message, "type": self.kind, "param": self.field, "code": self.code}}
 
 
-def to_api_error(error: Exception) -> ApiError:
-    """What to tell the client. A fault of ours goes to the log, and its details stay there."""
+def to_api_error(error: BaseException) -> ApiError:
+    """What to tell the client. A fault of ours is logged, less its message, which may quote a prompt."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestError):
         return ApiError(400, str(error), error.field)
     if isinstance(error, RecursionError):
         return ApiError(400, "the request is nested too deeply")
-    logger.error("A request failed", exc_info=error)
+    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    logger.error("A request failed with %s, at:\n%s", type(error).__name__, frames)
     return ApiError(500, "the server failed on this request; its log has the cause")
 
 

@@ -3,16 +3,20 @@
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from radixserve.engine.outputs import ChoiceDelta, RequestStreamOutput, TokenLogprob, Usage
+from radixserve.engine.outputs import ChoiceDelta, FinishReason, RequestStreamOutput, TokenLogprob, Usage
 from radixserve.handler.api.errors import ApiError
 from radixserve.handler.api.reply import Reply
 from radixserve.handler.api.schema import GenerationBody, JsonObject
 
 if TYPE_CHECKING:
     from radixserve.engine.request import Request
+
+_HELD_LOGPROB_BYTES = 128  # about what one takes in memory, which is more than it takes as JSON
+_QUICKLY_SPELLED_BYTES = 2**20
+_GRAMMAR_FAILURE = "the grammar can't go on"  # the one error of a step that is the request's own doing
 
 
 class ChoiceFormat(Protocol):
@@ -30,83 +34,133 @@ class ReplyKind:
     chunk_object: str
 
 
+@dataclass(slots=True)
+class _Total:
+    """What a choice has said so far, for a reply that isn't streamed."""
+
+    text: bytearray = field(default_factory=bytearray)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    def as_delta(self, index: int) -> ChoiceDelta:
+        return ChoiceDelta(index, [], self.text.decode(), self.logprobs, self.finish_reason)
+
+
 @dataclass
 class _Prompt:
     first_index: int
     formats: Sequence[ChoiceFormat]
-    deltas: list[list[ChoiceDelta]]  # by choice; kept only for a reply that isn't streamed
+    totals: list[_Total]  # by choice
     logprobs: Sequence[TokenLogprob] = ()
 
 
 class Generation:
     """Each prompt is an engine request of its own. Choices are numbered prompt by prompt."""
 
-    def __init__(self, kind: ReplyKind, model_name: str, body: GenerationBody) -> None:
-        self.reply = Reply(is_event_stream=body.stream)
+    def __init__(self, kind: ReplyKind, model_name: str, body: GenerationBody, max_reply_bytes: int) -> None:
+        self.reply_id = f"{kind.id_prefix}-{uuid.uuid4().hex}"
+        self.reply = Reply(is_event_stream=body.stream, max_bytes=max_reply_bytes)
         self.requests: dict[str, Request] = {}
+        self.usages: list[Usage] = []
+        self.finish_reasons: set[FinishReason] = set()
+        self.first_output_time: float | None = None
+        self._max_reply_bytes = max_reply_bytes
         self._streams = body.stream
-        self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._streams_usage = body.stream and bool(body.stream_options and body.stream_options.include_usage)
         self._envelope = {
-            "id": f"{kind.id_prefix}-{uuid.uuid4().hex}",
+            "id": self.reply_id,
             "object": kind.chunk_object if body.stream else kind.whole_object,
             "created": int(time.time()),
             "model": model_name,
         }
         self._prompts: dict[str, _Prompt] = {}
-        self._usages: list[Usage] = []
-        self._has_output = False
+        self._num_tokens = 0
+        self._held_bytes = 0
+
+    @property
+    def is_finished(self) -> bool:
+        return len(self.usages) == len(self._prompts)
+
+    @property
+    def ends_quickly(self) -> bool:
+        return self._held_bytes <= _QUICKLY_SPELLED_BYTES
 
     def next_request_id(self) -> str:
-        return f"{self._envelope['id']}-{len(self.requests)}"
+        return f"{self.reply_id}-{len(self.requests)}"
 
-    def add_prompt(self, request: "Request", formats: Sequence[ChoiceFormat]) -> None:
+    def add_prompt(self, request: "Request", formats: Sequence[ChoiceFormat], echoed_bytes: int = 0) -> None:
         first_index = len(self._prompts) * len(formats)
         self.requests[request.request_id] = request
-        self._prompts[request.request_id] = _Prompt(first_index, formats, [[] for _ in formats])
+        self._prompts[request.request_id] = _Prompt(first_index, formats, [_Total() for _ in formats])
+        if not self._streams:
+            self._hold(echoed_bytes * len(formats))
 
     def receive(self, output: RequestStreamOutput) -> bool:
         """Take in one output. True if it shouldn't wait for more: a stream's first, or the reply's last."""
         if output.error is not None:
-            raise ApiError(500, output.error)
+            raise ApiError(400 if output.error.startswith(_GRAMMAR_FAILURE) else 500, output.error)
         prompt = self._prompts[output.request_id]
         if output.prompt_logprobs is not None:
             prompt.logprobs = output.prompt_logprobs
-        for delta in output.choices:
             if not self._streams:
-                prompt.deltas[delta.index].append(delta)
+                self._hold(_logprob_bytes(prompt.logprobs) * len(prompt.formats))
+        for delta in output.choices:
+            self._num_tokens += len(delta.token_ids) - delta.num_replaced_tokens
+            if delta.finish_reason:
+                self.finish_reasons.add(delta.finish_reason)
+            if not self._streams:
+                self._add(prompt.totals[delta.index], delta)
             elif chunk := prompt.formats[delta.index].chunk(delta, prompt.logprobs):
-                self._write([{"index": prompt.first_index + delta.index, **chunk}])
+                self._write_chunk([{"index": prompt.first_index + delta.index, **chunk}])
         if output.usage is not None:
-            self._usages.append(output.usage)
-            if len(self._usages) == len(self._prompts):
-                self._finish()
-        is_first, self._has_output = not self._has_output, True
-        return self.reply.is_complete or (is_first and self._streams)
+            self.usages.append(output.usage)
+            if self._streams and self.is_finished:
+                self._end_stream()
+        if self.first_output_time is None:
+            self.first_output_time = time.monotonic()
+            return self._streams or self.is_finished
+        return self.is_finished
 
-    def _finish(self) -> None:
-        if not self._streams:
-            choices = [
-                {"index": prompt.first_index + index, **spelling.whole(_sum(deltas), prompt.logprobs)}
-                for prompt in self._prompts.values()
-                for index, (spelling, deltas) in enumerate(zip(prompt.formats, prompt.deltas, strict=True))
-            ]
-            self._write(choices, _usage_json(self._usages))
-        elif self._streams_usage:
-            self._write([], _usage_json(self._usages))
+    def whole_reply(self) -> Reply:
+        """Takes the place of `reply` if that isn't a stream. Safe to call from another thread."""
+        choices = [
+            {"index": prompt.first_index + index, **spelling.whole(total.as_delta(index), prompt.logprobs)}
+            for prompt in self._prompts.values()
+            for index, (spelling, total) in enumerate(zip(prompt.formats, prompt.totals, strict=True))
+        ]
+        message = {**self._envelope, "choices": choices, "usage": _usage_json(self.usages)}
+        return Reply.whole(message, self._max_reply_bytes)
+
+    def token_counts(self) -> dict[str, int]:
+        """So far. How much of a prompt was cached is known only once it has finished."""
+        counts = {"prompt_tokens": sum(len(request.prompt_ids) for request in self.requests.values())}
+        if self.is_finished:
+            counts["cached_tokens"] = sum(usage.cached_tokens for usage in self.usages)
+        return {**counts, "completion_tokens": self._num_tokens}
+
+    def _add(self, total: _Total, delta: ChoiceDelta) -> None:
+        text = delta.text.encode()
+        self._hold(len(text) + _logprob_bytes(delta.logprobs) if delta.logprobs else len(text))
+        total.text += text
+        total.logprobs += delta.logprobs or ()
+        total.finish_reason = delta.finish_reason
+
+    def _hold(self, num_bytes: int) -> None:
+        self._held_bytes += num_bytes
+        self.reply.count(num_bytes)
+
+    def _end_stream(self) -> None:
+        if self._streams_usage:
+            self._write_chunk([], _usage_json(self.usages))
         self.reply.end()
 
-    def _write(self, choices: list[JsonObject], usage: JsonObject | None = None) -> None:
+    def _write_chunk(self, choices: list[JsonObject], usage: JsonObject | None = None) -> None:
         message = {**self._envelope, "choices": choices}
-        self.reply.write({**message, "usage": usage} if usage or self._streams_usage else message)
+        self.reply.write({**message, "usage": usage} if self._streams_usage else message)
 
 
-def _sum(deltas: Sequence[ChoiceDelta]) -> ChoiceDelta:
-    return ChoiceDelta(
-        index=deltas[-1].index,
-        decoded_text="".join(delta.text for delta in deltas),
-        logprobs=[entry for delta in deltas for entry in delta.logprobs or ()],
-        finish_reason=deltas[-1].finish_reason,
-    )
+def _logprob_bytes(entries: Sequence[TokenLogprob]) -> int:
+    return _HELD_LOGPROB_BYTES * sum(1 + len(entry.top_logprobs) for entry in entries)
 
 
 def _usage_json(usages: Sequence[Usage]) -> JsonObject:

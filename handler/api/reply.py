@@ -1,5 +1,6 @@
 """A reply on its way to the client."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import msgspec
@@ -11,39 +12,50 @@ MAX_PIECE_BYTES = 1 << 20
 
 
 class Reply:
-    """The bytes that are yet to be sent. `status` and `content_type` count until the first piece goes."""
+    """The bytes that are yet to be sent. The status and headers count until the first piece goes."""
 
-    def __init__(self, *, is_event_stream: bool = False) -> None:
+    def __init__(self, *, is_event_stream: bool = False, max_bytes: int | None = None) -> None:
         self.status = 200
         self.is_event_stream = is_event_stream
         self.has_started = False
         self.is_complete = False
+        self._max_bytes = max_bytes
+        self._num_bytes = 0
+        self._error_headers: Mapping[str, str] = {}
         self._unsent = bytearray()
 
     @classmethod
-    def whole(cls, value: Any) -> Self:
-        reply = cls()
+    def whole(cls, value: Any, max_bytes: int | None = None) -> Self:
+        reply = cls(max_bytes=max_bytes)
         reply.write(value)
         reply.end()
         return reply
 
-    @classmethod
-    def refusal(cls, error: ApiError) -> Self:
-        reply = cls()
-        reply.fail(error)
-        return reply
+    @property
+    def headers(self) -> dict[str, str]:
+        content_type = "text/event-stream; charset=utf-8" if self.is_event_stream else "application/json"
+        return {"content-type": content_type, **self._error_headers}
 
     @property
-    def content_type(self) -> str:
-        return "text/event-stream; charset=utf-8" if self.is_event_stream else "application/json"
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
 
     @property
     def is_delivered(self) -> bool:
         return self.is_complete and not self._unsent
 
+    def count(self, num_bytes: int) -> None:
+        """Count bytes that are written or held for this reply, and raise if they are too many."""
+        self._num_bytes += num_bytes
+        if self._max_bytes is not None and self._num_bytes > self._max_bytes:
+            advice = "ask for fewer tokens, choices or logprobs"
+            message = f"the reply is larger than this server's limit of {self._max_bytes:,} bytes: {advice}"
+            raise ApiError(400, message, code="reply_too_large")
+
     def write(self, value: Any) -> None:
-        encoded = msgspec.json.encode(value)
-        self._unsent += b"data: %b\n\n" % encoded if self.is_event_stream else encoded
+        encoded = self._encode(value)
+        self.count(len(encoded))
+        self._unsent += encoded
 
     def end(self) -> None:
         self._unsent += b"data: [DONE]\n\n" if self.is_event_stream else b"\n"
@@ -52,9 +64,9 @@ class Reply:
     def fail(self, error: ApiError) -> None:
         """End with an error: under its own status if none has been sent, or else in the body alone."""
         if not self.has_started:
-            self.status, self.is_event_stream = error.status, False
+            self.status, self._error_headers, self.is_event_stream = error.status, error.headers, False
             self._unsent.clear()
-        self.write(error.to_json())
+        self._unsent += self._encode(error.to_json())
         self.end()
 
     def take_piece(self) -> bytes:
@@ -62,3 +74,7 @@ class Reply:
         piece = bytes(self._unsent[:MAX_PIECE_BYTES])
         del self._unsent[:MAX_PIECE_BYTES]
         return piece
+
+    def _encode(self, value: Any) -> bytes:
+        encoded = msgspec.json.encode(value)
+        return b"data: %b\n\n" % encoded if self.is_event_stream else encoded

@@ -1,8 +1,10 @@
-"""Which endpoint answers a request."""
+"""Which endpoint answers a request, and how long it may take about it."""
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 from radixserve.engine.errors import RequestError
 from radixserve.engine.interface import AnyEngine
@@ -21,24 +23,45 @@ from radixserve.handler.api.schema import (
     JsonObject,
     TokenizeBody,
 )
+from radixserve.handler.api.tokens import detokenize, tokenize_chat, tokenize_text
 
+GENERATING_ROUTES = ("", "completions", "chat/completions")
 PLAIN_TEXT_MAX_TOKENS = 128
-# Past these, reading a request takes long enough for running streams to notice.
+# Past these, preparing a request takes long enough for running streams to notice.
 QUICK_BODY_BYTES = 32 * 1024
 QUICK_PROMPTS = 16
+_QUICKLY_READ_BYTES = 128 * 1024
 
 
-# Work that would stall the engine. It is safe to run in another thread, and may return more such work.
-Deferred = Callable[[], "Routed"]
-Routed = Reply | Generation | Deferred
+@dataclass(frozen=True)
+class Task:
+    """The next stage of a request. It is safe to run in another thread, and must be unless it `is_quick`."""
+
+    run: Callable[[], "Routed"]
+    is_quick: bool
+    stage: Literal["reading", "working"] = "working"
+    num_choices: int = 1
+    deadline_seconds: float | None = None
+
+
+Routed = Reply | Generation | Task
+
+
+@dataclass(frozen=True)
+class _Caller:
+    tenant: str
+    has_short_body: bool
 
 
 class Router:
-    def __init__(self, engine: AnyEngine, model_name: str) -> None:
+    def __init__(
+        self, engine: AnyEngine, model_name: str, stats: Callable[[], JsonObject], has_several_tenants: bool
+    ) -> None:
         self._engine = engine
         self._model_name = model_name
+        self._has_several_tenants = has_several_tenants
         self._chat = ChatEndpoint(engine, model_name)
-        self._model_card = {
+        model_card = {
             "id": model_name,
             "object": "model",
             "created": int(time.time()),
@@ -46,11 +69,11 @@ class Router:
             "max_model_len": engine.max_model_len,
         }
         self._queries: dict[str, Callable[[], JsonObject]] = {
-            "models": lambda: {"object": "list", "data": [self._model_card]},
-            f"models/{model_name}": lambda: self._model_card,
-            "stats": engine.stats,
+            "models": lambda: {"object": "list", "data": [model_card]},
+            f"models/{model_name}": lambda: model_card,
+            "stats": stats,
         }
-        self._actions: dict[str, Callable[[JsonObject], Routed]] = {
+        self._actions: dict[str, Callable[[JsonObject, _Caller], Task]] = {
             "completions": self._complete,
             "chat/completions": self._converse,
             "tokenize": self._tokenize,
@@ -58,62 +81,70 @@ class Router:
             "cache/events": self._cache_events,
         }
 
-    def route(self, request: HttpRequest) -> Routed:
-        path = f"{request.path.strip('/')}/".removeprefix("v1/").rstrip("/")
-        if path in self._queries:
-            return Reply.whole(self._queries[path]())
-        if path and path not in self._actions:
+    def find(self, path: str) -> str | None:
+        """The route that a path names, which is empty for the bare URL."""
+        route = f"{path.strip('/')}/".removeprefix("v1/").rstrip("/")
+        return route if not route or route in self._queries or route in self._actions else None
+
+    def start(self, route: str | None, request: HttpRequest, tenant: str) -> Reply | Task:
+        if route is None:
             known = ", ".join(f"/v1/{name}" for name in (*self._actions, *self._queries))
             raise ApiError(404, f"unknown path {request.path[:100]!r}: the paths are {known}")
-        work = partial(self._act, path, request)
-        return work if len(request.body or b"") > QUICK_BODY_BYTES else work()
+        if route in self._queries:
+            return Reply.whole(self._queries[route]())
+        if route == "cache/events" and self._has_several_tenants:
+            reason = "its hashes would let a tenant test guesses at the others' prompts"
+            raise ApiError(403, f"a server with several tenants has no /cache/events: {reason}")
+        size = len(request.body or b"")
+        read = partial(self._read, route, request, _Caller(tenant, size <= QUICK_BODY_BYTES))
+        return Task(read, is_quick=size <= _QUICKLY_READ_BYTES, stage="reading")
 
-    def _act(self, path: str, request: HttpRequest) -> Routed:
+    def _read(self, route: str, request: HttpRequest, caller: _Caller) -> Task:
         text = read_text(request.body)
-        if path:
-            return self._actions[path](read_json(text))
+        if route:
+            return self._actions[route](read_json(text), caller)
         content_type = request.content_type.lower()
         if "json" in content_type or (not content_type.startswith("text/") and text.lstrip().startswith("{")):
             fields = read_json(text)
-            return self._complete(fields) if fields.get("messages") is None else self._converse(fields)
-        return self._complete({"prompt": text, "max_tokens": PLAIN_TEXT_MAX_TOKENS})
+            return (self._complete if fields.get("messages") is None else self._converse)(fields, caller)
+        return self._complete({"prompt": text, "max_tokens": PLAIN_TEXT_MAX_TOKENS}, caller)
 
-    def _complete(self, fields: JsonObject) -> Routed:
+    def _complete(self, fields: JsonObject, caller: _Caller) -> Task:
         body = parse(fields, CompletionBody)
-        work = partial(start_completion, self._engine, self._model_name, body)
+        prompts = split_prompts(body)
         _, grammar = requested_grammar(body)
-        return work if grammar or len(split_prompts(body)) > QUICK_PROMPTS else work()
+        return Task(
+            partial(start_completion, self._engine, self._model_name, body, prompts, caller.tenant),
+            is_quick=caller.has_short_body and not grammar and len(prompts) <= QUICK_PROMPTS,
+            num_choices=len(prompts) * body.num_choices,
+            deadline_seconds=body.deadline_seconds,
+        )
 
-    def _converse(self, fields: JsonObject) -> Routed:
+    def _converse(self, fields: JsonObject, caller: _Caller) -> Task:
         body = parse(fields, ChatBody)
-        work = partial(self._chat.start, body)
         _, grammar = requested_grammar(body)
-        return work if grammar or body.tools or body.num_images else work()
+        return Task(
+            partial(self._chat.start, body, caller.tenant),
+            is_quick=caller.has_short_body and not (grammar or body.tools or body.num_images),
+            num_choices=body.num_choices,
+            deadline_seconds=body.deadline_seconds,
+        )
 
-    def _cache_events(self, fields: JsonObject) -> Routed:
+    def _cache_events(self, fields: JsonObject, caller: _Caller) -> Task:
         cursor = parse(fields, CacheEventsBody).cursor
-        return lambda: Reply.whole(self._engine.cache_events(cursor))  # a reset lists every block
+        # A reset lists every block.
+        return Task(lambda: Reply.whole(self._engine.cache_events(cursor)), is_quick=False)
 
-    def _tokenize(self, fields: JsonObject) -> Routed:
-        tokenizer = self._engine.tokenizer
+    def _tokenize(self, fields: JsonObject, caller: _Caller) -> Task:
         if fields.get("messages") is None:
-            body = parse(fields, TokenizeBody)
-            return self._listing(tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens))
+            work = partial(tokenize_text, self._engine, parse(fields, TokenizeBody))
+            return Task(work, is_quick=caller.has_short_body)
         if fields.get("prompt") is not None:
             raise RequestError("prompt", "can't be combined with messages")
         chat = parse(fields, ChatBody)
+        work = partial(tokenize_chat, self._engine, self._chat.renderer, chat, caller.tenant)
+        return Task(work, is_quick=caller.has_short_body and not chat.num_images)
 
-        def work() -> Reply:
-            return self._listing(tokenizer.encode_data(self._chat.renderer.render(chat)))
-
-        return work if chat.num_images else work()
-
-    def _listing(self, tokens: list[int]) -> Reply:
-        return Reply.whole(
-            {"count": len(tokens), "max_model_len": self._engine.max_model_len, "tokens": tokens}
-        )
-
-    def _detokenize(self, fields: JsonObject) -> Reply:
-        body = parse(fields, DetokenizeBody)
-        text = self._engine.tokenizer.decode(body.tokens, skip_special_tokens=body.skip_special_tokens)
-        return Reply.whole({"prompt": text})
+    def _detokenize(self, fields: JsonObject, caller: _Caller) -> Task:
+        work = partial(detokenize, self._engine, parse(fields, DetokenizeBody))
+        return Task(work, is_quick=caller.has_short_body)

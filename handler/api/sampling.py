@@ -8,17 +8,22 @@ import msgspec
 from radixserve.engine.errors import RequestError
 from radixserve.engine.params import Draft, Grammar, SamplingParams
 from radixserve.handler.api.content import content_text
+from radixserve.handler.api.json_text import decode_json
 from radixserve.handler.api.schema import GenerationBody, JsonObject, SamplingFields, StructuredOutputs
 
+_PREDICTION_CHARACTERS_PER_TOKEN = 16
 
-def sampling_params(body: GenerationBody, **overrides: Any) -> SamplingParams:
+
+def sampling_params(body: GenerationBody, max_model_len: int, **overrides: Any) -> SamplingParams:
     if body.best_of is not None and body.best_of > max(body.n, 1):
         raise RequestError("best_of", "above n is not supported by this server")
     values = {name: getattr(body, name) for name in SamplingFields.__struct_fields__}
     if body.max_completion_tokens is not None:
         values["max_tokens"] = body.max_completion_tokens
     if body.prediction:
-        values["prediction"] = content_text("prediction.content", body.prediction.content, "")
+        prediction = content_text("prediction.content", body.prediction.content, "")
+        # It is only a hint, and what can't fit the context needn't be tokenized.
+        values["prediction"] = prediction[: _PREDICTION_CHARACTERS_PER_TOKEN * max_model_len]
     if body.draft:
         values["draft"] = Draft(**msgspec.structs.asdict(body.draft))
     return SamplingParams(**values | overrides)
@@ -71,6 +76,7 @@ def _schema(field: str, schema: JsonObject | str) -> JsonObject:
     if not isinstance(schema, str):
         return schema
     try:
-        return msgspec.json.decode(schema, type=JsonObject)
-    except msgspec.DecodeError as error:
+        decoded: JsonObject = decode_json(schema, JsonObject)
+    except ValueError as error:
         raise RequestError(field, f"is not a JSON schema: {error}") from None
+    return decoded

@@ -1,10 +1,15 @@
-"""The shapes of request bodies. Ranges are the engine's to check."""
+"""The shapes of request bodies. The engine checks the ranges of the fields that reach it."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from radixserve.engine.params import MAX_CHOICES
 
 JsonObject = dict[str, Any]
+
+MAX_MESSAGES = 16_384
+MAX_DEADLINE_SECONDS = 86_400
 
 
 class StreamOptions(Struct):
@@ -74,6 +79,7 @@ class SamplingFields(Struct, kw_only=True):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     pin_seconds: float = 0
+    priority: int = 0
 
 
 class GenerationBody(SamplingFields, kw_only=True):
@@ -83,6 +89,7 @@ class GenerationBody(SamplingFields, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
+    deadline_seconds: Annotated[float, Meta(gt=0, le=MAX_DEADLINE_SECONDS)] | None = None
     prediction: Prediction | None = None
     draft: DraftFields | None = None
     response_format: ResponseFormat | None = None
@@ -91,6 +98,11 @@ class GenerationBody(SamplingFields, kw_only=True):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+
+    @property
+    def num_choices(self) -> int:
+        """Of each prompt. An `n` that the engine will refuse counts as 1."""
+        return self.n if 1 <= self.n <= MAX_CHOICES else 1
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -145,7 +157,7 @@ class ToolChoice(Struct):
 
 
 class ChatBody(GenerationBody, kw_only=True):
-    messages: list[Message]
+    messages: Annotated[list[Message], Meta(max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: int = 0
     tools: list[Tool] = []

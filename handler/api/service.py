@@ -1,36 +1,72 @@
-"""Runs the engine for the open requests, a slice of time at each call from the host."""
+"""Takes each open request through its stages, and runs the engine a slice of time at each call."""
 
+import logging
+import math
 import time
-from collections.abc import Callable, Container
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
 
+from radixserve.engine.errors import EngineFailure
 from radixserve.engine.interface import AnyEngine
 from radixserve.engine.outputs import RequestStreamOutput
+from radixserve.handler.api.access import Access
+from radixserve.handler.api.admission import Admission
+from radixserve.handler.api.background import FairPool
 from radixserve.handler.api.body import HttpRequest
 from radixserve.handler.api.errors import ApiError, to_api_error
+from radixserve.handler.api.exchange import Exchange
 from radixserve.handler.api.generation import Generation
 from radixserve.handler.api.reply import Reply
-from radixserve.handler.api.routes import Deferred, Routed, Router
+from radixserve.handler.api.routes import GENERATING_ROUTES, QUICK_BODY_BYTES, Routed, Router, Task
+from radixserve.handler.api.schema import JsonObject
 
 # A trip through the host costs one or two milliseconds, so quick steps share one. This is also the
 # longest that a token waits to be sent, or a new request to be seen, beyond the step in progress.
 SLICE_SECONDS = 0.04
-BACKGROUND_THREADS = 4
+# Quick tasks add up in a flood. Past this much in one call, they too go to the background.
+QUICK_TASKS_SECONDS = 0.25
+# The host keeps a body in memory until its reply ends, so a large one takes several places in the queue.
+BODY_BYTES_PER_PLACE = 512 * 1024
+# A missed deadline can be a 408 only if no status has gone yet. But until one goes, the host sends the body
+# again at each call and reports no disconnect, so it is held back for no longer than this.
+HOLD_STATUS_SECONDS = 30.0
+# The other figures count tokens, and would give away the exact lengths of other tenants' prompts.
+_SHARED_STATS = ("running", "waiting", "preemptions", "kv", "weight_bytes")
+
+logger = logging.getLogger(__name__)
 
 
 class Service:
     """Requests are known by the host's ids. No method raises: a failure goes into the replies it hits."""
 
     def __init__(
-        self, engine: AnyEngine, model_name: str, observe: Callable[[list[RequestStreamOutput]], None]
+        self,
+        engine: AnyEngine,
+        model_name: str,
+        observe: Callable[[list[RequestStreamOutput]], None],
+        tenants_by_key: Mapping[str, str] | None = None,
+        batch_size: int | None = None,
     ) -> None:
+        self.is_draining = False
+        self.has_failed = False  # for good: the process should exit
         self._engine = engine
         self._observe = observe
-        self._router = Router(engine, model_name)
-        self._background = ThreadPoolExecutor(BACKGROUND_THREADS, thread_name_prefix="prepare")
-        self._open: dict[str, Future[Routed] | Generation | Reply] = {}
-        self._preparing: dict[Future[Routed], str] = {}
-        self._generations: dict[str, Generation] = {}  # by engine request id
+        self._access = Access(tenants_by_key or {})
+        self._admission = Admission(engine.settings, self._access.num_tenants, batch_size)
+        self._router = Router(engine, model_name, self._stats, self._access.num_tenants > 1)
+        # Reading has threads of its own, so that a deadline is known while its request waits for the others.
+        self._pools = {
+            "reading": FairPool[Routed](num_threads=2, tenant_threads=1),
+            "working": FairPool[Routed](num_threads=16, tenant_threads=4),
+        }
+        self._finished_tasks: SimpleQueue[tuple[Exchange, Future[Routed]]] = SimpleQueue()
+        self._open: dict[str, Exchange] = {}
+        self._deadlines: dict[Exchange, float] = {}
+        self._running: dict[str, tuple[Exchange, Generation]] = {}  # by engine request id
+        self._quick_seconds = 0.0
         self._has_quick_reply = False
         self._skipped_last_slice = False
 
@@ -38,96 +74,183 @@ class Service:
         return request_id in self._open
 
     def open(self, request_id: str, request: HttpRequest) -> None:
-        self._proceed(request_id, lambda: self._router.route(request))
+        exchange = Exchange(request_id, self._router.find(request.path), len(request.body or b""))
+        self._open[request_id] = exchange
+        self._proceed(exchange, partial(self._let_in, exchange, request))
 
-    def close_all_but(self, live_ids: Container[str]) -> None:
-        """Forget requests that were answered or abandoned, and stop generating for them."""
-        for request_id in [known for known in self._open if known not in live_ids]:
-            state = self._open.pop(request_id)
-            if isinstance(state, Future):
-                state.cancel()
-                del self._preparing[state]
-            elif isinstance(state, Generation):
-                self._cancel(state)
+    def close(self, request_id: str) -> None:
+        """Forget a request that was answered or abandoned, and stop working for it."""
+        exchange = self._open.pop(request_id)
+        self._stop(exchange)
+        exchange.log()
+
+    def close_all_but(self, live_ids: Iterable[str]) -> None:
+        for request_id in self._open.keys() - live_ids:
+            self.close(request_id)
 
     def reply(self, request_id: str) -> Reply | None:
-        """None while the request is being checked, and its status isn't known."""
-        state = self._open[request_id]
-        if isinstance(state, Future):
-            return None
-        return state.reply if isinstance(state, Generation) else state
+        """None while the request's status isn't known."""
+        exchange = self._open[request_id]
+        if exchange.holds_status_until and exchange.reply:
+            if not exchange.reply.has_unsent and time.monotonic() < exchange.holds_status_until:
+                return None
+            exchange.holds_status_until = 0.0
+        return exchange.reply
 
     def advance(self) -> None:
         """Work until a slice has passed, or until there is something that a client is waiting for."""
-        deadline = time.perf_counter() + SLICE_SECONDS
-        self._collect_prepared()
+        slice_end = time.monotonic() + SLICE_SECONDS
+        self._quick_seconds = 0.0
+        self._collect_tasks()
+        self._expire()
         # A ready answer needn't wait for a long step. Never twice in a row, or polling would halt the engine.
         self._skipped_last_slice = self._has_quick_reply and not self._skipped_last_slice
+        if not self._skipped_last_slice:
+            if not self._running and any(exchange.pending for exchange in self._open.values()):
+                self._collect_tasks(wait_seconds=0 if self._has_quick_reply else SLICE_SECONDS)
+            while not self.has_failed and self._engine.has_work:
+                if self._step() or time.monotonic() >= slice_end:
+                    break
+                self._collect_tasks()
         self._has_quick_reply = False
-        if self._skipped_last_slice:
-            return
-        if self._preparing and not self._engine.has_work:
-            wait(self._preparing, SLICE_SECONDS, FIRST_COMPLETED)
-            self._collect_prepared()
-        while self._engine.has_work:
-            if self._step() or time.perf_counter() >= deadline:
-                break
 
-    def _collect_prepared(self) -> None:
-        for future in [future for future in self._preparing if future.done()]:
-            self._proceed(self._preparing.pop(future), future.result)
+    def _let_in(self, exchange: Exchange, request: HttpRequest) -> Routed:
+        exchange.tenant = self._access.identify(request.authorization)
+        if self.has_failed:
+            raise _restarting()
+        if exchange.route in GENERATING_ROUTES:
+            if self.is_draining:
+                raise ApiError(503, "the server is shutting down", code="draining")
+            self._hold_places(exchange, num_choices=1)
+        return self._router.start(exchange.route, request, exchange.tenant)
 
-    def _proceed(self, request_id: str, work: Deferred) -> None:
+    def _hold_places(self, exchange: Exchange, num_choices: int) -> None:
+        wanted = max(num_choices, math.ceil(exchange.body_bytes / BODY_BYTES_PER_PLACE))
+        if not exchange.places or num_choices > exchange.places:
+            self._release_places(exchange)
+            exchange.places = self._admission.take(exchange.tenant, wanted)
+
+    def _release_places(self, exchange: Exchange) -> None:
+        self._admission.release(exchange.tenant, exchange.places)
+        exchange.places = 0
+
+    def _proceed(self, exchange: Exchange, work: Callable[[], Routed]) -> None:
+        started = time.monotonic()
         try:
-            routed = work()
-        except Exception as error:
-            routed = Reply.refusal(to_api_error(error))
-        if isinstance(routed, Reply):
-            self._open[request_id] = routed
-            self._has_quick_reply = True
-        elif isinstance(routed, Generation):
-            self._open[request_id] = routed
-            self._submit(routed)
-        else:
-            self._open[request_id] = future = self._background.submit(routed)
-            self._preparing[future] = request_id
+            routed: Routed | None = work()
+            while isinstance(routed, Task):
+                routed = self._start_task(exchange, routed)
+            if isinstance(routed, Generation):
+                self._submit(exchange, routed)
+            elif routed:
+                exchange.answer(routed)
+                self._has_quick_reply = True
+        except (SystemExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            self._fail([exchange], error)
+        self._quick_seconds += time.monotonic() - started
 
-    def _submit(self, generation: Generation) -> None:
-        try:
-            for engine_id, request in generation.requests.items():
-                self._engine.add(request)
-                self._generations[engine_id] = generation
-        except Exception as error:
-            self._fail(generation, to_api_error(error))
+    def _start_task(self, exchange: Exchange, task: Task) -> Routed | None:
+        """Its result, unless it has gone to the background."""
+        if task.deadline_seconds is not None:
+            self._deadlines[exchange] = exchange.arrival_time + task.deadline_seconds
+            if exchange.body_bytes <= QUICK_BODY_BYTES:
+                exchange.holds_status_until = exchange.arrival_time + HOLD_STATUS_SECONDS
+        runs_here = task.is_quick and self._quick_seconds < QUICK_TASKS_SECONDS
+        if exchange.places or not runs_here:
+            self._hold_places(exchange, task.num_choices)
+        if runs_here:
+            return task.run()
+        exchange.pending = self._pools[task.stage].submit(exchange.tenant, task.run)
+        exchange.pending.add_done_callback(lambda future: self._finished_tasks.put((exchange, future)))
+        return None
+
+    def _collect_tasks(self, wait_seconds: float = 0) -> None:
+        with suppress(Empty):
+            while wait_seconds or not self._finished_tasks.empty():
+                exchange, future = self._finished_tasks.get(timeout=wait_seconds)
+                wait_seconds = 0
+                if exchange.pending is future:
+                    exchange.pending = None
+                    self._proceed(exchange, future.result)
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        if expired := [exchange for exchange, deadline in self._deadlines.items() if deadline <= now]:
+            message = "deadline_seconds: the deadline passed before the reply was complete"
+            self._fail(expired, ApiError(408, message, "deadline_seconds", "deadline_exceeded"))
+
+    def _submit(self, exchange: Exchange, generation: Generation) -> None:
+        exchange.generation = generation
+        exchange.answer(generation.reply)
+        for engine_id, request in generation.requests.items():
+            self._engine.add(request)
+            self._running[engine_id] = exchange, generation
 
     def _step(self) -> bool:
         """Run one engine step. True if it produced something that should be sent at once."""
         try:
             outputs = self._engine.step()
+            self._observe(outputs)
         except Exception as error:
-            failure = to_api_error(error)
-            for broken in set(self._generations.values()):
-                self._fail(broken, failure)
+            self._fail({exchange for exchange, _ in self._running.values()}, error)
             return True
-        self._observe(outputs)
         is_urgent = False
         for output in outputs:
-            if (generation := self._generations.get(output.request_id)) is None:
+            if output.request_id not in self._running:
                 continue  # a sibling prompt has failed
+            exchange, generation = self._running[output.request_id]
             if output.usage is not None:
-                del self._generations[output.request_id]
+                del self._running[output.request_id]
             try:
                 is_urgent |= generation.receive(output)
             except Exception as error:
-                self._fail(generation, to_api_error(error))
+                self._fail([exchange], error)
                 is_urgent = True
+                continue
+            if generation.is_finished:
+                self._deadlines.pop(exchange, None)
+                if not generation.reply.is_event_stream:
+                    self._proceed(exchange, partial(Task, generation.whole_reply, generation.ends_quickly))
         return is_urgent
 
-    def _fail(self, generation: Generation, error: ApiError) -> None:
-        generation.reply.fail(error)
-        self._cancel(generation)
+    def _fail(self, exchanges: Iterable[Exchange], error: BaseException) -> None:
+        if isinstance(error, EngineFailure):
+            logger.error("The engine can't go on, so the worker will restart", exc_info=error)
+            self.has_failed = True
+            exchanges, error = list(self._open.values()), _restarting()
+        failure = to_api_error(error)
+        for exchange in exchanges:
+            exchange.fail(failure)
+            self._stop(exchange)
+        self._has_quick_reply = True
 
-    def _cancel(self, generation: Generation) -> None:
-        for engine_id in generation.requests:
-            if self._generations.pop(engine_id, None):
-                self._engine.cancel(engine_id)
+    def _stop(self, exchange: Exchange) -> None:
+        self._release_places(exchange)
+        self._deadlines.pop(exchange, None)
+        if exchange.pending:
+            exchange.pending.cancel()
+            exchange.pending = None
+        for engine_id in exchange.generation.requests if exchange.generation else ():
+            if self._running.pop(engine_id, None) and not self.has_failed:
+                try:
+                    self._engine.cancel(engine_id)
+                except Exception as error:
+                    self._fail([], error)
+
+    def _stats(self) -> JsonObject:
+        stats = self._engine.stats()
+        if self._access.num_tenants > 1:
+            stats = {name: stats[name] for name in _SHARED_STATS if name in stats}
+        is_open = (each.places > 0 and each.route in GENERATING_ROUTES for each in self._open.values())
+        return {
+            **stats,
+            "open_requests": sum(is_open),
+            "refused_requests": self._admission.num_refused,
+            "draining": self.is_draining,
+        }
+
+
+def _restarting() -> ApiError:
+    return ApiError(503, "the engine has failed, and is being restarted", code="engine_failure")

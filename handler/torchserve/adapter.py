@@ -1,10 +1,16 @@
 """The TorchServe handler: continuous batching's calls on one side, the REST service on the other."""
 
 import logging
+import os
+import signal
+import sys
+import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from radixserve.handler.api.body import HttpRequest
+from radixserve.handler.api.keys import read_keys
 from radixserve.handler.torchserve import fast_reader
 from radixserve.handler.torchserve.metrics import Metrics
 from radixserve.handler.torchserve.startup import start_engine, starting
@@ -14,6 +20,13 @@ if TYPE_CHECKING:
 
 # TorchServe asks one such callable per request how its item ends.
 _Criterion = Callable[[bytes], bool | None]
+
+EXIT_DELAY_SECONDS = 1.0  # for the last replies and log lines to get through
+# A step takes the GIL back many times, and each time waits this long for a thread that prepares a request.
+_GIL_SWITCH_SECONDS = 0.0002
+_STUCK_REST_SECONDS = 1.0
+
+logger = logging.getLogger(__name__)
 
 
 def _more_follows(_item: bytes) -> bool:
@@ -32,8 +45,12 @@ class Handler:
     """Each call to `handle` carries every live request, and returns what each has to say by now."""
 
     _service: "Service"
+    _is_draining = False
+    _exit_timer: threading.Timer | None = None
+    _describing_id: str | None = None
 
     def initialize(self, context: Any) -> None:
+        signal.signal(signal.SIGUSR1, self._drain)  # first, and on every rank: by default it kills
         with starting():
             # Imported here because TorchServe reports an ImportError at load time as a missing handler.
             from radixserve.handler.api.service import Service
@@ -41,9 +58,12 @@ class Handler:
             engine = start_engine(context)
             self._is_follower = engine is None
             if engine:
+                keys = read_keys(engine.settings.api_keys_file, os.environ)
+                batch_size = context.model_yaml_config["batchSize"]
                 self._metrics = Metrics(context, engine)
-                self._service = Service(engine, context.model_name, self._metrics.observe)
+                self._service = Service(engine, context.model_name, self._metrics.observe, keys, batch_size)
         fast_reader.install()
+        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
         for log_handler in logging.getLogger().handlers:
             log_handler.addFilter(_is_worth_logging)
 
@@ -51,15 +71,23 @@ class Handler:
         if self._is_follower:
             context.stopping_criteria = [_more_follows] * len(batch)
             return [b""] * len(batch)
+        service = self._service
+        service.is_draining = self._is_draining
         request_ids = list(context.request_ids.values())
-        self._service.close_all_but(set(request_ids))  # a missing id is the only sign of a disconnect
+        service.close_all_but(request_ids)  # a missing id is the only sign of a disconnect
+        if len(request_ids) == 1 and self._is_stuck(request_ids[0], context):
+            context.stopping_criteria = [_whole_reply]
+            return [b""]
         for index, request_id in enumerate(request_ids):
-            if request_id not in self._service:
-                self._service.open(request_id, _http_request(batch[index], context, index))
-        self._service.advance()
+            if request_id not in service:
+                service.open(request_id, _http_request(batch[index], context, index))
+        service.advance()
         answers = [self._answer(request_id, context, index) for index, request_id in enumerate(request_ids)]
         context.stopping_criteria = [criterion for _, criterion in answers]
-        self._metrics.publish(context)
+        if service.has_failed:
+            self._exit_soon()
+        else:
+            self._metrics.publish(context)
         return [item for item, _ in answers]
 
     def _answer(self, request_id: str, context: Any, index: int) -> tuple[bytes, _Criterion]:
@@ -70,18 +98,47 @@ class Handler:
         is_first = not reply.has_started
         if is_first:
             context.set_response_status(reply.status, "", index)
-            context.set_response_content_type(index, reply.content_type)
+            for name, value in reply.headers.items():
+                context.set_response_header(index, name, value)
         piece = reply.take_piece()
         if not reply.is_delivered:
             return piece, _more_follows
+        self._service.close(request_id)
         return piece, _whole_reply if is_first else _ends_stream
+
+    def _drain(self, *_signal: object) -> None:
+        self._is_draining = True
+
+    def _exit_soon(self) -> None:
+        """TorchServe then starts another worker. An orderly exit could wait for ever on a stuck thread."""
+        if self._exit_timer is None:
+            self._exit_timer = threading.Timer(EXIT_DELAY_SECONDS, os._exit, [1])
+            self._exit_timer.start()
+
+    def _is_stuck(self, request_id: str, context: Any) -> bool:
+        """Whether this is the job of `GET /models/NAME?customized=true`, on the management port.
+
+        TorchServe puts that job back at the head of its queue whatever we answer, and even if the worker
+        exits. All that is left to do is to say so, and not to spin.
+        """
+        headers = context.get_all_request_header(0)
+        if request_id == self._describing_id:
+            time.sleep(_STUCK_REST_SECONDS)
+        elif headers.get("describe") == "True" and "url_path" not in headers:  # any prediction has a path
+            self._describing_id = request_id
+            logger.error(
+                "A management request with customized=true has blocked the model: restart TorchServe"
+            )
+        return request_id == self._describing_id
 
 
 def _http_request(parameters: Mapping[str, Any], context: Any, index: int) -> HttpRequest:
-    headers = context.get_all_request_header(index)
-    content_type = next((str(value) for name, value in headers.items() if name.lower() == "content-type"), "")
+    given = context.get_all_request_header(index)
+    # The names of a form's fields are among them, with values that aren't strings.
+    headers = {name.lower(): value for name, value in given.items() if isinstance(value, str)}
     body = parameters.get("body", parameters.get("data"))  # `curl -F data=@file` is a TorchServe custom
-    return HttpRequest(str(headers.get("url_path", "")), content_type, body)
+    path = str(given.get("url_path", ""))  # in TorchServe's spelling only: another would be the client's
+    return HttpRequest(path, headers.get("content-type", ""), body, headers.get("authorization", ""))
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:

@@ -8,13 +8,13 @@ from radixserve.handler.api.service import Service
 
 
 class Host:
-    def __init__(self, engine):
-        self.service = Service(engine, "tiny", lambda outputs: None)
+    def __init__(self, engine, keys=None, batch_size=None):
+        self.service = Service(engine, "tiny", lambda outputs: None, keys, batch_size)
 
-    def open(self, path, body, content_type="application/json"):
+    def open(self, path, body, content_type="application/json", key=""):
         request_id = uuid.uuid4().hex
         encoded = json.dumps(body).encode() if isinstance(body, dict) else body
-        self.service.open(request_id, HttpRequest(path, content_type, encoded))
+        self.service.open(request_id, HttpRequest(path, content_type, encoded, f"Bearer {key}"))
         return request_id
 
     def read(self, request_id):
@@ -26,14 +26,15 @@ class Host:
                 received += reply.take_piece()
                 if reply.is_delivered:
                     break
+        self.service.close(request_id)
         if not reply.is_event_stream:
             return reply.status, json.loads(received)
         *events, done, rest = received.split(b"\n\n")
         assert (done, rest) == (b"data: [DONE]", b"")
         return reply.status, [json.loads(event.removeprefix(b"data: ")) for event in events]
 
-    def call(self, path, body, content_type="application/json"):
-        return self.read(self.open(path, body, content_type))
+    def call(self, path, body, content_type="application/json", key=""):
+        return self.read(self.open(path, body, content_type, key))
 
     def post(self, path, **fields):
         status, reply = self.call(f"v1/{path}", fields)

@@ -5,6 +5,7 @@ import pytest
 from radixserve.handler.api import service
 from radixserve.handler.api.reply import MAX_PIECE_BYTES, Reply
 
+DETAIL = "a private detail"
 LONG = {"prompt": "a", "max_tokens": 1500, "ignore_eos": True, "stream": True}
 
 
@@ -13,7 +14,7 @@ def steps(engine):
 
 
 def break_down(*_arguments):
-    raise RuntimeError("a private detail")
+    raise RuntimeError(DETAIL)
 
 
 def test_a_first_token_goes_at_once_and_later_steps_share_a_call(host, engine, monkeypatch):
@@ -50,10 +51,10 @@ def test_a_slow_check_commits_no_status_and_stalls_nobody(host, engine, monkeypa
     release = threading.Event()
     prepare = engine.prepare
 
-    def slow_prepare(request_id, prompt, params, salt):
+    def slow_prepare(request_id, prompt, params, *rest):
         if params.grammar:
             assert release.wait(60)
-        return prepare(request_id, prompt, params, salt)
+        return prepare(request_id, prompt, params, *rest)
 
     monkeypatch.setattr(engine, "prepare", slow_prepare)
     slow = host.open("v1/completions", {"prompt": "a", "guided_regex": "("})
@@ -85,8 +86,9 @@ def test_a_fault_of_ours_is_logged_and_not_shown(host, engine, monkeypatch, capl
     monkeypatch.setattr(engine, "prepare", break_down)
     status, reply = host.call("v1/completions", LONG)
     assert status == 500
-    assert "a private detail" in caplog.text
-    assert "a private detail" not in str(reply)
+    assert "RuntimeError" in caplog.text
+    assert "in break_down" in caplog.text
+    assert DETAIL not in caplog.text + str(reply)
 
 
 def test_a_large_reply_leaves_in_pieces():

@@ -1,0 +1,31 @@
+"""Which tenant a request comes from."""
+
+import hashlib
+from collections.abc import Mapping
+
+from radixserve.handler.api.errors import ApiError
+
+
+class Access:
+    """Without keys, every request is let in, as the tenant with the empty name."""
+
+    def __init__(self, tenants_by_key: Mapping[str, str]) -> None:
+        # Looked up by digest, so that the time taken doesn't depend on how much of a key is right.
+        self._tenants = {_digest(key): tenant for key, tenant in tenants_by_key.items()}
+        self.num_tenants = len(set(tenants_by_key.values())) or 1
+
+    def identify(self, authorization: str) -> str:
+        if not self._tenants:
+            return ""
+        scheme, _, key = authorization.strip().partition(" ")
+        if scheme.lower() != "bearer":
+            message = "no API key was given: send the header 'Authorization: Bearer KEY'"
+        elif tenant := self._tenants.get(_digest(key.strip())):
+            return tenant
+        else:
+            message = "the API key is not one of this server's"
+        raise ApiError(401, message, code="invalid_api_key")
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()

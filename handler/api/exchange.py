@@ -1,0 +1,67 @@
+"""One HTTP request, from its arrival to its line in the log."""
+
+import logging
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from radixserve.handler.api.errors import ApiError
+from radixserve.handler.api.generation import Generation
+from radixserve.handler.api.reply import Reply
+from radixserve.handler.api.routes import Routed
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False, slots=True)
+class Exchange:
+    request_id: str  # the host's
+    route: str | None  # one of ours, or None for any other path
+    body_bytes: int
+    arrival_time: float = field(default_factory=time.monotonic)
+    tenant: str = ""
+    places: int = 0  # in the queue
+    pending: Future[Routed] | None = None
+    generation: Generation | None = None
+    reply: Reply | None = None
+    holds_status_until: float = 0.0
+    error: ApiError | None = None
+
+    def answer(self, reply: Reply) -> None:
+        reply.has_started = self.reply is not None and self.reply.has_started
+        self.reply = reply
+
+    def fail(self, error: ApiError) -> None:
+        self.reply = self.reply or Reply()
+        if not self.reply.is_complete:
+            self.error = error
+            self.reply.fail(error)
+
+    def log(self) -> None:
+        """Nothing in the line is the client's text: not its path, and not an error's message."""
+        reply, generation = self.reply, self.generation
+        if self.route == "stats" and not self.error:
+            return
+        fields: dict[str, object] = {
+            "status": reply.status if reply and reply.has_started else "-",
+            "route": "unknown" if self.route is None else f"/{self.route}",
+            "tenant": self.tenant or "-",
+            "id": self.request_id,
+        }
+        if generation:
+            fields["reply_id"] = generation.reply_id
+            fields |= generation.token_counts()
+            if generation.usages:
+                fields["queue_ms"] = round(1000 * max(usage.queue_seconds for usage in generation.usages))
+            if generation.first_output_time:
+                fields["first_token_ms"] = round(1000 * (generation.first_output_time - self.arrival_time))
+        fields["total_ms"] = round(1000 * (time.monotonic() - self.arrival_time))
+        fields["end"] = self._ending()
+        logger.info("request %s", " ".join(f"{name}={value}" for name, value in fields.items()))
+
+    def _ending(self) -> str:
+        if self.error:
+            return self.error.code or self.error.kind
+        if not (self.reply and self.reply.is_delivered):
+            return "disconnect"
+        return ",".join(sorted(self.generation.finish_reasons)) if self.generation else "done"

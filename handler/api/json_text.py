@@ -1,0 +1,55 @@
+"""Decodes a client's JSON, within limits.
+
+The decoder holds the GIL for as long as it runs, and so stops every stream. The limits keep that short, and
+are checked beforehand, a slice at a time.
+"""
+
+import re
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+MAX_DEPTH = 256
+MAX_VALUES = 2**21
+MAX_CONTAINERS_AND_KEYS = 2**18
+
+_SLICE_CHARACTERS = 2**15
+_BRACKET = re.compile(r"[][{}]")
+_DEPTH_CHANGES = {"[": 1, "{": 1, "]": -1, "}": -1}
+
+
+def decode_json(text: str, shape: Any = Any) -> Any:
+    """Raises ValueError, with the reason."""
+    depth = num_commas = num_containers_and_keys = 0
+    for structure in _outside_strings(text):
+        changes = [*map(_DEPTH_CHANGES.__getitem__, _BRACKET.findall(structure))]
+        depths = [*accumulate(changes, initial=depth)]
+        depth = depths[-1]
+        num_commas += structure.count(",")
+        num_containers_and_keys += changes.count(1) + structure.count(":")
+        if max(depths) > MAX_DEPTH:
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+        if num_commas >= MAX_VALUES:
+            raise ValueError(f"it has more than {MAX_VALUES:,} values")
+        if num_containers_and_keys > MAX_CONTAINERS_AND_KEYS:
+            raise ValueError(f"it has more than {MAX_CONTAINERS_AND_KEYS:,} arrays, objects and keys")
+        if depth < 0:
+            break  # malformed, and the decoder will say where
+    try:
+        return msgspec.json.decode(text, type=shape)
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+
+
+def _outside_strings(text: str) -> Iterator[str]:
+    is_in_string = False
+    open_escape = ""
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        piece = open_escape + text[start : start + _SLICE_CHARACTERS]
+        piece = piece.replace("\\\\", "").replace('\\"', "")
+        open_escape = "\\" if piece.endswith("\\") else ""
+        runs = piece.split('"')
+        yield "".join(runs[is_in_string::2])
+        is_in_string ^= len(runs) % 2 == 0

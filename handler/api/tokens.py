@@ -1,0 +1,33 @@
+"""The /tokenize and /detokenize endpoints."""
+
+from collections.abc import Sequence
+
+from radixserve.engine.data import Data, TextData
+from radixserve.engine.interface import AnyEngine
+from radixserve.handler.api.conversation import ChatRenderer
+from radixserve.handler.api.errors import renamed_fields
+from radixserve.handler.api.reply import Reply
+from radixserve.handler.api.schema import ChatBody, DetokenizeBody, TokenizeBody
+
+MAX_TOKENIZED = 2**20  # or the context, if that is longer
+
+
+def tokenize_text(engine: AnyEngine, body: TokenizeBody) -> Reply:
+    return _listing(engine, [TextData(body.prompt, body.add_special_tokens)], salt=0)
+
+
+def tokenize_chat(engine: AnyEngine, renderer: ChatRenderer, body: ChatBody, tenant: str) -> Reply:
+    with renamed_fields({"prompt": "messages"}):
+        # Images are remembered under a salt, or a quick reply would tell that another tenant has sent one.
+        return _listing(engine, renderer.render(body), salt=int.from_bytes(tenant.encode()))
+
+
+def detokenize(engine: AnyEngine, body: DetokenizeBody) -> Reply:
+    text = engine.tokenizer.decode(body.tokens, skip_special_tokens=body.skip_special_tokens)
+    return Reply.whole({"prompt": text})
+
+
+def _listing(engine: AnyEngine, prompt: Sequence[Data], salt: int) -> Reply:
+    engine.tokenizer.refuse_far_too_long(prompt, max(MAX_TOKENIZED, engine.max_model_len))
+    tokens = engine.tokenizer.encode_data(prompt, salt)
+    return Reply.whole({"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens})
