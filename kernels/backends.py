@@ -7,12 +7,19 @@ import torch
 from radixserve.kernels.interface import Backend
 
 
-def create_backend(device: torch.device, dtype: torch.dtype, deterministic: bool) -> Backend[Any, Any]:
-    """Each back end is imported only when chosen: Triton doesn't exist on every platform."""
+def create_backend(
+    device: torch.device, dtype: torch.dtype, deterministic: bool, num_processes: int = 1
+) -> Backend[Any, Any]:
+    """Each back end is imported only when chosen: Triton doesn't exist on every platform.
+
+    On CPU, `num_processes` such back ends divide the cores.
+    """
     if device.type == "cpu":
         from radixserve.kernels.cpu.backend import CpuBackend
+        from radixserve.kernels.cpu.cores import usable_cores
+        from radixserve.kernels.cpu.team import Team
 
-        return CpuBackend()
+        return CpuBackend(Team(max(1, usable_cores() // num_processes)) if num_processes > 1 else None)
 
     from radixserve.kernels.triton.backend import TritonBackend
 

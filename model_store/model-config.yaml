@@ -11,6 +11,10 @@ maxBatchDelay: 1      # milliseconds, and only when idle; 0 would mean 100
 responseTimeout: 120  # seconds for one engine step, not for a whole reply
 startupTimeout: 1800  # seconds to download and load the model
 
+# For `tensor_parallel: 2` in the handler section, TorchServe must start a process for each rank:
+# parallelType: tp
+# torchrun: {nproc-per-node: 2, rdzv-backend: radixserve}
+
 # The engine's settings: see docs/settings.md.
 handler:
   # A Hugging Face id or an absolute path. Leave it out if --extra-files puts the weights in the archive.

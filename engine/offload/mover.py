@@ -18,15 +18,14 @@ class PageMover:
     """
 
     def __init__(self, pools: Sequence[Tensor]) -> None:
-        self.pools = pools
+        self.pools = self._local_pools = pools
         self._device = pools[0].device
         self._to_host = torch.cuda.Stream(self._device) if pools[0].is_cuda else None
         self._to_device = torch.cuda.Stream(self._device) if pools[0].is_cuda else None
 
     def gather(self, ranges: Sequence[BlockRange]) -> Callable[[], Page]:
         """Copy the pages of ranges in one pool. The result waits until they are on the host."""
-        ids = upload(np.array([page for blocks in ranges for page in blocks.ids]), self._device)
-        staged = _as_words(self.pools[ranges[0].pool]).index_select(0, ids).view(torch.uint8)
+        staged = self.read_pages(ranges[0].pool, [page for blocks in ranges for page in blocks.ids])
         if self._to_host is None:
             return staged.numpy
         self._to_host.wait_stream(torch.cuda.current_stream(self._device))
@@ -52,10 +51,18 @@ class PageMover:
             return pinned.to(self._device)
 
     def scatter(self, blocks: BlockRange, staged: Tensor) -> None:
-        ids = upload(np.array(blocks.ids), self._device)
-        _as_words(self.pools[blocks.pool]).index_copy_(0, ids, _as_words(staged))
+        self.write_pages(blocks.pool, blocks.ids, staged)
         if staged.is_cuda:
             staged.record_stream(torch.cuda.current_stream(self._device))
+
+    def read_pages(self, pool: int, ids: Sequence[int]) -> Tensor:
+        """A copy of the pages, on the device."""
+        indices = upload(np.array(ids, np.int64), self._device)
+        return _as_words(self._local_pools[pool]).index_select(0, indices).view(torch.uint8)
+
+    def write_pages(self, pool: int, ids: Sequence[int], pages: Tensor) -> None:
+        indices = upload(np.array(ids, np.int64), self._device)
+        _as_words(self._local_pools[pool]).index_copy_(0, indices, _as_words(pages))
 
 
 def _as_words(pages: Tensor) -> Tensor:

@@ -19,10 +19,15 @@ from radixserve.engine.settings import Settings
 
 class Offloader:
     def __init__(
-        self, settings: Settings, model_folder: Path, forward: ForwardPass, scheduler: Scheduler[Choice]
+        self,
+        settings: Settings,
+        model_folder: Path,
+        forward: ForwardPass,
+        scheduler: Scheduler[Choice],
+        mover: PageMover,
     ) -> None:
         options, cache, store = settings.offload, scheduler.cache, forward.kv_store
-        mover = PageMover([pool.pages for pool in store.pools])
+        self.mover = mover
         host = HostTier(options.host_bytes, cache.ledger.feed) if options.host_bytes else None
         disk = None
         if options.disk_path:
@@ -58,4 +63,5 @@ def describe_layout(settings: Settings, forward: ForwardPass) -> dict[str, Any]:
         "pools": [asdict(pool.spec) for pool in forward.kv_store.pools],
         "windows": forward.kv_store.windows,
         "rope": sorted({" ".join(f"{value:.3g}" for value in row) for row in turns}),
+        **({"tensor_parallel": settings.tensor_parallel} if settings.tensor_parallel > 1 else {}),
     }

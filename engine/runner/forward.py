@@ -13,6 +13,7 @@ from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.runner.transfer import upload, upload_indices
 from radixserve.engine.scheduler.batch import BatchState, ScheduledRequests
 from radixserve.engine.scheduler.sequence import S
+from radixserve.kernels.interface import Batch
 
 
 class ForwardPass:
@@ -55,6 +56,12 @@ class ForwardPass:
         embeddings = self.model.embed(token_ids)
         for image_rows, image_embeddings in images:
             embeddings[image_rows] = image_embeddings
+        return self._run_model(embeddings, batch, rows, inputs, shape)
+
+    def _run_model(
+        self, embeddings: Tensor, batch: Batch, rows: Tensor | None, inputs: Tensor, shape: BatchState
+    ) -> Tensor:
+        """`inputs` and `shape` are the batch in packed form, for a subclass to hand to other ranks."""
         return self.model.forward(embeddings, batch, rows)
 
     def _upload_images(self, step: ScheduledRequests[S]) -> list[tuple[Tensor, Tensor]]:

@@ -20,6 +20,8 @@ from radixserve.kernels.interface import AttentionSpec, Backend, KVDtype, KVPool
 # A sequence may roll back this far (after a jump, or a rejected draft), and must find its window intact.
 _ROLLBACK_MARGIN = 64
 
+TableEntry = tuple[int, int, int]  # a slot, an index into its block table, and the page to put there
+
 
 class TokenMove(NamedTuple):
     slot: int
@@ -42,6 +44,7 @@ class KVStore:
         settings: Settings,
         context_length: int,
         memory_share: float = 1.0,
+        page_counts: Sequence[int] | None = None,
     ) -> None:
         self._backend = backend
         self._settings = settings
@@ -54,7 +57,7 @@ class KVStore:
             PoolSpec(layer_counts[k], k.num_kv_heads, k.head_dim, settings.page_size, kv_dtype) for k in kinds
         ]
         page_bytes = [backend.page_bytes(spec) for spec in specs]
-        page_counts = self._count_pages(page_bytes, context_length, memory_share)
+        page_counts = page_counts or self._count_pages(page_bytes, context_length, memory_share)
         self.capacity_tokens = min(page_counts) * settings.page_size  # of the longest sequence that fits
         table_shape = (self.num_slots, -(-context_length // settings.page_size))
         try:
@@ -87,7 +90,7 @@ class KVStore:
     def prepare(self, step: ScheduledRequests[S]) -> None:
         """Bring the device up to date with the books. Calling it again for a step does only what is new."""
         self.before_writing()
-        self._copy_pages(step.page_copies)
+        self.copy_pages(step.page_copies)
         step.page_copies = []
         running = [(c.sequence.slot, c.sequence.cache_entry) for c in step.chunks if c.sequence.cache_entry]
         for index in range(len(self.pools)):
@@ -100,11 +103,15 @@ class KVStore:
             for pool in self.pools:
                 self._backend.move_tokens(pool, *columns)
 
-    def _copy_pages(self, copies: Sequence[PageCopy]) -> None:
+    def copy_pages(self, copies: Sequence[PageCopy]) -> None:
         for index in {copy.pool for copy in copies}:
             sources = upload_indices([c.source for c in copies if c.pool == index], self._backend.device)
             targets = upload_indices([c.target for c in copies if c.pool == index], self._backend.device)
             self._backend.copy_pages(self.pools[index], sources, targets)
+
+    def write_block_tables(self, pool: int, entries: Sequence[TableEntry]) -> None:
+        slots, columns, values = upload_indices(entries, self._backend.device).unbind(1)
+        self.pools[pool].block_tables[slots, columns] = values
 
     def _update_block_tables(self, index: int, rows: Sequence[tuple[int, list[int]]]) -> None:
         """Upload the entries that differ from what the device has."""
@@ -115,8 +122,7 @@ class KVStore:
                 changes += [(slot, i, pages[i]) for i in range(first, len(pages)) if pages[i] != DROPPED]
                 changed_rows[slot] = pages.copy()
         if changes:
-            slots, columns, values = upload_indices(changes, self._backend.device).unbind(1)
-            self.pools[index].block_tables[slots, columns] = values
+            self.write_block_tables(index, changes)
         self._uploaded[index].update(changed_rows)
 
     def _count_pages(self, page_bytes: list[int], context_length: int, memory_share: float) -> list[int]:
@@ -128,10 +134,13 @@ class KVStore:
 
         if self._settings.kv_cache_tokens:
             return counts(self._settings.kv_cache_tokens)
-        budget_bytes = kv_budget_bytes(self._backend.device) * memory_share
+        budget_bytes = self._budget_bytes(memory_share)
         num_tokens = self.num_slots * context_length
         while sum(n * size for n, size in zip(counts(num_tokens), page_bytes, strict=True)) > budget_bytes:
             num_tokens = num_tokens * 63 // 64
         if not num_tokens:
             raise StartupError("the weights leave no memory for the KV cache: try quantization=int8")
         return counts(num_tokens)
+
+    def _budget_bytes(self, memory_share: float) -> float:
+        return kv_budget_bytes(self._backend.device) * memory_share

@@ -22,8 +22,11 @@ class Platform:
     capture: Capture | None = None  # records a forward pass for replay; None runs every step eagerly
 
 
-def choose_platform(settings: Settings, checkpoint_dtype: torch.dtype) -> Platform:
-    device = _choose_device(settings.device)
+def choose_platform(
+    settings: Settings, checkpoint_dtype: torch.dtype, local_rank: int = 0, local_size: int = 1
+) -> Platform:
+    """The `local_size` ranks on this machine take consecutive GPUs, or equal shares of its cores."""
+    device = _choose_device(settings.device, local_rank, local_size)
     if device.type == "cpu":
         from radixserve.kernels.cpu.compiler import missing_features
 
@@ -34,7 +37,7 @@ def choose_platform(settings: Settings, checkpoint_dtype: torch.dtype) -> Platfo
         if settings.dtype not in ("auto", "float32"):
             raise StartupError(f"setting dtype: activations are float32 on CPU, not {settings.dtype}")
         return Platform(
-            backend=create_backend(device, torch.float32, deterministic=True),
+            backend=create_backend(device, torch.float32, deterministic=True, num_processes=local_size),
             kv_dtype="float16" if settings.kv_dtype == "auto" else settings.kv_dtype,
             max_batch_tokens=settings.max_batch_tokens or 512,
         )
@@ -52,13 +55,18 @@ def choose_platform(settings: Settings, checkpoint_dtype: torch.dtype) -> Platfo
     )
 
 
-def _choose_device(name: str) -> torch.device:
+def _choose_device(name: str, local_rank: int, local_size: int) -> torch.device:
     num_gpus = 0 if name == "cpu" else torch.cuda.device_count()
     if name in ("cpu", "auto") and not num_gpus:
         return torch.device("cpu")
     index = int(name.partition(":")[2] or 0)
     if index >= num_gpus:
         raise StartupError(f"setting device: {name} was asked for, but torch sees {num_gpus} GPUs")
+    if index + local_size > num_gpus:
+        raise StartupError(
+            f"setting tensor_parallel: needs {local_size} GPUs from cuda:{index}, but torch sees {num_gpus}"
+        )
+    index += local_rank
     if torch.cuda.get_device_capability(index) < (8, 0):
         gpu = torch.cuda.get_device_name(index)
         raise StartupError(f"setting device: {gpu} is older than compute capability 8.0; set device=cpu")

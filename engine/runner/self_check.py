@@ -2,6 +2,8 @@
 
 import logging
 import math
+from collections.abc import Iterable
+from typing import Any
 
 from radixserve.engine.errors import StartupError
 from radixserve.engine.models.decoder import Decoder
@@ -11,6 +13,7 @@ from radixserve.engine.scheduler.sequence import Sequence
 from radixserve.engine.settings import Settings
 from radixserve.kernels import reference
 from radixserve.kernels.check import TOKEN_COUNTS, KernelMismatch, check_backend
+from radixserve.kernels.interface import Activation, AttentionSpec, Backend, KVDtype
 
 logger = logging.getLogger(__name__)
 
@@ -21,21 +24,32 @@ _NUM_STEPS = 4  # a prefill, then a decode step that is seen, one that is record
 def check_kernels(forward: ForwardPass, settings: Settings) -> None:
     """Refuse to serve if a kernel differs from the reference at this model's attention shapes."""
     model, kv_dtype = forward.model, forward.kv_store.pools[0].spec.dtype
-    for spec in {id(spec): spec for spec in model.attention_specs}.values():
+    activation = model.config.activation if isinstance(model, Decoder) else "silu"
+    check_attention_shapes(model.backend, model.attention_specs, kv_dtype, activation, settings)
+    compile_tiles(forward, model.config.context_length(settings.max_model_len))
+
+
+def check_attention_shapes(
+    backend: Backend[Any, Any],
+    specs: Iterable[AttentionSpec],
+    kv_dtype: KVDtype,
+    activation: Activation,
+    settings: Settings,
+) -> None:
+    for spec in {id(spec): spec for spec in specs}.values():
         try:
             check_backend(
-                model.backend,
+                backend,
                 spec,
                 kv_dtype,
                 settings.page_size,
                 None if settings.quantization == "none" else settings.quantization,
-                activation=model.config.activation if isinstance(model, Decoder) else "silu",
+                activation=activation,
                 deterministic=settings.deterministic,
                 trees=settings.speculative.method not in ("none", "ngram", "draft"),
             )
         except KernelMismatch as error:
             raise StartupError(f"{error}. Set device=cpu to serve without this device.") from error
-    compile_tiles(forward, model.config.context_length(settings.max_model_len))
 
 
 def compile_tiles(forward: ForwardPass, context_length: int) -> None:

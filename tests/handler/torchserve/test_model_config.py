@@ -6,6 +6,7 @@ from radixserve.handler.torchserve.model_config import build_model_config, read_
 from tests.handler.servers import ROOT
 
 CONFIG = build_model_config({"model": "owner/name"})
+PARALLEL = build_model_config({"model": "owner/name", "tensor_parallel": 2})
 
 
 def test_the_example_is_what_the_archive_command_writes(real_model):
@@ -37,8 +38,54 @@ def test_the_model_is_looked_for_in_the_archive_first(tmp_path):
         ({**CONFIG, "handler": "model=x"}, "handler section"),
         ({**CONFIG, "handler": {}}, "holds no weights"),
         ({**CONFIG, "handler": {"model": "owner/name", "pagesize": 16}}, "did you mean page_size"),
+        ({**CONFIG, "handler": None, "handlr": {"model": "owner/name"}}, "no weights.*did you mean handler"),
+        ({**CONFIG, "maxWorkers": None, "max_workers": 1}, "maxWorkers: 1.*'max_workers' is ignored"),
+        ({**CONFIG, "handler": {"model": "owner/name", "batchSize": 8}}, "batchSize at the top level"),
+        ({**CONFIG, "handler": PARALLEL["handler"]}, "parallelType: tp.*nproc-per-node: 2"),
+        ({**PARALLEL, "torchrun": {"nproc-per-node": "2"}}, "nproc-per-node: 2"),
+        ({**PARALLEL, "torchrun": {"nproc-per-node": 4}}, "nproc-per-node: 2"),
+        ({**PARALLEL, "parallelType": "pp"}, "parallelType: tp"),
+        ({**PARALLEL, "parallelLevel": 4}, "parallelLevel"),
+        ({**PARALLEL, "handler": CONFIG["handler"]}, "start 2 processes, but tensor_parallel is 1"),
+        ({**PARALLEL, "handler": {**PARALLEL["handler"], "replicas": 2}}, "Ray starts the ranks"),
     ],
 )
 def test_a_configuration_that_cannot_work_is_refused(tmp_path, config, words):
     with pytest.raises(StartupError, match=words):
         read_settings(config, tmp_path)
+
+
+def test_torchrun_starts_a_process_for_each_rank_unless_ray_does(tmp_path):
+    config = build_model_config({"model": "owner/name", "tensor_parallel": "3"})
+    assert config["parallelType"] == "tp"
+    assert config["torchrun"] == {"nproc-per-node": 3, "rdzv-backend": "radixserve"}
+    assert read_settings(config, tmp_path).tensor_parallel == 3
+    for ray in ({"replicas": "2"}, {"prefill_replicas": "1"}, {"ray_address": "auto"}):
+        config = build_model_config({"model": "owner/name", "tensor_parallel": "3", **ray})
+        assert config.keys() == CONFIG.keys()
+        assert read_settings(config, tmp_path).tensor_parallel == 3
+    assert "torchrun" in build_model_config(
+        {"tensor_parallel": "2", "prefill_replicas": "0", "replicas": "1"}
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"batchsize": 8}, "'batchsize' is ignored: did you mean batchSize?"),
+        ({"startupTimout": 8}, "did you mean startupTimeout?"),
+        ({"max_model_len": 8}, "max_model_len is ignored at the top level: indent it under `handler:`"),
+        ({"speculative": {"method": "ngram"}}, "speculative is ignored at the top level"),
+        ({"pagesize": 8}, "did you mean page_size, under `handler:`?"),
+        ({**PARALLEL, "torchrun": {"nproc-per-node": 2}}, "torchrun listens on every interface"),
+    ],
+)
+def test_a_slip_that_leaves_the_archive_working_gets_a_warning(tmp_path, caplog, changes, words):
+    assert read_settings(CONFIG | changes, tmp_path).model == "owner/name"
+    assert words in caplog.text
+
+
+def test_keys_of_torchserve_and_of_the_user_get_none(tmp_path, caplog):
+    others = {"deviceType": "cpu", "parallelType": "custom", "parallelLevel": 2, "owner": "search", 7: 1}
+    assert read_settings(CONFIG | others, tmp_path).model == "owner/name"
+    assert not caplog.text
