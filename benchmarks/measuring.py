@@ -12,6 +12,7 @@ from comparison.results import describe_hardware
 from radixserve.engine import SamplingParams
 from radixserve.engine.data import Data
 from radixserve.engine.engine import Engine
+from radixserve.engine.interface import AnyEngine
 from radixserve.engine.outputs import Usage
 from radixserve.engine.settings import parse_settings
 
@@ -34,7 +35,9 @@ def start_engine(model: str, **settings: Any) -> Engine:
     return Engine(parse_settings({"model": model, **settings}))
 
 
-def time_jobs(engine: Engine, jobs: Sequence[Job], clients: int = 1, cache_salt: str | None = None) -> Timed:
+def time_jobs(
+    engine: AnyEngine, jobs: Sequence[Job], clients: int = 1, cache_salt: str | None = None
+) -> Timed:
     """Keep `clients` requests in the engine. Unless a salt is given, nothing from earlier runs is reused."""
     *_, timed = _steps(engine, jobs, clients, cache_salt)
     return timed
@@ -53,7 +56,7 @@ def time_in_turns(contenders: Sequence[tuple[Engine, Sequence[Job]]], clients: i
     return results
 
 
-def _steps(engine: Engine, jobs: Sequence[Job], clients: int, cache_salt: str | None) -> Iterator[Timed]:
+def _steps(engine: AnyEngine, jobs: Sequence[Job], clients: int, cache_salt: str | None) -> Iterator[Timed]:
     cache_salt = cache_salt or uuid.uuid4().hex
     unsent, timed, num_live = iter(jobs), Timed(), 0
     while len(timed.usages) < len(jobs):

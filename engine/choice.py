@@ -4,13 +4,13 @@ import hashlib
 from collections import deque
 
 from radixserve.engine.outputs import ChoiceDelta, FinishReason, TokenLogprob
-from radixserve.engine.request import Request
+from radixserve.engine.request import ReplySoFar, Request
 from radixserve.engine.sampling.logprobs import Scores
 from radixserve.engine.sampling.matcher import MAX_RESPELLED_TOKENS, Jump, Matcher
 from radixserve.engine.scheduler.sequence import Sequence
 from radixserve.engine.text.text_stream import TextStream
 from radixserve.engine.text.tokenizer import Tokenizer
-from radixserve.engine.vision.prompt_images import PromptImages
+from radixserve.engine.vision.prompt_images import PromptImages, mark_images
 
 _MAX_CHARACTER_BYTES = 4
 
@@ -46,6 +46,9 @@ class Choice(Sequence):
         self._delta = ChoiceDelta(index)
         # Logprobs wait, with the offset of their token's text, until it is known that no stop trims it.
         self._held_logprobs: deque[tuple[int, TokenLogprob]] = deque()
+        self._num_repeated_characters = 0  # that an earlier engine has sent already
+        if request.replies_so_far:
+            self._replay(request.replies_so_far[index])
 
     @property
     def num_generated_tokens(self) -> int:
@@ -60,7 +63,7 @@ class Choice(Sequence):
     def cache_keys(self, start: int, stop: int) -> list[int]:
         keys = self.token_ids[start:stop]
         if self.images and start < self.num_prompt_tokens:
-            self.images.mark(keys, start)
+            mark_images(keys, start, self.request.images)
         return keys
 
     def record_prompt_scores(self, start: int, scores: list[Scores]) -> None:
@@ -91,6 +94,10 @@ class Choice(Sequence):
 
     def take_delta(self) -> ChoiceDelta:
         delta, self._delta = self._delta, ChoiceDelta(self.index)
+        if num_repeated := self._num_repeated_characters:
+            text, delta.extra_prefix = delta.text, ""
+            delta.decoded_text = text[num_repeated:]
+            self._num_repeated_characters = max(0, num_repeated - len(text))
         if self.request.params.logprobs is not None:
             delta.logprobs = []
             release_all = self.finish_reason and not self._text.stopped
@@ -98,6 +105,18 @@ class Choice(Sequence):
             while held and (release_all or held[0][0] < self._text.num_released):
                 delta.logprobs.append(held.popleft()[1])
         return delta
+
+    def _replay(self, reply: ReplySoFar) -> None:
+        self.token_ids += reply.token_ids
+        self.finish_reason = reply.finish_reason
+        if self.finish_reason:
+            return
+        for token_id in reply.token_ids:
+            self._delta.decoded_text += self._text.push(self._bytes_shown(token_id), may_stop=False)
+            if self.matcher:
+                self.matcher.consume(token_id)
+        self._delta.num_replaced_tokens = reply.num_withdrawn_tokens
+        self._num_repeated_characters = reply.num_sent_characters
 
     def _bytes_shown(self, token_id: int) -> bytes:
         is_hidden = self.request.params.skip_special_tokens and token_id in self._tokenizer.special_ids

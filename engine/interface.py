@@ -48,6 +48,13 @@ class AnyEngine(Protocol):
 
 
 def create_engine(settings: Settings) -> AnyEngine:
-    from radixserve.engine.engine import Engine
+    if not settings.uses_ray:
+        from radixserve.engine.engine import Engine
 
-    return Engine(settings)
+        return Engine(settings)
+    from radixserve.engine.cluster import runtime
+
+    runtime.connect(settings.ray_address)
+    from radixserve.engine.cluster.cluster import Cluster
+
+    return Cluster(settings)

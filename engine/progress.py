@@ -12,8 +12,10 @@ class RequestProgress:
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self.request = request
         self.choices = [Choice(request, index, tokenizer) for index in range(request.params.n)]
-        self.choices[0].forks = self.choices[1:]
-        self.leading_choices = self.choices[:1]  # those to schedule; the others fork from them
+        # Those to schedule. The others fork from them, or had ended before the request was resumed.
+        self.leading_choices = [choice for choice in self.choices if not choice.finish_reason]
+        if not request.replies_so_far:
+            self.leading_choices, self.choices[0].forks = self.choices[:1], self.choices[1:]
         self.pinned_tokens = 0
         self._scheduled_time: float | None = None
         self._first_token_time: float | None = None

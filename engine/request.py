@@ -5,17 +5,29 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from radixserve.engine.data import Data, ImageData
+from radixserve.engine.data import Data, ImageData, SizedData, TokenData
 from radixserve.engine.errors import RequestError, StartupError
 from radixserve.engine.models.source import ModelSource
+from radixserve.engine.outputs import FinishReason
 from radixserve.engine.params import SamplingParams
 from radixserve.engine.sampling.grammar import GrammarCompiler
 from radixserve.engine.sampling.matcher import Matcher
 from radixserve.engine.sampling.rules import LogitRules
 from radixserve.engine.vision.encoder import ImageEncoder
+from radixserve.engine.vision.prompt_images import mark_images
 
 _NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+class ReplySoFar(NamedTuple):
+    """Where a choice goes on from, after another engine has begun it."""
+
+    token_ids: list[int]
+    num_withdrawn_tokens: int  # further ones that were sent, and will be replaced
+    num_sent_characters: int
+    finish_reason: FinishReason | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +47,22 @@ class Request:
     arrival_time: float = field(default_factory=time.monotonic)
     images: Mapping[int, ImageData] = field(default_factory=dict)  # by the position of their first token
     image_encoder: ImageEncoder | None = None
+    replies_so_far: Sequence[ReplySoFar] = ()  # for each choice of a request that is resumed
+
+    def data(self) -> list[SizedData]:
+        """The prompt, piece by piece."""
+        pieces: list[SizedData] = []
+        start = 0
+        for position, image in self.images.items():
+            pieces += [TokenData(self.prompt_ids[start:position]), image]
+            start = position + len(image)
+        return [*pieces, TokenData(self.prompt_ids[start:])]
+
+    def cache_keys(self) -> list[int]:
+        """The prompt as the prefix cache knows it."""
+        keys = list(self.prompt_ids)
+        mark_images(keys, 0, self.images)
+        return keys
 
 
 class RequestBuilder:
@@ -103,6 +131,19 @@ class RequestBuilder:
             reads_reply=edits_by_reply or bool(predicted_ids),
             images=images,
             image_encoder=self._image_encoder,
+        )
+
+    def adopt(self, request: Request) -> Request:
+        """Take over a request that was built in another process, and came without its matcher."""
+        longest = max((len(r.token_ids) for r in request.replies_so_far if not r.finish_reason), default=0)
+        if len(request.prompt_ids) + longest + (request.params.max_tokens != 0) > self._max_model_len:
+            raise RequestError("prompt", f"this replica's context is only {self._max_model_len} tokens")
+        return replace(
+            request,
+            max_length=min(request.max_length, self._max_model_len),
+            matcher=self._grammars.compile(request.params.grammar) if request.params.grammar else None,
+            image_encoder=self._image_encoder,
+            arrival_time=time.monotonic(),
         )
 
     def _check_prompt(self, prompt_ids: list[int], generates: bool) -> None:

@@ -94,11 +94,17 @@ class Settings:
     offload: OffloadSettings = OffloadSettings()
     pinning: PinningSettings = PinningSettings()
 
+    @property
+    def uses_ray(self) -> bool:
+        return self.replicas > 1 or self.prefill_replicas > 0 or self.ray_address is not None
+
     def __post_init__(self) -> None:
         if not self.model:
             raise StartupError("setting model: give a Hugging Face id or a folder")
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise StartupError(f"setting device: must be auto, cpu, cuda or cuda:N, not {self.device!r}")
+        if self.ray_address is not None and not re.fullmatch(r"[^/\s]+:\d+", self.ray_address):
+            raise StartupError(f"setting ray_address: must be HOST:PORT, not {self.ray_address!r}")
         if self.page_size not in PAGE_SIZES:
             raise StartupError(f"setting page_size: must be one of {PAGE_SIZES}, not {self.page_size}")
         for name, (lowest, highest) in _RANGES.items():

@@ -13,7 +13,7 @@ from torch import Tensor
 from radixserve.engine.cache.blocks import BlockRange, hash_blocks
 from radixserve.engine.cache.kv_cache import KVCache
 from radixserve.engine.offload.mover import PageMover
-from radixserve.engine.offload.tier import BaseTier, BlockKey, Page
+from radixserve.engine.offload.tier import BlockKey, Page, PageSource
 from radixserve.engine.scheduler.sequence import Sequence as ScheduledSequence
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _MAX_ROUNDS_AT_ONCE = 2
 class _Fetched(NamedTuple):
     stop: int  # in blocks
     staged: list[Tensor]  # for each pool, the new pages that it needs in order to continue from `stop`
-    hits: Counter[BaseTier]
+    hits: Counter[PageSource]
 
 
 @dataclass
@@ -42,11 +42,15 @@ class Restorer:
     """A restored prefix becomes a cached sequence, which its request then hits like any other."""
 
     def __init__(
-        self, cache: KVCache, mover: PageMover, tiers: Sequence[BaseTier], before_writing: Callable[[], None]
+        self,
+        cache: KVCache,
+        mover: PageMover,
+        tiers: Sequence[PageSource],
+        before_writing: Callable[[], None],
     ) -> None:
         self._cache = cache
         self._mover = mover
-        self._tiers = tiers
+        self.sources = list(tiers)
         self._before_writing = before_writing
         self._round_blocks = max(1, _MAX_ROUND_BYTES // sum(pool.shape[1] for pool in mover.pools))
         self._reader = ThreadPoolExecutor(1, "radixserve-restore")
@@ -93,7 +97,7 @@ class Restorer:
             del self._rounds[first]
 
     def _is_stored(self, key: BlockKey) -> bool:
-        return any(key in tier for tier in self._tiers)
+        return any(key in tier for tier in self.sources)
 
     def _needed(self, pool: int, start: int, stop: int) -> range:
         first = self._cache.first_needed(self._cache.pools[pool], stop * self._cache.page_size)
@@ -105,7 +109,7 @@ class Restorer:
         stop = next(
             (i for i in range(start, len(hashes)) if not self._is_stored(BlockKey(hashes[i], 0))), len(hashes)
         )
-        loaded: dict[BlockKey, tuple[BaseTier, Page]] = {}
+        loaded: dict[BlockKey, tuple[PageSource, Page]] = {}
         while stop > start:
             needed = [
                 (index, BlockKey(hashes[index], pool))
@@ -124,8 +128,8 @@ class Restorer:
             stop = missing
         return None
 
-    def _load(self, key: BlockKey, loaded: dict[BlockKey, tuple[BaseTier, Page]]) -> bool:
-        for tier in self._tiers:
+    def _load(self, key: BlockKey, loaded: dict[BlockKey, tuple[PageSource, Page]]) -> bool:
+        for tier in self.sources:
             if (page := tier.get(key)) is not None:
                 loaded[key] = tier, page
                 return True

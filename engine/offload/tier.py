@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,16 @@ _MAX_BACKLOG_BYTES = 512 * 2**20
 class BlockKey(NamedTuple):
     hash: bytes
     pool: int
+
+
+class PageSource(Protocol):
+    """What prefixes can be restored from."""
+
+    counts: Counter[str]  # the restorer adds its "hits"
+
+    def __contains__(self, key: BlockKey) -> bool: ...
+
+    def get(self, key: BlockKey) -> Page | None: ...
 
 
 class BaseTier(ABC):

@@ -23,12 +23,6 @@ class PromptImages:
     def failure(self) -> str | None:
         return next((each.failure for each in self._encodings.values() if each.failure), None)
 
-    def mark(self, keys: list[int], start: int) -> None:
-        """Put digests in place of the images' tokens, in the cache keys from position `start` on."""
-        for position, image, first, last in self._overlaps(start, start + len(keys)):
-            offset = position - start
-            keys[offset + first : offset + last] = [_ABOVE_TOKEN_IDS | image.digest] * (last - first)
-
     def request(self, num_cached: int) -> bool:
         """Start encoding the images that reach past the cached tokens, and say whether all are done."""
         is_done = True
@@ -44,7 +38,7 @@ class PromptImages:
     def embeddings(self, start: int, stop: int) -> Iterator[tuple[list[int], Tensor]]:
         """For each image between two positions: where its placeholders are, and what replaces them."""
         placeholder_id = self._encoder.placeholder_id
-        for position, image, first, last in self._overlaps(start, stop):
+        for position, image, first, last in _overlaps(self._images, start, stop):
             places = [position + i for i in range(first, last) if image.token_ids[i] == placeholder_id]
             num_earlier = image.token_ids[:first].count(placeholder_id)
             embeddings = self._encodings[position].embeddings
@@ -52,9 +46,19 @@ class PromptImages:
             if places:
                 yield places, embeddings[num_earlier : num_earlier + len(places)]
 
-    def _overlaps(self, start: int, stop: int) -> Iterator[tuple[int, ImageData, int, int]]:
-        """The images between two positions, each with the range of its own tokens that lies there."""
-        for position, image in self._images.items():
-            first, last = max(0, start - position), min(len(image), stop - position)
-            if first < last:
-                yield position, image, first, last
+
+def mark_images(keys: list[int], start: int, images: Mapping[int, ImageData]) -> None:
+    """Put digests in place of the images' tokens, in the cache keys from position `start` on."""
+    for position, image, first, last in _overlaps(images, start, start + len(keys)):
+        offset = position - start
+        keys[offset + first : offset + last] = [_ABOVE_TOKEN_IDS | image.digest] * (last - first)
+
+
+def _overlaps(
+    images: Mapping[int, ImageData], start: int, stop: int
+) -> Iterator[tuple[int, ImageData, int, int]]:
+    """The images between two positions, each with the range of its own tokens that lies there."""
+    for position, image in images.items():
+        first, last = max(0, start - position), min(len(image), stop - position)
+        if first < last:
+            yield position, image, first, last

@@ -1,0 +1,121 @@
+"""The front door's line to one replica, which it restarts when it dies."""
+
+import logging
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+
+from radixserve.engine.cluster.messages import Greeting, Order, Report
+from radixserve.engine.cluster.placement import Processes, Share, replica_settings
+from radixserve.engine.errors import StartupError
+from radixserve.engine.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# While the report of one call is being passed on, the replica works on the next.
+_CALLS_IN_FLIGHT = 2
+_SILENCE_SECONDS = 120  # as long as TorchServe gives a worker for one call
+_MAX_PAUSE_SECONDS = 30
+
+
+class ReplicaLost(Exception):
+    """Its requests and its cache are gone, and it is being restarted."""
+
+
+class Link:
+    """No method but `wait_until_loaded` waits for the replica."""
+
+    def __init__(self, name: str, settings: Settings, share: Share, *, prefills: bool) -> None:
+        self.name = name
+        self.prefills = prefills
+        self.greeting: Greeting | None = None  # None while the replica loads
+        self.num_restarts = 0
+        self.num_failed_starts = 0  # in a row
+        self.calls: deque[Any] = deque()
+        self._settings = replica_settings(settings, share, prefills)
+        self._share = share
+        self._orders: list[Order] = []
+        self._expects_more = False
+        self._last_heard = 0.0
+        self._start()
+
+    @property
+    def has_work(self) -> bool:
+        return self._expects_more or bool(self._orders or self.calls)
+
+    def wait_until_loaded(self) -> Greeting:
+        return self._loading.result()
+
+    def order(self, order: Order) -> None:
+        self._orders.append(order)
+
+    def ask_for_report(self) -> None:
+        self._expects_more |= self.greeting is not None and not self.calls
+
+    def send(self) -> None:
+        while (self._orders or self._expects_more) and len(self.calls) < _CALLS_IN_FLIGHT:
+            if not self.calls:
+                self._last_heard = time.monotonic()
+            self.calls.append(self._processes.ranks[0].exchange.remote(self._orders))
+            self._expects_more |= bool(self._orders)
+            self._orders = []
+
+    def receive(self) -> Report | None:
+        """The next report, if it is here. Raises ReplicaLost."""
+        if self.greeting is None:
+            return self._finish_loading() if self._loading.done() else None
+        if not self.calls:
+            return None
+        if not ray.wait([self.calls[0]], timeout=0)[0]:
+            if time.monotonic() - self._last_heard > _SILENCE_SECONDS:
+                raise self._lose(f"it has been silent for {_SILENCE_SECONDS} s")
+            return None
+        try:
+            report: Report = ray.get(self.calls.popleft())
+        except ray.exceptions.RayError as error:
+            raise self._lose(repr(getattr(error, "cause", None) or type(error).__name__)) from error
+        self._expects_more, self._last_heard = report.has_work, time.monotonic()
+        return report
+
+    def stop(self) -> None:
+        self._processes.stop()
+
+    def _start(self) -> None:
+        processes = self._processes = Processes(self._settings, self._share)
+        loading: Future[Greeting] = Future()
+        pause = min(2**self.num_failed_starts - 1, _MAX_PAUSE_SECONDS)
+
+        def load() -> None:
+            time.sleep(pause)
+            try:
+                loading.set_result(processes.load())
+            except Exception as error:
+                loading.set_exception(error)
+
+        self._loading = loading
+        threading.Thread(target=load, daemon=True).start()  # a pool's thread would hold up the exit
+
+    def _finish_loading(self) -> Report | None:
+        try:
+            self.greeting = self._loading.result()
+        except StartupError as error:
+            logger.warning("Replica %s couldn't be restarted, and is tried again: %s", self.name, error)
+            self.num_failed_starts += 1
+            self.stop()
+            self._start()
+            return None
+        self.num_failed_starts = 0
+        return self.greeting.report
+
+    def _lose(self, reason: str) -> ReplicaLost:
+        logger.warning("Replica %s is lost, and is being restarted: %s", self.name, reason)
+        self.greeting, self._orders, self._expects_more = None, [], False
+        self.calls.clear()
+        self.num_restarts += 1
+        self.stop()
+        self._start()
+        return ReplicaLost(self.name)
