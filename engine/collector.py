@@ -1,11 +1,13 @@
 """Applies the tokens of a launched step to its choices, their KV and the drafter."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from torch import Tensor
 
 from radixserve.engine.choice import Choice
+from radixserve.engine.faults import DrafterFault, log_fault
+from radixserve.engine.live_requests import LiveRequests
 from radixserve.engine.runner.kv_store import KVStore, TokenMove
 from radixserve.engine.runner.runner import LaunchedStep
 from radixserve.engine.runner.sampler import Sample
@@ -18,17 +20,19 @@ from radixserve.engine.speculation.verifier import accept_path
 
 
 class Collector:
-    def __init__(self, scheduler: Scheduler[Choice], kv_store: KVStore, speculator: Speculator) -> None:
+    def __init__(
+        self, scheduler: Scheduler[Choice], kv_store: KVStore, speculator: Speculator, requests: LiveRequests
+    ) -> None:
         self._scheduler = scheduler
         self._kv_store = kv_store
         self._speculator = speculator
+        self._requests = requests
 
-    def collect(self, launched: LaunchedStep, is_live: Callable[[Choice], bool]) -> list[Choice]:
-        """Return the choices that got tokens. Those that have ended since the launch are passed over."""
+    def collect(self, launched: LaunchedStep) -> None:
+        """Choices that have ended since the launch are passed over."""
         samples = iter(launched.samples.read())
         self._speculator.record_step(launched.step)
         drafter = self._speculator.drafter
-        advanced: list[Choice] = []
         moves: list[TokenMove] = []
         results: list[Verified] = []
         for chunk, rows in zip(launched.step.chunks, launched.rows, strict=True):
@@ -36,9 +40,8 @@ class Collector:
             drawn: list[Sample] = []
             for choice in chunk.samplers:
                 drawn = list(islice(samples, 1 + len(chunk.draft)))
-                if is_live(choice):
+                if self._requests.is_live(choice):
                     path = self._accept(choice, chunk, drawn)
-                    advanced.append(choice)
                     moves += [
                         TokenMove(choice.slot, chunk.stop + node, chunk.stop + depth)
                         for depth, node in enumerate(path)
@@ -49,13 +52,21 @@ class Collector:
                     if choice.cache_entry:
                         results.append(self._result(launched, choice, chunk, rows, path, drawn))
         self._kv_store.move_tokens(moves)
-        if drafter:
-            drafter.observe(results)
-        return advanced
+        if drafter and not self._speculator.observe(drafter, results) and drafter.attention_specs:
+            if self._speculator.drafter is None:  # from now on, its part of every page stays unwritten
+                self._scheduler.cache.ledger.on_completed = lambda entry, first: None
+            raise DrafterFault
 
     def _accept(self, choice: Choice, chunk: Chunk[Choice], samples: Sequence[Sample]) -> list[int]:
         choice.num_pending_tokens -= 1
-        path, respelled_from = accept_path(choice, chunk.draft, samples)
+        try:
+            path, respelled_from = accept_path(choice, chunk.draft, samples)
+        except Exception as error:  # its reply is in an unknown state, but nobody else's is
+            self._requests.record_failure(
+                choice.request.request_id, log_fault("Taking a token", error).reason
+            )
+            return []
+        self._requests.record_tokens(choice)
         choice.num_computed_tokens += len(path)
         self._speculator.record_path(choice, chunk.draft, path)
         if respelled_from is not None:

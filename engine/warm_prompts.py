@@ -1,23 +1,42 @@
 """The prompts that an operator wants cached and pinned from the start."""
 
 import logging
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from radixserve.engine.cache.pins import Pins
 from radixserve.engine.data import Data, TextData, TokenData
 from radixserve.engine.errors import RequestError, StartupError
+from radixserve.engine.interface import AnyEngine
+from radixserve.engine.params import SamplingParams
 from radixserve.engine.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_USED_KEYS = {"prompt", "messages", "tools", "cache_salt"}
+_USED_KEYS = {"prompt", "messages", "tools", "cache_salt", "tenant"}
 
 
 class WarmPrompt(NamedTuple):
     place: str  # for messages
     data: list[Data]
     cache_salt: str | None
+    tenant: str
+
+
+def warm_cache(path: Path, engine: AnyEngine, pins: Pins) -> None:
+    for place, data, cache_salt, tenant in read_warm_prompts(path, engine.tokenizer):
+        try:
+            request = engine.prepare(place, data, SamplingParams(max_tokens=0), cache_salt, tenant)
+        except RequestError as error:
+            raise StartupError(f"{place}: {error}") from None
+        engine.add(request)
+        while engine.has_work:
+            if errors := [output.error for output in engine.step() if output.error]:
+                raise StartupError(f"{place}: {errors[0]}")
+        if not pins.pin(request.salt, request.prompt_ids, math.inf, tenant):
+            logger.warning("%s is cached but not pinned: pinning.share is used up", place)
 
 
 def read_warm_prompts(path: Path, tokenizer: Tokenizer) -> Iterator[WarmPrompt]:
@@ -39,4 +58,4 @@ def read_warm_prompts(path: Path, tokenizer: Tokenizer) -> Iterator[WarmPrompt]:
                 data = tokenizer.render_chat(line.messages, line.tools, add_generation_prompt=False)
             except RequestError as error:
                 raise StartupError(f"{place}: {error}") from None
-        yield WarmPrompt(place, data, line.cache_salt)
+        yield WarmPrompt(place, data, line.cache_salt, line.tenant or "")

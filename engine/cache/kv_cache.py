@@ -41,6 +41,8 @@ class KVCache:
         self.pinned: OrderedDict[CacheEntry, None] = OrderedDict()  # finished too, but evicted last
         self.ledger = BlockLedger(page_size)
         self._copies: list[PageCopy] = []
+        # The entries that the current step writes to, each with the first position that it writes.
+        self._unsettled: dict[CacheEntry, int] = {}
 
     def open(self, salt: int, keys: Sequence[int]) -> CacheEntry:
         """Start a running sequence that holds the longest reusable prefix of `keys`."""
@@ -66,13 +68,15 @@ class KVCache:
         """Start a running sequence that shares the parent's first `length` published tokens."""
         tables = [
             BlockTable(
-                table.pool, table.pages[: self._pages_for(length)], self.first_needed(table.pool, length)
+                table.pool, table.pages[: self.pages_for(length)], self.first_needed(table.pool, length)
             )
             for table in parent.tables
         ]
         entry = CacheEntry(tables, parent.salt, length)
         self._tree.fork(entry, parent, 1 + length)
         self.ledger.inherit(entry, parent)
+        if parent in self._unsettled:
+            self._unsettled[entry] = self._unsettled[parent]
         self._running[entry] = None
         return entry
 
@@ -84,7 +88,7 @@ class KVCache:
 
     def can_reserve(self, entry: CacheEntry, start: int, stop: int) -> bool:
         """Whether `reserve` would find its pages without taking any from a running sequence."""
-        first, count = start // self.page_size, self._pages_for(stop)
+        first, count = start // self.page_size, self.pages_for(stop)
         for table in entry.tables:
             # A copy of a page that nobody else has locked costs nothing: the original becomes evictable.
             needs_copy = first < len(table.pages) and table.pool.locks[table.pages[first]] > 1
@@ -94,7 +98,8 @@ class KVCache:
 
     def reserve(self, entry: CacheEntry, start: int, stop: int) -> None:
         """Give the entry pages of its own for positions `start` to `stop`. Check `can_reserve` first."""
-        first, count = start // self.page_size, self._pages_for(stop)
+        first, count = start // self.page_size, self.pages_for(stop)
+        self._unsettled.setdefault(entry, start)
         for index, table in enumerate(entry.tables):
             pool, pages = table.pool, table.pages
             if first < len(pages) and pool.references[source := pages[first]] > 1:
@@ -111,6 +116,25 @@ class KVCache:
         copies, self._copies = self._copies, []
         return copies
 
+    def settle(self) -> None:
+        """Record that all the KV reserved so far has been written."""
+        self._unsettled.clear()
+
+    def abandon_step(self) -> None:
+        """End every running sequence, and forget every page that was to be written since `settle`.
+
+        Whole pages go, as the copy that was to fill the start of one may not have run.
+        """
+        self._copies.clear()
+        for entry, start in self._unsettled.copy().items():
+            if length := min(entry.length, start - start % self.page_size):
+                self.truncate(entry, length)
+            else:
+                self.discard(entry)
+        for entry in list(self._running):
+            self.retire(entry)
+        self.settle()
+
     def publish(self, entry: CacheEntry, keys: Sequence[int]) -> None:
         """Offer the entry's next tokens, whose KV now exists, for reuse."""
         self._tree.extend(entry, keys)
@@ -125,7 +149,7 @@ class KVCache:
 
         Those of the first `keep_before` tokens (the prompt) stay cached, as others may start from there.
         """
-        kept = self._pages_for(keep_before) if self.reuse_prefixes else 0
+        kept = self.pages_for(keep_before) if self.reuse_prefixes else 0
         for table in entry.tables:
             previous, first = table.first_locked, self.first_needed(table.pool, entry.length)
             if first > previous:
@@ -138,7 +162,7 @@ class KVCache:
         entry.length = length
         self.ledger.truncate(entry, length // self.page_size)
         for table in entry.tables:
-            table.truncate(self._pages_for(length))
+            table.truncate(self.pages_for(length))
 
     def retire(self, entry: CacheEntry, pin: bool = False) -> None:
         """End a running sequence, keeping its published tokens until their pages are needed."""
@@ -163,6 +187,7 @@ class KVCache:
         self.ledger.truncate(entry, 0)
         for group in (self._running, self._finished, self.pinned):
             group.pop(entry, None)
+        self._unsettled.pop(entry, None)
 
     def check_integrity(self) -> None:
         """Recount every page from the block tables, and raise RuntimeError if the books differ."""
@@ -185,7 +210,7 @@ class KVCache:
             if wrong := [name for name, balanced in books.items() if not balanced]:
                 raise RuntimeError(f"KV cache is corrupt: pool {index} has wrong {' and '.join(wrong)}")
 
-    def _pages_for(self, num_tokens: int) -> int:
+    def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
 
     def first_needed(self, pool: PagePool, length: int) -> int:
@@ -196,7 +221,7 @@ class KVCache:
         """The longest prefix, up to `length`, that every pool still has the KV to continue from."""
         for table in entry.tables:
             if table.pool.window is not None:
-                needed = range(self.first_needed(table.pool, length), self._pages_for(length))
+                needed = range(self.first_needed(table.pool, length), self.pages_for(length))
                 hole = next((index for index in needed if table.pages[index] == DROPPED), None)
                 if hole is not None:
                     while hole and table.pages[hole - 1] == DROPPED:
@@ -218,7 +243,7 @@ class KVCache:
     def _evict_tail(self, entry: CacheEntry) -> None:
         if not entry.length % self.page_size:
             self.ledger.record_eviction(entry)
-        length = (self._pages_for(entry.length) - 1) * self.page_size
+        length = (self.pages_for(entry.length) - 1) * self.page_size
         # Where another sequence has the block before, it has all the rest too.
         if length and (
             self.ledger.holders[entry.hashes[length // self.page_size - 1]] == 1 or entry in self.pinned

@@ -1,24 +1,28 @@
-"""Continuous batching under one token budget."""
+"""Continuous batching under one token budget, shared fairly between tenants."""
 
-from collections import OrderedDict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Container
 from typing import Generic
 
 from radixserve.engine.cache.block_table import CacheEntry
 from radixserve.engine.cache.kv_cache import KVCache
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
-from radixserve.engine.scheduler.sequence import S
+from radixserve.engine.scheduler.plan import Plan
+from radixserve.engine.scheduler.sequence import PATIENCE, S
+from radixserve.engine.scheduler.shares import Shares
+from radixserve.engine.scheduler.waiting import WaitingQueue
 
 # A common prefix shorter than this is cheaper to compute twice than to wait a step for.
 _MIN_AWAITED_PREFIX = 16
-# How far admission looks past sequences that wait for a prefix: a long queue must cost nothing.
-_MAX_DEFERRED = 32
-# How many sequences may have their inputs prepared at once. Any number may wait without holding others up.
+# How far admission looks past sequences that wait for a prefix, and past tenants that find no room: a long
+# queue must cost nothing.
+_MAX_PASSED = 32
+# How many of a tenant's sequences may have their inputs prepared at once. Any number may wait for that.
 _MAX_UNREADY = 32
 
 
 class Scheduler(Generic[S]):
-    """First come, first served: the oldest sequence always advances, and the newest is preempted.
+    """The tenant with the least share goes first. Within a tenant it is priority, and then arrival.
 
     Each step is `schedule()`, then the forward pass, then `advance()`. Every sequence must fit the pools
     on its own.
@@ -26,31 +30,40 @@ class Scheduler(Generic[S]):
 
     def __init__(self, cache: KVCache, max_batch_tokens: int, num_slots: int) -> None:
         self.cache = cache
-        self.max_batch_tokens = max_batch_tokens
-        self.waiting: OrderedDict[S, None] = OrderedDict()
-        self.running: list[S] = []
+        self.max_batch_tokens = max_batch_tokens  # may be lowered while nothing runs, and raised at any time
+        self.waiting: WaitingQueue[S] = WaitingQueue()
+        self.running: list[S] = []  # oldest first
         self.num_preemptions = 0
         # Whether more of a sequence's prefix than the given number of tokens is on its way from a tier.
         self.is_restoring: Callable[[S, int], bool] = lambda sequence, num_cached: False
-        # With no more slots than tokens, every running sequence is in every step.
-        self._free_slots = list(reversed(range(min(num_slots, max_batch_tokens))))
+        # For tracing a fault: the only sequences to admit, and the one that admission is looking at.
+        self.admissible: Container[S] | None = None
+        self.candidate: S | None = None
+        self._num_slots = min(num_slots, max_batch_tokens)
+        self._free_slots = list(reversed(range(self._num_slots)))
 
     def add(self, sequence: S) -> None:
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
 
     def remove(self, sequence: S, keep_kv: bool = True) -> None:
         """Take a sequence out, wherever it is. Without `keep_kv` its tokens leave the prefix cache too."""
-        self.waiting.pop(sequence, None)
-        if sequence.slot >= 0:
-            self._free_slots.append(sequence.slot)
-            sequence.slot = -1
-        if sequence.cache_entry:
-            self.running.remove(sequence)
-            if keep_kv:
-                self.cache.retire(self._publish(sequence))
-            else:
-                self.cache.discard(sequence.cache_entry)
-            sequence.cache_entry = None
+        self.waiting.discard(sequence)
+        self._release(sequence, keep_kv)
+
+    def restart(self, sequences: list[S]) -> None:
+        """After a step that broke off anywhere, have all live `sequences` wait with their known tokens."""
+        self.cache.abandon_step()
+        unborn = {fork for sequence in sequences for fork in sequence.forks}
+        for sequence in (*self.running, *sequences):
+            sequence.slot, sequence.cache_entry, sequence.num_pending_tokens = -1, None, 0
+        for sequence in reversed(sequences):
+            if sequence in unborn:
+                self.waiting.discard(sequence)
+            elif sequence not in self.waiting:
+                self.waiting.add(sequence, first=True)
+        self.running.clear()
+        self.candidate = None
+        self._free_slots = list(reversed(range(self._num_slots)))
 
     def roll_back(self, sequence: S, length: int) -> None:
         """Forget the KV of a running sequence from position `length` on, as its tokens there will change."""
@@ -67,13 +80,21 @@ class Scheduler(Generic[S]):
         return True
 
     def schedule(self) -> ScheduledRequests[S]:
-        step: ScheduledRequests[S] = ScheduledRequests()
-        preemptions_before = self.num_preemptions
-        budget = self._schedule_running(step)
-        if self.num_preemptions == preemptions_before:
-            self._admit_waiting(step, budget)
-        step.page_copies = self.cache.take_copies()
-        return step
+        plan = Plan(self.max_batch_tokens, Shares(self.running, self.cache, self._num_slots))
+        self._give_each_a_token(plan)
+        # Tenants with prompts split the rest equally, and then whoever can use it gets what they leave.
+        tenants = self.waiting.lines
+        num_tenants = len(tenants) + len(
+            {each.tenant for each in plan.prefilling if each.tenant not in tenants}
+        )
+        if num_tenants > 1:
+            self._spend_on_prompts(plan, plan.budget // num_tenants)
+        if num_tenants == 1 or (num_tenants and plan.budget):
+            self._spend_on_prompts(plan, self.max_batch_tokens)
+        # Their KV stays in the prefix cache, so they resume from whatever hasn't been evicted by then.
+        for sequence in plan.preempted:
+            self.waiting.add(sequence, first=True)
+        return self._to_step(plan)
 
     def advance(self, step: ScheduledRequests[S]) -> None:
         """Record that a step was launched. Its sampled tokens are pending until the caller appends them."""
@@ -91,86 +112,142 @@ class Scheduler(Generic[S]):
             if chunk.samplers and sequence.forks:
                 self._start_forks(sequence, entry)
 
-    def _schedule_running(self, step: ScheduledRequests[S]) -> int:
-        budget = self.max_batch_tokens
-        # Preemption shortens the list from its far end while we walk it.
-        for index, sequence in enumerate(self.running):
-            if sequence.num_pending_tokens and sequence.length >= sequence.max_length:
-                continue  # its last token is already on its way
-            start, num_later = sequence.num_computed_tokens, len(self.running) - index - 1
-            stop = min(sequence.length, start + budget - num_later)
-            while (entry := sequence.cache_entry) and not self.cache.can_reserve(entry, start, stop):
-                self._preempt(self.running[-1])
-            if entry:
-                self._add_chunk(step, sequence, entry, stop)
-                budget -= stop - start
-        return budget
+    @property
+    def _num_open_slots(self) -> int:
+        """With no more sequences than tokens, every running sequence is in every step."""
+        return len(self._free_slots) - max(0, self._num_slots - self.max_batch_tokens)
 
-    def _admit_waiting(self, step: ScheduledRequests[S], budget: int) -> None:
-        admitted: list[S] = []
-        num_deferred = num_unready = 0
-        for sequence in self.waiting:
-            if not budget or not self._free_slots or num_deferred == _MAX_DEFERRED:
-                break
-            if sequence.has_slow_inputs and num_unready == _MAX_UNREADY:
+    def _give_each_a_token(self, plan: Plan[S]) -> None:
+        for sequence in self.running.copy():
+            start, length = sequence.num_computed_tokens, sequence.length
+            if start == length or (sequence.num_pending_tokens and length >= sequence.max_length):
+                continue  # it has nothing to compute, or its last token is already on its way
+            if self._reserve(plan, sequence, start + 1):
+                plan.stops[sequence] = start + 1
+                plan.budget -= 1
+                if start + 1 < length or start < sequence.num_prompt_tokens:
+                    plan.prefilling.append(sequence)
+
+    def _spend_on_prompts(self, plan: Plan[S], portion: int) -> None:
+        plan.portion = portion
+        for sequence in plan.prefilling.copy():
+            self._extend(plan, sequence)
+        if self.waiting and not plan.preempted:
+            self._admit_waiting(plan)
+            self.candidate = None
+            for sequence in plan.admitted:
+                self.waiting.discard(sequence, was_served=True)
+
+    def _extend(self, plan: Plan[S], sequence: S) -> None:
+        if self._reserve(plan, sequence, stop := plan.furthest_stop(sequence)):
+            plan.grant(sequence, stop)
+
+    def _reserve(self, plan: Plan[S], sequence: S, stop: int) -> bool:
+        """Take pages, preempting if need be. False if the sequence itself has been preempted."""
+        while entry := sequence.cache_entry:
+            if self.cache.can_reserve(entry, sequence.num_computed_tokens, stop):
+                self.cache.reserve(entry, sequence.num_computed_tokens, stop)
+                return True
+            self._preempt(plan, plan.shares.find_victim())
+        return False
+
+    def _preempt(self, plan: Plan[S], sequence: S) -> None:
+        self._release(sequence, keep_kv=True)
+        plan.revoke(sequence)
+        self.num_preemptions += 1
+
+    def _admit_waiting(self, plan: Plan[S]) -> None:
+        closed: set[str] = set()  # tenants that get no more in this round
+        deferred: Counter[str] = Counter()
+        unready: Counter[str] = Counter()
+        num_blocked = 0
+        for sequence in self.waiting.in_turn(plan.shares.of, closed):
+            tenant, self.candidate = sequence.tenant, sequence
+            if (not plan.budget and self._num_open_slots) or num_blocked == _MAX_PASSED:
+                return
+            if not plan.has_tokens_for(tenant) or deferred[tenant] == _MAX_PASSED:
+                closed.add(tenant)
                 continue
-            keys = sequence.cache_keys(0, sequence.num_reusable_tokens + self.cache.lookback)
-            entry = self.cache.open(sequence.salt, keys)
-            # Room for the first chunk alone would only lead to a preemption in mid-prompt.
-            if not self.cache.can_reserve(entry, entry.length, sequence.length):
-                self.cache.discard(entry)
-                break
-            if self._prefix_is_coming(step, sequence, entry.length) or self.is_restoring(
-                sequence, entry.length
-            ):
-                num_deferred += 1
+            is_barred = self.admissible is not None and sequence not in self.admissible
+            if is_barred or (sequence.has_slow_inputs and unready[tenant] == _MAX_UNREADY):
+                continue
+            if (entry := self._find_room(plan, sequence)) is None:
+                closed.add(tenant)
+                num_blocked += 1
+                if sequence.patience and len(self.waiting.lines) > 1:
+                    sequence.patience -= 1
+            elif self._prefix_is_coming(plan, sequence, entry) or self.is_restoring(sequence, entry.length):
+                deferred[tenant] += 1
             elif not sequence.is_ready(entry.length):
-                num_unready += 1
-                step.failed += [sequence] if sequence.failure else []
+                unready[tenant] += 1
+                plan.failed += [sequence] if sequence.failure else []
             else:
-                budget -= self._admit(step, sequence, entry, budget)
-                admitted.append(sequence)
+                self._admit(plan, sequence, entry)
+                closed.update(each.tenant for each in plan.preempted)
                 continue
-            self.cache.discard(entry)
-        for sequence in admitted:
-            del self.waiting[sequence]
-        self.running += admitted
+            if entry:
+                self.cache.discard(entry)
+            if not sequence.patience:  # the room that there is, and any that comes, is kept for it
+                return
 
-    def _admit(self, step: ScheduledRequests[S], sequence: S, entry: CacheEntry, budget: int) -> int:
-        """Returns the part of the budget that its first chunk takes."""
+    def _find_room(self, plan: Plan[S], sequence: S) -> CacheEntry | None:
+        """Open a sequence's entry if it can have a slot and pages, displacing others if it is entitled to."""
+        has_slot = self._num_open_slots > plan.count_forks(sequence.tenant)
+        if not has_slot and (self._num_open_slots or not plan.shares.is_entitled(sequence)):
+            return None
+        keys = sequence.cache_keys(0, sequence.num_reusable_tokens + self.cache.lookback)
+        entry = self.cache.open(sequence.salt, keys)
+        if self._has_room(plan, sequence, entry):
+            return entry
+        if plan.shares.is_entitled(sequence):
+            sequence.patience = 0
+            while self.running and (victim := plan.shares.find_displaceable(sequence)):
+                self._preempt(plan, victim)
+                if self._has_room(plan, sequence, entry):
+                    return entry
+        self.cache.discard(entry)
+        return None
+
+    def _has_room(self, plan: Plan[S], sequence: S, entry: CacheEntry) -> bool:
+        """Pages for the first chunk alone would only lead to a preemption in mid-prompt."""
+        stop = sequence.length + plan.num_promised_tokens
+        return bool(self._num_open_slots and plan.budget) and self.cache.can_reserve(
+            entry, entry.length, stop
+        )
+
+    def _prefix_is_coming(self, plan: Plan[S], sequence: S, entry: CacheEntry) -> bool:
+        """Whether this step computes more of the sequence's prefix for somebody else."""
+        position = entry.length + self.cache.lookback
+        length = max(position + 1, _MIN_AWAITED_PREFIX)
+        can_share = self.cache.reuse_prefixes and length <= sequence.num_reusable_tokens
+        return can_share and plan.computes_key(sequence, position, length)
+
+    def _admit(self, plan: Plan[S], sequence: S, entry: CacheEntry) -> None:
         sequence.cache_entry, sequence.num_computed_tokens = entry, entry.length
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = entry.length
-        self._take_slot(step, sequence)
-        stop = min(sequence.length, entry.length + budget)
-        self._add_chunk(step, sequence, entry, stop)
-        return stop - entry.length
+        sequence.slot, sequence.patience = self._free_slots.pop(), PATIENCE
+        self.running.append(sequence)
+        plan.shares.record_admission(sequence)
+        plan.admitted.append(sequence)
+        plan.prefilling.append(sequence)
+        self._extend(plan, sequence)
 
-    def _prefix_is_coming(self, step: ScheduledRequests[S], sequence: S, num_cached: int) -> bool:
-        """Whether this step computes more of the sequence's prefix for somebody else."""
-        length = max(num_cached + self.cache.lookback + 1, _MIN_AWAITED_PREFIX)
-        if not self.cache.reuse_prefixes or length > sequence.num_reusable_tokens:
-            return False
-        keys = sequence.cache_keys(0, length)
-        return any(
-            chunk.start <= num_cached + self.cache.lookback < chunk.stop
-            and chunk.sequence.salt == sequence.salt
-            and chunk.sequence.cache_keys(length - 1, length) == keys[-1:]
-            and chunk.sequence.cache_keys(0, length) == keys
-            for chunk in step.context
-        )
-
-    def _add_chunk(self, step: ScheduledRequests[S], sequence: S, entry: CacheEntry, stop: int) -> None:
-        chunk = Chunk(sequence, sequence.num_computed_tokens, stop)
-        self.cache.reserve(entry, chunk.start, stop)
-        if stop == sequence.length:
+    def _to_step(self, plan: Plan[S]) -> ScheduledRequests[S]:
+        admitted = [sequence for sequence in plan.admitted if sequence.cache_entry]
+        step = ScheduledRequests(admitted=admitted, failed=plan.failed, page_copies=self.cache.take_copies())
+        for sequence, stop in plan.stops.items():
+            start = sequence.num_computed_tokens
+            chunk = Chunk(sequence, start, stop, [sequence] if stop == sequence.length else [])
             # Where KV depends on the next token, each fork has to compute the last position for itself.
-            num_forks = 0 if self.cache.lookback else len(self._free_slots)
-            chunk.samplers = [sequence, *sequence.forks[:num_forks]]
-            for fork in chunk.samplers[1:]:
-                self._take_slot(step, fork)
-        is_generation = stop - chunk.start == 1 and chunk.start >= sequence.num_prompt_tokens
-        (step.generation if is_generation else step.context).append(chunk)
+            if sequence.forks and chunk.samplers and not self.cache.lookback:
+                for fork in sequence.forks[: self._num_open_slots]:
+                    fork.slot = self._free_slots.pop()
+                    chunk.samplers.append(fork)
+                    step.admitted.append(fork)
+            is_generation = stop - start == 1 and start >= sequence.num_prompt_tokens
+            (step.generation if is_generation else step.context).append(chunk)
+        return step
 
     def _start_forks(self, parent: S, entry: CacheEntry) -> None:
         """Forks that got a slot run beside their parent. The rest are next in line."""
@@ -181,22 +258,20 @@ class Scheduler(Generic[S]):
                 fork.num_computed_tokens = entry.length
                 self.running.insert(position, fork)
             else:
-                self._wait_first(fork)
+                self.waiting.add(fork, first=True)
         parent.forks = []
 
-    def _take_slot(self, step: ScheduledRequests[S], sequence: S) -> None:
-        sequence.slot = self._free_slots.pop()
-        step.admitted.append(sequence)
-
-    def _preempt(self, sequence: S) -> None:
-        """Its KV stays in the prefix cache, so it resumes from whatever hasn't been evicted by then."""
-        self.remove(sequence)
-        self._wait_first(sequence)
-        self.num_preemptions += 1
-
-    def _wait_first(self, sequence: S) -> None:
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+    def _release(self, sequence: S, keep_kv: bool) -> None:
+        if sequence.cache_entry:
+            if keep_kv:
+                self.cache.retire(self._publish(sequence))
+            else:
+                self.cache.discard(sequence.cache_entry)
+            self.running.remove(sequence)  # only now, so that `restart` finds it if the cache raised
+            sequence.cache_entry = None
+        if sequence.slot >= 0:
+            self._free_slots.append(sequence.slot)
+            sequence.slot = -1
 
     def _publish(self, sequence: S) -> CacheEntry:
         """Bring a running sequence's entry up to date with the tokens that are both computed and known."""

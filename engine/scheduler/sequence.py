@@ -5,6 +5,9 @@ from typing import Self, TypeVar
 
 from radixserve.engine.cache.block_table import CacheEntry
 
+# For how many tries a sequence that finds no room lets other tenants go by.
+PATIENCE = 128
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -25,6 +28,7 @@ class Sequence:
     forks: list[Self] = field(default_factory=list)  # choices that start once this prompt is computed
     has_slow_inputs: bool = False  # whether `is_ready` can be false
     failure: str | None = None  # why its inputs will never be ready
+    patience: int = PATIENCE  # at 0, nobody with a larger share is admitted before it
     slot: int = -1
     cache_entry: CacheEntry | None = None  # set while running
 

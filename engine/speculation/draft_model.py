@@ -6,6 +6,7 @@ from torch import Tensor
 
 from radixserve.engine.choice import Choice
 from radixserve.engine.runner.forward import ForwardPass
+from radixserve.engine.scheduler.batch import ScheduledRequests
 from radixserve.engine.scheduler.draft_tree import DraftTree
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence as ScheduledSequence
@@ -17,12 +18,13 @@ _MAX_STEP_BUDGETS = 4
 
 
 class _Shadow(ScheduledSequence):
-    """A choice as the draft model has it. Between drafts, its pending token keeps the scheduler off it."""
+    """A choice as the draft model has it. A finished draft leaves it nothing to compute."""
 
     def __init__(self, choice: Choice) -> None:
         super().__init__(list(choice.token_ids), choice.max_length, choice.salt)
         self.choice = choice
         self.draft: list[int] = []
+        self.num_nodes = 0  # how long the draft is to be
 
 
 class DraftModelDrafter(Drafter):
@@ -44,6 +46,14 @@ class DraftModelDrafter(Drafter):
         self._shadows: dict[Choice, _Shadow] = {}
 
     def propose(self, choices: Sequence[Choice], max_nodes: int) -> list[DraftTree]:
+        try:
+            return self._propose(choices, max_nodes)
+        except Exception:  # neither its books nor its KV can be trusted now
+            store, budget = self._forward.kv_store, self._scheduler.max_batch_tokens
+            self._scheduler, self._shadows = Scheduler(store.new_cache(), budget, store.num_slots), {}
+            raise
+
+    def _propose(self, choices: Sequence[Choice], max_nodes: int) -> list[DraftTree]:
         vocab_size = self._forward.model.config.vocab_size
         readable = dict.fromkeys(
             choice
@@ -71,14 +81,19 @@ class DraftModelDrafter(Drafter):
             agreed -= 1
         self._scheduler.roll_back(shadow, agreed)
         shadow.token_ids[agreed:] = choice.token_ids[agreed:]
-        shadow.num_pending_tokens, shadow.draft = 0, []
-        shadow.max_length = len(shadow.token_ids) + num_nodes
+        shadow.draft, shadow.num_nodes = [], num_nodes
 
     def _step(self) -> int:
         """Advance every unfinished draft, and return the number of tokens that it took."""
         step = self._scheduler.schedule()
-        if not step.chunks:
-            return 0
+        num_tokens = self._run(step) if step.chunks else 0
+        if self._scheduler.waiting:  # the pages of finished drafts may be what another is waiting for
+            for shadow in self._shadows.values():
+                if len(shadow.draft) >= shadow.num_nodes:
+                    self._scheduler.remove(shadow)
+        return num_tokens
+
+    def _run(self, step: ScheduledRequests[_Shadow]) -> int:
         shadows, rows, num_rows = [], [], 0
         for chunk in step.chunks:
             num_rows += chunk.stop - chunk.start
@@ -90,9 +105,7 @@ class DraftModelDrafter(Drafter):
         token_ids = self._draw(self._forward.model.logits(hidden), slots, positions).tolist() if rows else []
         for shadow, token_id in zip(shadows, token_ids, strict=True):
             shadow.draft.append(token_id)
-            if shadow.length < shadow.max_length:
+            shadow.num_pending_tokens = 0
+            if len(shadow.draft) < shadow.num_nodes:
                 shadow.token_ids.append(token_id)
-                shadow.num_pending_tokens = 0
-            elif self._scheduler.waiting:  # its pages may be what another draft is waiting for
-                self._scheduler.remove(shadow)
         return num_rows

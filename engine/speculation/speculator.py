@@ -1,16 +1,25 @@
 """Adds drafts to scheduled steps, and learns from how they fare."""
 
+import logging
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from radixserve.engine.choice import Choice
+from radixserve.engine.faults import attempt
 from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
 from radixserve.engine.scheduler.draft_tree import DraftTree
 from radixserve.engine.scheduler.scheduler import Scheduler
-from radixserve.engine.speculation.drafter import Drafter
+from radixserve.engine.speculation.drafter import Drafter, Verified
 from radixserve.engine.speculation.lookup import PredictionDrafter
 from radixserve.engine.speculation.pacer import AcceptanceRates, Pacer
+
+logger = logging.getLogger(__name__)
+
+_REST_STEPS = 64  # without drafts, after a fault
+_MAX_FAULTS_IN_A_ROW = 3
 
 
 class Speculator:
@@ -25,7 +34,10 @@ class Speculator:
         self._vocab_size = vocab_size
         self._drafter_rates = {each: AcceptanceRates(each.max_nodes) for each in self._drafters}
         self._slot_rates: dict[int, AcceptanceRates] = {}
-        self._verification_start: float | None = None
+        self._is_paced_step = False  # whether the pacer had a say in this step, and so learns from it
+        self._verification_start = 0.0
+        self._num_resting_steps = 0
+        self._num_faults: Counter[tuple[Drafter, str]] = Counter()  # in a row, by the call that failed
 
     def add_drafts(
         self, step: ScheduledRequests[Choice], scheduler: Scheduler[Choice], kv_store: KVStore
@@ -36,9 +48,12 @@ class Speculator:
                 self._slot_rates[choice.slot] = AcceptanceRates(
                     drafter.max_nodes, self._drafter_rates[drafter]
                 )
-        for drafter in self._drafters:
-            drafter.reset(step.admitted)
-        self._verification_start = None
+        for drafter in self._drafters if step.admitted else ():
+            self._call(drafter, "reset", partial(drafter.reset, step.admitted))
+        self._is_paced_step = False
+        if self._num_resting_steps:
+            self._num_resting_steps -= 1
+            return
         chunks = [
             chunk
             for chunk in step.generation
@@ -52,25 +67,52 @@ class Speculator:
         for drafter in self._drafters:
             if size >= drafter.min_nodes and (own := self._reserve(drafter, chunks, size, scheduler)):
                 kv_store.prepare(step)  # a drafter may write to the pages that were just reserved
-                self._draft(drafter, own, min(size, drafter.max_nodes))
+                self._call(
+                    drafter, "propose", partial(self._draft, drafter, own, min(size, drafter.max_nodes))
+                )
         step.regroup()
-        self._verification_start = time.perf_counter()
+        self._is_paced_step, self._verification_start = self._pacer is not None, time.perf_counter()
         if self._pacer and size:
             self._pacer.record_draft(size, len(chunks), self._verification_start - started)
 
     def record_path(self, choice: Choice, draft: DraftTree, path: Sequence[int]) -> None:
         choice.num_accepted_drafts += len(path)
         choice.num_rejected_drafts += draft.num_candidates - len(path)
-        if self._pacer and self._verification_start and (drafter := self._drafter_of(choice)):
+        if self._is_paced_step and (drafter := self._drafter_of(choice)):
             # Probes cost as much as candidates, so a tree with probes has had its full chance.
             num_tried = drafter.max_nodes if draft.num_probes else len(draft)
             self._slot_rates[choice.slot].record(num_tried, path)
-            if num_tried or choice.slot == 0:  # the shared record forgets by the step, not by the choice
+            if num_tried:
                 self._drafter_rates[drafter].record(num_tried, path)
 
     def record_step(self, step: ScheduledRequests[Choice]) -> None:
-        if self._pacer and self._verification_start:
-            self._pacer.record_forward(step.state.num_tokens, time.perf_counter() - self._verification_start)
+        if not self._pacer or not self._is_paced_step:
+            return
+        self._pacer.record_forward(step.state.num_tokens, time.perf_counter() - self._verification_start)
+        tried = {self._drafter_of(chunk.sequence) for chunk in step.context if chunk.draft}
+        for drafter in self._drafters:
+            if drafter not in tried:  # a shared record forgets by the step, not by the choice
+                self._drafter_rates[drafter].record(0, ())
+
+    def observe(self, drafter: Drafter, results: Sequence[Verified]) -> bool:
+        """False if the drafter failed."""
+        return self._call(drafter, "observe", partial(drafter.observe, results))
+
+    def rest(self) -> None:
+        """Draft nothing for a while, in case that is what made a step fail."""
+        self._num_resting_steps = _REST_STEPS
+
+    def _call(self, drafter: Drafter, name: str, call: Callable[[], None]) -> bool:
+        """Requests get on without a drafter that fails, and one that keeps failing is given up."""
+        if not attempt(f"The drafter's {name}", call):
+            self._num_faults[drafter, name] = 0
+            return True
+        self.rest()
+        self._num_faults[drafter, name] += 1
+        if drafter is self.drafter and self._num_faults[drafter, name] == _MAX_FAULTS_IN_A_ROW:
+            logger.warning("The drafter is turned off, as it keeps failing")
+            self.drafter, self._drafters = None, [self._predictions]
+        return False
 
     def _drafter_of(self, choice: Choice) -> Drafter | None:
         return self._predictions if choice.request.predicted_ids else self.drafter
@@ -109,5 +151,9 @@ class Speculator:
         drafts = drafter.propose([chunk.sequence for chunk in chunks], size)
         for chunk, draft in zip(chunks, drafts, strict=True):
             # A drafter's vocabulary may be padded further than the target's.
-            if draft and len(draft) <= size and max(draft.token_ids) < self._vocab_size:
+            if (
+                draft
+                and len(draft) <= size
+                and 0 <= min(draft.token_ids) <= max(draft.token_ids) < self._vocab_size
+            ):
                 chunk.draft = draft

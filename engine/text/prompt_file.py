@@ -21,6 +21,7 @@ class PromptLine(msgspec.Struct):
     messages: list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
     cache_salt: str | None = None
+    tenant: str | None = None
     max_tokens: _Positive | None = None
     max_completion_tokens: _Positive | None = None
 

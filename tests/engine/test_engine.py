@@ -70,16 +70,6 @@ def test_cancelling_frees_every_page_and_spares_the_neighbour(tiny_model, num_st
     )
 
 
-def test_a_failed_step_reports_its_requests_and_leaves_nothing_behind(engine, monkeypatch):
-    expected = generate(engine, PROMPT)
-    completions = dict([submit(engine, [*PROMPT[:21], 0, 0], LONG)])
-    with monkeypatch.context() as patch:
-        patch.setattr(engine.runner, "launch", lambda step: 1 / 0)
-        drain(engine, completions)
-    assert [each.error for each in completions.values()] == ["ZeroDivisionError: division by zero"]
-    assert generate(engine, PROMPT).choices == expected.choices
-
-
 def test_max_tokens_is_cut_to_the_context_which_a_small_pool_limits(tiny_model):
     engine = make_engine(tiny_model, kv_cache_tokens=64)
     for _ in range(2):

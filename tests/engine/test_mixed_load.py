@@ -7,8 +7,9 @@ from dataclasses import replace
 import pytest
 
 from radixserve.engine import Draft, Grammar, SamplingParams
-from radixserve.engine.llm import gather
-from tests.engine.helpers import gpu_style_platform, make_engine, random_prompt, run, submit
+from radixserve.engine.data import TokenData
+from radixserve.engine.llm import Completion, Reply, gather
+from tests.engine.helpers import gpu_style_platform, make_engine, random_prompt, run
 from tests.engine.speculation.heads import formats
 from tests.engine.speculation.test_methods import Oracle
 from tests.tiny_models import save_tiny_model
@@ -83,7 +84,7 @@ def model(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_crowd_changes_no_reply_and_leaks_nothing(model, tmp_path, monkeypatch, seed):
+def test_a_random_crowd_changes_no_reply_and_leaks_nothing(model, tmp_path, monkeypatch, caplog, seed):
     (folder, solved_job), method = model, METHODS[seed % len(METHODS)]
     generator = random.Random(f"{folder.name} {seed}")
     jobs = [solved_job(generator.randrange(80)) for _ in range(14)]
@@ -105,9 +106,11 @@ def test_a_random_crowd_changes_no_reply_and_leaks_nothing(model, tmp_path, monk
     for _ in range(MAX_STEPS):
         while arrivals and generator.random() < 0.3:
             prompt, params, expected = arrivals.pop()
-            params = with_guess(generator, params, expected)
-            request_id, completion = submit(engine, prompt, params, generator.choice([None, None, "salt"]))
-            live[request_id] = completion, expected
+            params = replace(with_guess(generator, params, expected), priority=generator.choice([0, 0, 1]))
+            salt, tenant = generator.choice([(None, ""), (None, ""), ("salt", ""), (None, "a"), (None, "b")])
+            request = engine.prepare(str(len(arrivals)), [TokenData(prompt)], params, salt, tenant)
+            engine.add(request)
+            live[request.request_id] = Completion(prompt, [Reply() for _ in range(params.n)]), expected
         if live and generator.random() < 0.01:
             engine.cancel(request_id := generator.choice(list(live)))
             del live[request_id]
@@ -125,6 +128,9 @@ def test_a_random_crowd_changes_no_reply_and_leaks_nothing(model, tmp_path, monk
             break
 
     assert not live
+    assert not [
+        record for record in caplog.records if record.levelname == "ERROR"
+    ]  # no fault was papered over
     assert not engine.has_work
     assert not any(pool.num_locked for pool in engine.scheduler.cache.pools)
     free_slots = engine.scheduler._free_slots

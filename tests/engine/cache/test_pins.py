@@ -1,8 +1,13 @@
 import json
+import math
 
 import pytest
 
-from radixserve.engine import StartupError
+from radixserve.engine import SamplingParams, StartupError
+from radixserve.engine.cache.kv_cache import KVCache
+from radixserve.engine.cache.page_pool import PagePool
+from radixserve.engine.cache.pins import Pins
+from radixserve.engine.data import TokenData
 from tests.engine.helpers import generate, make_engine, random_prompt
 
 PROMPT = random_prompt(60)
@@ -43,6 +48,32 @@ def test_a_pin_gives_way_to_a_request_that_needs_the_whole_pool(engine):
     generate(engine, PROMPT, pin_seconds=100)
     assert len(generate(engine, random_prompt(200, seed=1), max_tokens=56, ignore_eos=True).token_ids) == 56
     assert (engine.stats()["kv"]["pinned_pages"], engine.stats()["preemptions"]) == (0, 0)
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(100, [4, 4, 0]), (math.inf, [0, 0, 0])])
+def test_a_tenant_takes_its_equal_part_of_a_used_up_quota_but_not_from_the_operator(seconds, expected):
+    cache = KVCache([PagePool(16)], page_size=4)
+    pins = Pins(cache, share=0.25)
+
+    def pin(salt, seconds, tenant):
+        entry = cache.open(salt, [])
+        cache.reserve(entry, 0, 4)
+        cache.publish(entry, [7] * 4)
+        cache.retire(entry)
+        return pins.pin(salt, [7] * 4, seconds, tenant)
+
+    assert [pin(salt, seconds, "first") for salt in range(5)] == [4, 4, 4, 4, 0]
+    assert [pin(salt, 100, "second") for salt in range(5, 8)] == expected
+    assert (pin(8, 100, "first"), pins.num_pages) == (0, 4)
+    cache.check_integrity()
+
+
+def test_a_warm_prompt_belongs_to_the_tenant_that_it_names(tiny_model, tmp_path):
+    (tmp_path / "warm.jsonl").write_text(json.dumps({"prompt": PROMPT, "tenant": "shop"}))
+    engine = make_engine(tiny_model, kv_cache_tokens=256, pinning={"warm_prompts": tmp_path / "warm.jsonl"})
+    for tenant, expected in (("shop", 59), ("bank", 0), ("", 0)):
+        engine.add(engine.prepare("a", [TokenData(PROMPT)], SamplingParams(max_tokens=1), tenant=tenant))
+        assert engine.step()[-1].usage.cached_tokens == expected
 
 
 def test_listed_prompts_are_warm_and_pinned_from_the_start(tiny_model, tmp_path):

@@ -2,77 +2,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from radixserve.engine.cache.kv_cache import KVCache
-from radixserve.engine.cache.page_pool import PagePool
 from radixserve.engine.scheduler.batch import BatchState
-from radixserve.engine.scheduler.scheduler import Scheduler
-from radixserve.engine.scheduler.sequence import Sequence
-from tests.engine.cache.fake_device import FakeDevice
-
-
-def next_token(tokens):
-    return hash(tuple(tokens)) % 3
-
-
-class Simulation:
-    """Drives a scheduler as the engine does, checking every step on a fake device."""
-
-    def __init__(self, num_pages=400, budget=64, slots=8, windows=(None,), reuse=True, late=False):
-        self.cache = KVCache([PagePool(num_pages, window) for window in windows], 4, reuse)
-        self.scheduler = Scheduler(self.cache, budget, slots)
-        self.device, self.late = FakeDevice(self.cache), late
-        self.live, self.unread, self.last_tokens, self.num_computed = [], [], {}, 0
-
-    def add(self, prompt, num_new, n=1, salt=0):
-        group = [Sequence(list(prompt), len(prompt) + num_new, salt) for _ in range(n)]
-        group[0].forks = group[1:]
-        self.scheduler.add(group[0])
-        self.live += group
-        return group
-
-    def cancel(self, group):
-        for sequence in group:
-            self.scheduler.remove(sequence)
-        self.live = [sequence for sequence in self.live if sequence not in group]
-
-    def step(self):
-        oldest = self.scheduler.running[:1] or list(self.scheduler.waiting)[:1]
-        step = self.scheduler.schedule()
-        assert step.state.num_tokens <= self.scheduler.max_batch_tokens
-        scheduled = [chunk.sequence for chunk in step.chunks]
-        assert all(each in scheduled or each.length >= each.max_length for each in oldest)
-        self.num_computed += step.state.num_tokens
-
-        self.device.copy(step.page_copies)
-        histories = []
-        for chunk in step.chunks:
-            sequence = chunk.sequence
-            assert chunk.start < chunk.stop
-            histories.append([*sequence.token_ids, self.last_tokens.get(sequence.slot)][: chunk.stop])
-            self.device.write(sequence.cache_entry, sequence.salt, histories[-1], chunk.start)
-        sampled = []
-        for chunk, history in zip(step.chunks, histories, strict=True):
-            self.device.check(chunk.sequence.cache_entry, chunk.sequence.salt, history, chunk.start)
-            for sampler in chunk.samplers:
-                self.last_tokens[sampler.slot] = next_token(history)
-                sampled.append((sampler, next_token(history)))
-        self.scheduler.advance(step)
-
-        ready, self.unread = (self.unread, sampled) if self.late else (sampled, [])
-        for sequence, token in ready:
-            if sequence in self.live:
-                assert token == next_token(sequence.token_ids)
-                sequence.token_ids.append(token)
-                sequence.num_pending_tokens -= 1
-                if len(sequence.token_ids) == sequence.max_length:
-                    self.cancel([sequence])
-        return step
-
-    def drain(self):
-        for _ in range(sum(sequence.max_length + 2 for sequence in self.live)):
-            if self.live:
-                self.step()
-        assert not self.live
+from tests.engine.scheduler.simulation import Simulation
 
 
 class SchedulerAgainstPlainDecoding(RuleBasedStateMachine):
@@ -93,14 +24,21 @@ class SchedulerAgainstPlainDecoding(RuleBasedStateMachine):
         num_new=st.integers(1, 12),
         n=st.sampled_from([1, 1, 4]),
         salt=st.sampled_from([0, 0, 1]),
+        tenant=st.sampled_from("aaabbc"),
+        priority=st.sampled_from([0, 0, 0, -1, 1]),
     )
-    def add(self, shared, rest, num_new, n, salt):
-        self.groups.append(self.simulation.add([1] * shared + rest, num_new, n, salt))
+    def add(self, shared, rest, num_new, **options):
+        self.groups.append(self.simulation.add([1] * shared + rest, num_new, **options))
 
     @rule(count=st.integers(1, 4))
     def step(self, count):
         for _ in range(count):
             self.simulation.step()
+
+    @rule(after_advance=st.booleans(), count=st.integers(0, 4))
+    def break_a_step(self, after_advance, count):
+        self.step(count)
+        self.simulation.break_step(after_advance)
 
     @precondition(lambda self: self.groups)
     @rule(data=st.data())
@@ -110,8 +48,12 @@ class SchedulerAgainstPlainDecoding(RuleBasedStateMachine):
     @invariant()
     def books_balance(self):
         self.simulation.cache.check_integrity()
-        slots = [sequence.slot for sequence in self.simulation.scheduler.running]
-        assert len(set(slots)) == len(slots)
+        scheduler, live = self.simulation.scheduler, self.simulation.live
+        slots = [sequence.slot for sequence in scheduler.running] + scheduler._free_slots
+        assert sorted(slots) == list(range(scheduler._num_slots))
+        placed = [*scheduler.running, *scheduler.waiting, *(fork for each in live for fork in each.forks)]
+        assert sorted(map(id, placed)) == sorted(map(id, live))
+        assert len(scheduler.waiting) == len(list(scheduler.waiting))
 
     def teardown(self):
         if simulation := getattr(self, "simulation", None):

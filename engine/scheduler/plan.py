@@ -1,0 +1,65 @@
+"""A step while it is being decided."""
+
+from collections import Counter
+from typing import Generic
+
+from radixserve.engine.scheduler.sequence import S
+from radixserve.engine.scheduler.shares import Shares
+
+
+class Plan(Generic[S]):
+    """How far each sequence gets, out of one token budget."""
+
+    def __init__(self, budget: int, shares: Shares[S]) -> None:
+        self.budget = budget  # what is left of it
+        self.portion = budget  # the most that one tenant may have for its prompts
+        self.shares = shares
+        self.stops: dict[S, int] = {}
+        self.prefilling: list[S] = []  # those that are new, or have more than a token to compute
+        self.admitted: list[S] = []
+        self.preempted: list[S] = []
+        self.failed: list[S] = []
+        self._spent: Counter[str] = Counter()
+
+    def has_tokens_for(self, tenant: str) -> bool:
+        return self._spent[tenant] < max(1, self.portion)
+
+    def furthest_stop(self, sequence: S) -> int:
+        """As far as its tenant's portion lets a sequence go, which is a token at least."""
+        allowance = max(0, min(self.budget, self.portion - self._spent[sequence.tenant]))
+        start = sequence.num_computed_tokens
+        return min(sequence.length, max(start + 1, self.stops.get(sequence, start) + allowance))
+
+    def grant(self, sequence: S, stop: int) -> None:
+        num_tokens = stop - self.stops.get(sequence, sequence.num_computed_tokens)
+        self.stops[sequence] = stop
+        self.budget -= num_tokens
+        self._spent[sequence.tenant] += num_tokens
+
+    def revoke(self, sequence: S) -> None:
+        self.budget += self.stops.pop(sequence, sequence.num_computed_tokens) - sequence.num_computed_tokens
+        self.preempted.append(sequence)
+        self.shares.record_removal(sequence)
+        if sequence in self.prefilling:
+            self.prefilling.remove(sequence)
+
+    @property
+    def num_promised_tokens(self) -> int:
+        """What is left of the running prompts after this step, and has no pages yet."""
+        return sum(sequence.length - self.stops[sequence] for sequence in self.prefilling)
+
+    def count_forks(self, tenant: str) -> int:
+        """The tenant's choices that this step starts."""
+        ending = (each for each in self.prefilling if each.forks and self.stops[each] == each.length)
+        return sum(len(each.forks) for each in ending if each.tenant == tenant)
+
+    def computes_key(self, sequence: S, position: int, length: int) -> bool:
+        """Whether the step computes `position` for another whose first `length` keys are this sequence's."""
+        keys = sequence.cache_keys(0, length)
+        return any(
+            other.num_computed_tokens <= position < self.stops[other]
+            and other.salt == sequence.salt
+            and other.cache_keys(length - 1, length) == keys[-1:]
+            and other.cache_keys(0, length) == keys
+            for other in self.prefilling
+        )
