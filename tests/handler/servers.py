@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +51,25 @@ class Server:
     @property
     def name(self):
         return self.base_url.split("/")[-3]
+
+    def family(self):
+        """The keeper, the JVM, the worker, and then whatever the worker has started."""
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def neighbour(self, offset):
+        """The same TorchServe on a later port: 1 is management and 2 is metrics."""
+        return Server(f"http://127.0.0.1:{urlsplit(self.base_url).port + offset}", self.key)
+
+    def metrics_text(self):
+        with self.neighbour(2).open("/metrics") as response:
+            return response.read().decode()
+
+    def metrics(self):
+        """Each metric, summed over its labels."""
+        values = Counter()
+        for name, value in re.findall(r"^(\w+)\{.*\} (\S+)", self.metrics_text(), re.MULTILINE):
+            values[name] += float(value)
+        return values
 
     def client(self, kind=openai.OpenAI):
         return kind(base_url=self.base_url, api_key=self.key, max_retries=0, timeout=120)
