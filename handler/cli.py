@@ -1,4 +1,4 @@
-"""The `radixserve` command. It never imports torch: that is the worker's to wait for."""
+"""The `radixserve` command. Only commands that compute import torch, and only when they run."""
 
 import os
 import shlex
@@ -13,6 +13,7 @@ from radixserve.engine.models import checkpoint
 from radixserve.engine.settings import parse_settings
 from radixserve.handler.bench.command import bench
 from radixserve.handler.client import Client, ClientError
+from radixserve.handler.doctor import examine
 from radixserve.handler.launch.archive import model_name, write_archive
 from radixserve.handler.launch.front_end import NUM_PORTS, check_ports
 from radixserve.handler.launch.serve import DRAIN_SECONDS, run_server
@@ -29,6 +30,10 @@ app = typer.Typer(
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id or a folder.")]
 Name = Annotated[str | None, typer.Option(help="The model's name in the URL.", show_default="from MODEL")]
+Port = Annotated[
+    int,
+    typer.Option(min=1, max=65536 - NUM_PORTS, help="The API's port. TorchServe takes the next four too."),
+]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An engine setting. Can be repeated.")
 ]
@@ -38,12 +43,7 @@ Assignments = Annotated[
 def serve(
     model: Model,
     name: Name = None,
-    port: Annotated[
-        int,
-        typer.Option(
-            min=1, max=65536 - NUM_PORTS, help="The API's port. TorchServe takes the next four too."
-        ),
-    ] = 8080,
+    port: Port = 8080,
     no_auth: Annotated[
         bool, typer.Option("--no-auth", help="Turn TorchServe's token auth off, on every port.")
     ] = False,
@@ -96,6 +96,23 @@ def chat(
     TerminalChat(
         Client(base_url, api_key), system, {"temperature": temperature, "max_tokens": max_tokens}
     ).run()
+
+
+@app.command()
+def doctor(
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="Also check that this model fits.")
+    ] = None,
+    port: Port = 8080,
+    assignments: Assignments = None,
+) -> None:
+    """Check that `radixserve serve` can start here with these options."""
+    settings = parse_settings(_settings(model or "none", assignments))
+    has_failed = False
+    for finding in examine(settings, port, has_model=bool(model)):
+        print(finding, flush=True)
+        has_failed |= finding.verdict == "FAIL"
+    raise typer.Exit(int(has_failed))
 
 
 app.command()(bench)
