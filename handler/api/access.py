@@ -1,9 +1,13 @@
-"""Which tenant a request comes from."""
+"""Which tenant a request comes from, and what it may see of the others."""
 
 import hashlib
 from collections.abc import Mapping
+from typing import Any
 
 from radixserve.handler.api.errors import ApiError
+
+# The other figures count tokens, and would give away the exact lengths of other tenants' prompts.
+_SHARED_STATS = ("running", "waiting", "preemptions", "kv", "weight_bytes")
 
 
 class Access:
@@ -25,6 +29,11 @@ class Access:
         else:
             message = "the API key is not one of this server's"
         raise ApiError(401, message, code="invalid_api_key")
+
+    def visible_stats(self, stats: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: value for name, value in stats.items() if self.num_tenants == 1 or name in _SHARED_STATS
+        }
 
 
 def _digest(key: str) -> bytes:

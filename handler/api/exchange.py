@@ -2,13 +2,11 @@
 
 import logging
 import time
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from radixserve.handler.api.errors import ApiError
 from radixserve.handler.api.generation import Generation
 from radixserve.handler.api.reply import Reply
-from radixserve.handler.api.routes import Routed
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +19,6 @@ class Exchange:
     arrival_time: float = field(default_factory=time.monotonic)
     tenant: str = ""
     places: int = 0  # in the queue
-    pending: Future[Routed] | None = None
     generation: Generation | None = None
     reply: Reply | None = None
     holds_status_until: float = 0.0

@@ -4,17 +4,13 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
 
 from radixserve.engine.errors import EngineFailure
 from radixserve.engine.interface import AnyEngine
 from radixserve.engine.outputs import RequestStreamOutput
 from radixserve.handler.api.access import Access
 from radixserve.handler.api.admission import Admission
-from radixserve.handler.api.background import FairPool
 from radixserve.handler.api.body import HttpRequest
 from radixserve.handler.api.errors import ApiError, to_api_error
 from radixserve.handler.api.exchange import Exchange
@@ -22,19 +18,16 @@ from radixserve.handler.api.generation import Generation
 from radixserve.handler.api.reply import Reply
 from radixserve.handler.api.routes import GENERATING_ROUTES, QUICK_BODY_BYTES, Routed, Router, Task
 from radixserve.handler.api.schema import JsonObject
+from radixserve.handler.api.tasks import Tasks
 
 # A trip through the host costs one or two milliseconds, so quick steps share one. This is also the
 # longest that a token waits to be sent, or a new request to be seen, beyond the step in progress.
 SLICE_SECONDS = 0.04
-# Quick tasks add up in a flood. Past this much in one call, they too go to the background.
-QUICK_TASKS_SECONDS = 0.25
 # The host keeps a body in memory until its reply ends, so a large one takes several places in the queue.
 BODY_BYTES_PER_PLACE = 512 * 1024
 # A missed deadline can be a 408 only if no status has gone yet. But until one goes, the host sends the body
 # again at each call and reports no disconnect, so it is held back for no longer than this.
 HOLD_STATUS_SECONDS = 30.0
-# The other figures count tokens, and would give away the exact lengths of other tenants' prompts.
-_SHARED_STATS = ("running", "waiting", "preemptions", "kv", "weight_bytes")
 
 logger = logging.getLogger(__name__)
 
@@ -57,16 +50,10 @@ class Service:
         self._access = Access(tenants_by_key or {})
         self._admission = Admission(engine.settings, self._access.num_tenants, batch_size)
         self._router = Router(engine, model_name, self._stats, self._access.num_tenants > 1)
-        # Reading has threads of its own, so that a deadline is known while its request waits for the others.
-        self._pools = {
-            "reading": FairPool[Routed](num_threads=2, tenant_threads=1),
-            "working": FairPool[Routed](num_threads=16, tenant_threads=4),
-        }
-        self._finished_tasks: SimpleQueue[tuple[Exchange, Future[Routed]]] = SimpleQueue()
+        self._tasks = Tasks()
         self._open: dict[str, Exchange] = {}
         self._deadlines: dict[Exchange, float] = {}
         self._running: dict[str, tuple[Exchange, Generation]] = {}  # by engine request id
-        self._quick_seconds = 0.0
         self._has_quick_reply = False
         self._skipped_last_slice = False
 
@@ -100,14 +87,14 @@ class Service:
     def advance(self) -> None:
         """Work until a slice has passed, or until there is something that a client is waiting for."""
         slice_end = time.monotonic() + SLICE_SECONDS
-        self._quick_seconds = 0.0
+        self._tasks.renew_budget()
         self._collect_tasks()
         self._expire()
         # A ready answer needn't wait for a long step. Never twice in a row, or polling would halt the engine.
         self._skipped_last_slice = self._has_quick_reply and not self._skipped_last_slice
         if not self._skipped_last_slice:
-            if not self._running and any(exchange.pending for exchange in self._open.values()):
-                self._collect_tasks(wait_seconds=0 if self._has_quick_reply else SLICE_SECONDS)
+            if not self._running and not self._has_quick_reply:
+                self._collect_tasks(wait_seconds=SLICE_SECONDS)
             while not self.has_failed and self._engine.has_work:
                 if self._step() or time.monotonic() >= slice_end:
                     break
@@ -135,7 +122,6 @@ class Service:
         exchange.places = 0
 
     def _proceed(self, exchange: Exchange, work: Callable[[], Routed]) -> None:
-        started = time.monotonic()
         try:
             routed: Routed | None = work()
             while isinstance(routed, Task):
@@ -149,7 +135,6 @@ class Service:
             raise
         except BaseException as error:  # a panic in a Rust library is no Exception
             self._fail([exchange], error)
-        self._quick_seconds += time.monotonic() - started
 
     def _start_task(self, exchange: Exchange, task: Task) -> Routed | None:
         """Its result, unless it has gone to the background."""
@@ -157,23 +142,17 @@ class Service:
             self._deadlines[exchange] = exchange.arrival_time + task.deadline_seconds
             if exchange.body_bytes <= QUICK_BODY_BYTES:
                 exchange.holds_status_until = exchange.arrival_time + HOLD_STATUS_SECONDS
-        runs_here = task.is_quick and self._quick_seconds < QUICK_TASKS_SECONDS
-        if exchange.places or not runs_here:
+        runs_now = self._tasks.can_run_now(task)
+        if exchange.places or not runs_now:
             self._hold_places(exchange, task.num_choices)
-        if runs_here:
-            return task.run()
-        exchange.pending = self._pools[task.stage].submit(exchange.tenant, task.run)
-        exchange.pending.add_done_callback(lambda future: self._finished_tasks.put((exchange, future)))
+        if runs_now:
+            return self._tasks.run_now(task)
+        self._tasks.defer(exchange, task)
         return None
 
     def _collect_tasks(self, wait_seconds: float = 0) -> None:
-        with suppress(Empty):
-            while wait_seconds or not self._finished_tasks.empty():
-                exchange, future = self._finished_tasks.get(timeout=wait_seconds)
-                wait_seconds = 0
-                if exchange.pending is future:
-                    exchange.pending = None
-                    self._proceed(exchange, future.result)
+        for exchange, future in self._tasks.take_finished(wait_seconds):
+            self._proceed(exchange, future.result)
 
     def _expire(self) -> None:
         now = time.monotonic()
@@ -217,7 +196,7 @@ class Service:
 
     def _fail(self, exchanges: Iterable[Exchange], error: BaseException) -> None:
         if isinstance(error, EngineFailure):
-            logger.error("The engine can't go on, so the worker will restart", exc_info=error)
+            logger.error("The engine can't go on, so the worker will restart: %s", error)
             self.has_failed = True
             exchanges, error = list(self._open.values()), _restarting()
         failure = to_api_error(error)
@@ -229,9 +208,7 @@ class Service:
     def _stop(self, exchange: Exchange) -> None:
         self._release_places(exchange)
         self._deadlines.pop(exchange, None)
-        if exchange.pending:
-            exchange.pending.cancel()
-            exchange.pending = None
+        self._tasks.cancel(exchange)
         for engine_id in exchange.generation.requests if exchange.generation else ():
             if self._running.pop(engine_id, None) and not self.has_failed:
                 try:
@@ -240,12 +217,9 @@ class Service:
                     self._fail([], error)
 
     def _stats(self) -> JsonObject:
-        stats = self._engine.stats()
-        if self._access.num_tenants > 1:
-            stats = {name: stats[name] for name in _SHARED_STATS if name in stats}
         is_open = (each.places > 0 and each.route in GENERATING_ROUTES for each in self._open.values())
         return {
-            **stats,
+            **self._access.visible_stats(self._engine.stats()),
             "open_requests": sum(is_open),
             "refused_requests": self._admission.num_refused,
             "draining": self.is_draining,

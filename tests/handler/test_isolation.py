@@ -59,8 +59,13 @@ def test_the_bare_path_generates_from_plain_text(server):
     assert reply["usage"]["prompt_tokens"] == 3
 
 
-def test_serving_logs_nothing(server):
-    before = server.log.read_text()
+def test_serving_logs_one_line_for_a_request_and_nothing_else(server):
+    def last_lines():
+        return server.log.read_text().splitlines()[-2:]
+
     assert server.call("completions", {"prompt": "A private prompt", "max_tokens": 20})[0] == 200
+    assert server.call("stats")[0] == 200
     assert server.call("completions", {"prompt": "A private prompt", "n": 0})[0] == 400
-    assert server.log.read_text() == before
+    wait_for(lambda: "request status=400" in last_lines()[1])
+    assert "request status=200 route=/completions tenant=- " in last_lines()[0]
+    assert server.key not in "".join(last_lines())

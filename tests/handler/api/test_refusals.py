@@ -1,10 +1,8 @@
 import json
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
-from radixserve.handler.api.schema import ChatBody, CompletionBody
+from radixserve.handler.api.schema import CompletionBody
 
 HELLO = [{"role": "user", "content": "hello"}]
 TOOL = {"type": "function", "function": {"name": "look"}}
@@ -144,25 +142,3 @@ def test_a_whole_number_may_have_a_point(host):
         host.post("completions", prompt="a", max_tokens=3.0, ignore_eos=True)["usage"]["completion_tokens"]
         == 3
     )
-
-
-NAMES = st.sampled_from(
-    sorted({*ChatBody.__struct_fields__, *CompletionBody.__struct_fields__} - {"max_tokens"})
-)
-INNER_NAMES = st.sampled_from(["type", "role", "content", "function", "name", "json", "regex", "schema", "7"])
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers(-2, 9) | st.just(2**70) | st.floats() | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(INNER_NAMES, inner, max_size=3),
-    max_leaves=5,
-)
-
-
-@settings(max_examples=300, deadline=None, suppress_health_check=list(HealthCheck))
-@given(
-    path=st.sampled_from(["", "v1/completions", "v1/chat/completions", "v1/tokenize", "v1/detokenize"]),
-    fields=st.dictionaries(NAMES.filter(lambda name: name != "max_completion_tokens"), VALUES, max_size=2),
-)
-def test_arbitrary_values_never_count_as_our_fault(host, path, fields):
-    valid = {"messages": HELLO} if "chat" in path else {"prompt": "a", "tokens": [5]}
-    status, reply = host.call(path, {**valid, "max_tokens": 2, **fields})
-    assert status in (200, 400), reply

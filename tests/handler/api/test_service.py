@@ -2,8 +2,13 @@ import threading
 
 import pytest
 
-from radixserve.handler.api import service
+from radixserve.engine.errors import EngineFailure
+from radixserve.engine.sampling.matcher import Matcher
+from radixserve.engine.settings import QueueSettings
+from radixserve.handler.api import service, tasks
 from radixserve.handler.api.reply import MAX_PIECE_BYTES, Reply
+from tests.handler.api.host import Host
+from tests.handler.api.keyed_server import KEYS, TENANTS
 
 DETAIL = "a private detail"
 LONG = {"prompt": "a", "max_tokens": 1500, "ignore_eos": True, "stream": True}
@@ -47,16 +52,23 @@ def test_an_abandoned_request_stops_every_prompt_and_choice(host, engine):
     assert kv["free_pages"] + kv["cached_pages"] == kv["total_pages"]
 
 
-def test_a_slow_check_commits_no_status_and_stalls_nobody(host, engine, monkeypatch):
+@pytest.fixture
+def release(engine, monkeypatch):
+    """Until it is set, a regular expression takes for ever to prepare."""
     release = threading.Event()
     prepare = engine.prepare
 
     def slow_prepare(request_id, prompt, params, *rest):
-        if params.grammar:
+        if params.grammar and params.grammar.kind == "regex":
             assert release.wait(60)
         return prepare(request_id, prompt, params, *rest)
 
     monkeypatch.setattr(engine, "prepare", slow_prepare)
+    yield release
+    release.set()
+
+
+def test_a_slow_check_commits_no_status_and_stalls_nobody(host, release):
     slow = host.open("v1/completions", {"prompt": "a", "guided_regex": "("})
     assert (
         host.post("completions", prompt="a", max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"] == 3
@@ -72,8 +84,18 @@ def test_a_failed_step_reaches_each_client_in_the_only_way_left(host, engine, mo
     host.service.advance()
     host.service.reply(started).take_piece()
     fresh = host.open("v1/completions", LONG)
+    launch = engine.runner.launch
+
+    def launch_no_reply(step):
+        if any(chunk.sequence.request.request_id.startswith("cmpl") for chunk in step.chunks):
+            break_down()
+        return launch(step)
+
     with monkeypatch.context() as patch:
-        patch.setattr(engine if broken == "step" else engine.runner, broken, break_down)
+        if broken == "step":
+            patch.setattr(engine, "step", break_down)
+        else:
+            patch.setattr(engine.runner, "launch", launch_no_reply)
         status, events = host.read(started)
         assert (status, events[-1]["error"]["type"]) == (200, "server_error")
         status, reply = host.read(fresh)
@@ -89,6 +111,98 @@ def test_a_fault_of_ours_is_logged_and_not_shown(host, engine, monkeypatch, capl
     assert "RuntimeError" in caplog.text
     assert "in break_down" in caplog.text
     assert DETAIL not in caplog.text + str(reply)
+
+
+def test_slow_checks_count_in_the_queue_and_hold_up_no_other_tenant(engine, configure, release):
+    configure(max_running=4, queue=QueueSettings(size=20, tenant_size=6))
+    host = Host(engine, TENANTS)
+    slow = [host.open("", {"prompt": "a", "guided_regex": "("}, key=KEYS["alice"]) for _ in range(11)]
+    assert host.read(slow.pop())[0] == 429
+    assert host.call("v1/stats", b"", key=KEYS["alice"])[1]["open_requests"] == 10
+    assert host.call("", {"prompt": ["a"] * 17, "max_tokens": 1}, key=KEYS["bob"])[0] == 200
+    host.service.close_all_but(())
+
+
+@pytest.mark.parametrize(
+    ("fields", "accepted"),
+    [({}, 12), ({"n": 3}, 4), ({"prompt": ["a", "b"], "n": 2}, 3), ({"n": 64}, 2), ({"x": "x" * 2**20}, 4)],
+)
+def test_choices_and_large_bodies_take_several_places(engine, configure, fields, accepted):
+    configure(max_running=4, queue=QueueSettings(size=8))
+    host = Host(engine)
+    replies = [host.service.reply(host.open("", {**LONG, **fields})) for _ in range(13)]
+    assert sum(reply is None or reply.status == 200 for reply in replies) == accepted
+    host.service.close_all_but(())
+
+
+def test_a_flood_of_quick_requests_moves_to_the_background(host, monkeypatch):
+    monkeypatch.setattr(tasks, "QUICK_TASKS_SECONDS", 1e-9)
+    first, second = (host.open("v1/tokenize", {"prompt": "a"}) for _ in range(2))
+    assert host.service.reply(second) is None
+    assert host.read(first) == host.read(second)
+
+
+def test_the_tenant_and_the_priority_reach_the_engine(engine, monkeypatch):
+    added, add = [], engine.add
+    monkeypatch.setattr(engine, "add", lambda request: (added.append(request), add(request)))
+    for body in ({"prompt": "a"}, {"messages": [{"role": "user", "content": "a"}]}):
+        Host(engine, TENANTS).call("", {**body, "max_tokens": 1, "priority": -3}, key=KEYS["bob"])
+    assert [(request.tenant, request.params.priority) for request in added] == [("bob", -3)] * 2
+
+
+@pytest.mark.parametrize("stage", ["preparing", "queued", "running"])
+def test_a_deadline_ends_a_request_at_any_stage(host, engine, monkeypatch, release, stage):
+    monkeypatch.setattr(service, "SLICE_SECONDS", 0)
+    clock, extra = service.time.monotonic, {"guided_regex": "("} if stage == "preparing" else {}
+    request_id = host.open("", {**LONG, "deadline_seconds": 1000, **extra})
+    if stage == "running":
+        host.service.advance()
+        host.service.reply(request_id).take_piece()
+    assert (host.service.reply(request_id) is None) == (stage != "running")
+    monkeypatch.setattr(service.time, "monotonic", lambda: clock() + 1000)
+    status, reply = host.read(request_id)
+    assert status == (200 if stage == "running" else 408)
+    assert (reply[-1] if stage == "running" else reply)["error"]["code"] == "deadline_exceeded"
+    kv = engine.stats()["kv"]
+    assert not engine.has_work
+    assert kv["free_pages"] + kv["cached_pages"] == kv["total_pages"]
+
+
+def test_a_drain_finishes_the_open_requests(host):
+    accepted = host.open("", {"prompt": ["a"] * 17, "max_tokens": 2})
+    host.service.is_draining = True
+    assert host.call("", LONG)[0] == 503
+    assert len(host.read(accepted)[1]["choices"]) == 17
+    assert host.call("v1/stats", b"")[1]["open_requests"] == 0
+
+
+@pytest.mark.parametrize("broken", ["step", "add", "cancel", "stats"])
+def test_a_failed_engine_ends_every_request_wherever_it_shows(host, engine, monkeypatch, release, broken):
+    def give_up(*_arguments):
+        raise EngineFailure("a rank is gone")
+
+    monkeypatch.setattr(service, "SLICE_SECONDS", 0)
+    body = {**LONG, "max_tokens": 20}
+    abandoned, *others = (host.open("", each) for each in (body, body, {**body, "guided_regex": "("}))
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, broken, give_up)
+        host.service.close(abandoned)
+        others.append(host.open("", body))
+        host.call("v1/stats", b"")
+        assert [host.read(request_id)[0] for request_id in others] == [503] * 3
+    assert host.service.has_failed
+    assert host.call("", LONG)[1]["error"]["code"] == "engine_failure"
+    while engine.has_work:
+        engine.step()
+
+
+def test_a_grammar_that_cannot_go_on_is_the_requests_fault(host, monkeypatch):
+    request_id = host.open("", {"prompt": "a", "guided_regex": "[a-z]{9}"})
+    (future,) = host.service._tasks._pending.values()
+    future.result(60)
+    monkeypatch.setattr(Matcher, "error", "it is too slow")
+    status, reply = host.read(request_id)
+    assert (status, reply["error"]["type"]) == (400, "invalid_request_error")
 
 
 def test_a_large_reply_leaves_in_pieces():

@@ -1,0 +1,106 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from radixserve.handler.api import json_text
+from tests.handler.api.host import Host
+
+HELLO = {"role": "user", "content": "hello"}
+HUGE = "the lazy dog " * 400_000
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "words"),
+    [
+        ("completions", b'{"a": %b}' % (b"[" * 256 + b"]" * 256), "256 deep"),
+        ("completions", b'{"prompt": [%b1]}' % (b"1," * 2**21), "2,097,152 values"),
+        ("completions", b'{"prompt": [%b[]]}' % (b"[]," * 2**18), "262,144 arrays"),
+        ("completions", {"prompt": "a", "guided_json": "[" * 300}, "256 deep"),
+        ("completions", {"prompt": ["a"] * 1025}, "1024"),
+        ("completions", {"prompt": "a", "stop": ["a"] * 257}, "256"),
+        ("completions", {"prompt": "a", "guided_regex": "a" * 2**19}, "262144"),
+        ("completions", {"prompt": "a", "deadline_seconds": 0}, "deadline_seconds"),
+        ("completions", {"prompt": "a", "priority": 2**31}, "priority"),
+        ("chat/completions", {"messages": [HELLO] * 16_385}, "16384"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_limit_is_named(host, path, body, words):
+    status, reply = host.call(f"v1/{path}", body)
+    assert status == 400
+    assert words in reply["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "field"),
+    [
+        ({"prompt": HUGE}, 400, "prompt"),
+        ({"messages": [{"role": "user", "content": HUGE}]}, 400, "messages"),
+        ({"prompt": "a", "prediction": {"content": HUGE}}, 200, None),
+    ],
+    ids=["prompt", "messages", "prediction"],
+)
+def test_a_huge_text_is_not_tokenized_whole(host, engine, monkeypatch, body, status, field):
+    lengths, encode = [], engine.tokenizer.encode
+
+    def counting(text, add_special_tokens):
+        lengths.append(len(text))
+        return encode(text, add_special_tokens)
+
+    monkeypatch.setattr(engine.tokenizer, "encode", counting)
+    received, reply = host.call("", body)
+    assert (received, reply.get("error", {}).get("param")) == (status, field)
+    assert sum(lengths) < len(HUGE) / 50
+
+
+def test_a_long_text_that_just_fits_is_not_refused(host, engine):
+    text = HUGE[:300_000]
+    tokens = host.post("tokenize", prompt=text, add_special_tokens=False)["tokens"]
+    engine.tokenizer.refuse_far_too_long(
+        engine.tokenizer.render_chat([{**HELLO, "content": text}]), len(tokens)
+    )
+    assert host.post("detokenize", tokens=tokens)["prompt"] == text
+
+
+TRICKY = st.text('\\"[]{},:a', max_size=6)
+NESTED = st.recursive(
+    TRICKY,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TRICKY, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+def depth(value):
+    items = value.values() if isinstance(value, dict) else value
+    return 0 if isinstance(value, str) else 1 + max(map(depth, items), default=0)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(NESTED, st.integers(1, 9))
+def test_depth_is_exact_whatever_strings_hold_and_wherever_slices_end(value, slice_characters):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_text, "_SLICE_CHARACTERS", slice_characters)
+        patch.setattr(json_text, "MAX_DEPTH", depth(value))
+        assert json_text.decode_json(json.dumps(value)) == value
+        with pytest.raises(ValueError, match="deep"):
+            json_text.decode_json(json.dumps([value]))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("extra", [{"n": 8}, {"logprobs": 20}])
+def test_a_reply_past_the_cap_ends_with_an_error_and_stops_generating(engine, configure, stream, extra):
+    configure(max_reply_bytes=4096)
+    host, finished = Host(engine), engine.stats()["totals"]["requests"]
+    body = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "stream": stream, **extra}
+    _, reply = host.call("v1/completions", body)
+    assert (reply[-1] if isinstance(reply, list) else reply)["error"]["code"] == "reply_too_large"
+    assert not engine.has_work
+    assert engine.stats()["totals"]["requests"] == finished
+    assert host.post("completions", prompt="a", max_tokens=5)["choices"]
+
+
+def test_a_bulky_reply_is_spelled_in_the_background_and_is_complete(host):
+    reply = host.post("completions", prompt="a", max_tokens=250, ignore_eos=True, logprobs=20, n=2)
+    assert [len(choice["logprobs"]["top_logprobs"]) for choice in reply["choices"]] == [250, 250]
