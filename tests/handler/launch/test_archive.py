@@ -69,6 +69,15 @@ def test_an_archive_of_a_hub_id_names_it_and_replaces_an_older_one(real_model, t
     assert (config["radixserveFormat"], config["handler"]) == (1, {"model": real_model, "page_size": "32"})
 
 
+def test_an_archive_names_the_keys_file_and_never_holds_it(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(tiny_model, tmp_path / "model"))
+    keys = tmp_path / "model/keys.json"  # named like the files that a model needs
+    keys.write_text("team:0123456789abcdef")
+    names, config = contents(archive(".", tmp_path, "--set", "api_keys_file=keys.json"))
+    assert ("config.json" in names, "keys.json" in names) == (True, False)
+    assert config["handler"]["api_keys_file"] == str(keys)
+
+
 def test_plain_torchserve_serves_archives_made_either_way(real_model, tiny_model, tmp_path):
     store = tmp_path / "model_store"
     source = shutil.copytree(tiny_model, tmp_path / "odd, [name]")
@@ -106,4 +115,6 @@ def test_plain_torchserve_serves_archives_made_either_way(real_model, tiny_model
                 model="smollm", messages=messages, temperature=0, stream=True
             )
             assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+        wait_for(lambda: reach("smollm").metrics()["radixserve_finished_requests_total"] == 1)
+        assert 'radixserve_kv_total_pages{ModelName="tiny"' in reach("tiny").metrics_text()
     assert "Backend response time" not in (tmp_path / "log").read_text()
