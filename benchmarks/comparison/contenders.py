@@ -51,12 +51,19 @@ class BareEngine:
         return line
 
 
-def start_ours(workspace: Workspace, settings: Sequence[str]) -> AbstractContextManager[HttpContender]:
+def start_ours(
+    checkpoint: Path, log_folder: Path, settings: Sequence[str], vocabulary: Vocabulary | None = None
+) -> AbstractContextManager[HttpContender]:
     port = find_free_ports(5)
-    command: Arguments = [Path(sys.executable).with_name("radixserve"), "serve", workspace.checkpoint]
+    command: Arguments = [Path(sys.executable).with_name("radixserve"), "serve", checkpoint]
     options = ["--name=bench", f"--port={port}", "--no-auth", *(f"--set={setting}" for setting in settings)]
-    server = Server(OURS, f"http://127.0.0.1:{port}/predictions/bench/1.0/v1", model="bench")
-    return start_server(server, [*command, *options], workspace.log_folder)
+    server = Server(
+        OURS,
+        f"http://127.0.0.1:{port}/predictions/bench/1.0/v1",
+        model="bench",
+        vocabulary=vocabulary or Vocabulary(),
+    )
+    return start_server(server, [*command, *options], log_folder)
 
 
 def start_peer(workspace: Workspace, row: Row) -> AbstractContextManager[HttpContender]:

@@ -36,7 +36,7 @@ class Comparison:
             return
         workspace, results, settings = self.workspace, self.results, [*row.settings, *self.extra_settings]
         _say(f"{row.name}: starting {contenders.OURS}")
-        with contenders.start_ours(workspace, settings) as ours:
+        with contenders.start_ours(workspace.checkpoint, workspace.log_folder, settings) as ours:
             if "memory" in wanted:
                 results.memory[row.name] = _measure_memory(ours, row, describe_environment(settings, {}))
                 self.on_result()
@@ -64,7 +64,9 @@ class Comparison:
         dtype = self.transformers_dtype or row.transformers_dtype
         startup = Startup(self._transformers_environment(dtype), ours=[], transformers=[])
         for round_number in range(self.rounds + 1):  # round 0 only warms the disk and compiler caches
-            with contenders.start_ours(self.workspace, self.extra_settings) as ours:
+            with contenders.start_ours(
+                self.workspace.checkpoint, self.workspace.log_folder, self.extra_settings
+            ) as ours:
                 ours_seconds = ours.seconds_to_first_token
             with contenders.start_transformers(self.workspace, row, dtype) as other:
                 other_seconds = other.seconds_to_first_token

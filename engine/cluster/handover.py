@@ -52,7 +52,7 @@ class Handover:
     def __init__(self, engine: Engine) -> None:
         settings = engine.settings
         self._cache = engine.scheduler.cache
-        self._mover = engine.offloader.restorer._mover
+        self._mover = engine.offloader.mover
         self._own_tiers = engine.offloader.tiers
         self._layout = disk_format.fingerprint(
             model_files(locate(settings.model), settings.trust_remote_code),

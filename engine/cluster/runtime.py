@@ -16,6 +16,12 @@ from radixserve.engine.errors import StartupError
 # Ray keeps sockets 75 characters below its folder, and a socket's path can have 107.
 _MAX_TEMPORARY_PATH = 32
 
+LOCAL_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps Ray on loopback
+    "RAY_prestart_worker_first_driver": "0",  # or an idle worker is started for each core
+    "RAY_worker_niceness": "0",  # or the replicas give way to every other process
+}
+
 
 def connect(address: str | None) -> None:
     """Call it before anything imports Ray, which reads its environment once."""
@@ -23,8 +29,7 @@ def connect(address: str | None) -> None:
         raise StartupError("replicas need Ray: install radixserve with its `ray` extra")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address is None:
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this keeps Ray on loopback
-        os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112  (else one idles per core)
+        os.environ.update(LOCAL_ENVIRONMENT)
     import ray
 
     if ray.is_initialized():

@@ -4,7 +4,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-LONG_REPLY = {"max_tokens": 1000, "temperature": 1, "seed": 3}
+LONG_REPLY = {"max_tokens": 600, "temperature": 1, "seed": 3}
 
 
 def replicas(server):

@@ -7,8 +7,9 @@ import sys
 import tempfile
 from contextlib import contextmanager
 
-from tests.engine.helpers import generate, make_engine, random_prompt
-from tests.handler.replica_tools import LONG_REPLY, replicas, stream_through_loss
+from radixserve.engine.cluster.runtime import LOCAL_ENVIRONMENT
+from tests.engine.helpers import random_prompt
+from tests.handler.replica_tools import LONG_REPLY, complete, replicas, stream_through_loss
 from tests.handler.servers import ROOT, serving
 
 
@@ -28,9 +29,9 @@ def two_ray_nodes(environment):
         yield nodes.stdout.readline().strip(), nodes
 
 
-def test_replicas_on_two_nodes_outlive_one_of_them(tiny_model, tmp_path):
+def test_sharded_replicas_on_two_nodes_outlive_one_of_them(tiny_model, tmp_path):
     environment = os.environ | {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        **LOCAL_ENVIRONMENT,
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
@@ -41,9 +42,11 @@ def test_replicas_on_two_nodes_outlive_one_of_them(tiny_model, tmp_path):
             print(replica["node"], file=nodes.stdin, flush=True)
             assert nodes.stdout.readline() == "removed\n"
 
-        settings = [f"ray_address={address}", "replicas=2", "kv_cache_tokens=2048"]
+        settings = [f"ray_address={address}", "replicas=2", "tensor_parallel=2", "kv_cache_tokens=2048"]
         with serving(tiny_model, tmp_path, *(f"--set={s}" for s in settings), env=environment) as server:
             assert len({replica["node"] for replica in replicas(server).values()}) == 2
+            with server.client() as client:
+                undisturbed = complete(client, prompt, **LONG_REPLY).choices[0].text
             text, victim = stream_through_loss(server, prompt, remove_node)
-            assert text == generate(make_engine(tiny_model), prompt, ignore_eos=True, **LONG_REPLY).text
+            assert text == undisturbed
             assert replicas(server)[victim["name"]]["restarts"] == 1
