@@ -1,5 +1,6 @@
 import pytest
 import yaml
+from ts.utils.util import get_yaml_config
 
 from radixserve.engine.errors import StartupError
 from radixserve.handler.torchserve.model_config import build_model_config, read_settings
@@ -89,3 +90,9 @@ def test_keys_of_torchserve_and_of_the_user_get_none(tmp_path, caplog):
     others = {"deviceType": "cpu", "parallelType": "custom", "parallelLevel": 2, "owner": "search", 7: 1}
     assert read_settings(CONFIG | others, tmp_path).model == "owner/name"
     assert not caplog.text
+
+
+def test_a_file_with_a_bom_crlf_and_blank_lines_reads_like_a_clean_one(tmp_path):
+    path = tmp_path / "model-config.yaml"
+    path.write_text(yaml.safe_dump(PARALLEL).replace("\n", "\n  \n"), "utf-8-sig", newline="\r\n")
+    assert read_settings(get_yaml_config(path), tmp_path) == read_settings(PARALLEL, tmp_path)
