@@ -61,7 +61,7 @@ def test_torchrun_starts_a_process_for_each_rank_unless_ray_does(tmp_path):
     assert config["parallelType"] == "tp"
     assert config["torchrun"] == {"nproc-per-node": 3, "rdzv-backend": "radixserve"}
     assert read_settings(config, tmp_path).tensor_parallel == 3
-    for ray in ({"replicas": "2"}, {"prefill_replicas": "1"}, {"ray_address": "auto"}):
+    for ray in ({"replicas": "2"}, {"prefill_replicas": "1"}, {"ray_address": "127.0.0.1:6379"}):
         config = build_model_config({"model": "owner/name", "tensor_parallel": "3", **ray})
         assert config.keys() == CONFIG.keys()
         assert read_settings(config, tmp_path).tensor_parallel == 3
