@@ -96,6 +96,7 @@ class Settings:
 
     @property
     def uses_ray(self) -> bool:
+        """Whether the engines, and so their ranks, are Ray actors."""
         return self.replicas > 1 or self.prefill_replicas > 0 or self.ray_address is not None
 
     def __post_init__(self) -> None:

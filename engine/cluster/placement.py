@@ -15,6 +15,7 @@ from radixserve.engine.errors import StartupError
 from radixserve.engine.settings import Settings, SpeculativeSettings
 
 _PLACEMENT_SECONDS = 60
+_LAST_WORD_SECONDS = 2
 # A local Ray is ours alone, and may have fewer cores than there are processes. Ray wants some amount.
 _TOKEN_CPU = 0.001
 
@@ -79,20 +80,17 @@ class Processes:
         if not self._group.wait(_PLACEMENT_SECONDS):
             needs = f"{len(self.ranks)} x {self._bundle}"
             raise StartupError(f"setting replicas: no node of the Ray cluster has room for one ({needs})")
+        loads: list[Any] = []
         try:
             port = ray.get(self.ranks[0].find_free_port.remote())
             ray.get([actor.set_up.remote(self._environment(i, port)) for i, actor in enumerate(self.ranks)])
             arguments = self._settings, self._share.memory
-            started = self.ranks[0].start.remote(*arguments)
-            (first,), _ = ray.wait([started, *(actor.follow.remote(*arguments) for actor in self.ranks[1:])])
-            ray.get(first)  # a follower returns only if it has failed
-            greeting: Greeting = ray.get(started)
+            loads = [self.ranks[0].start.remote(*arguments)]
+            loads += [actor.follow.remote(*arguments) for actor in self.ranks[1:]]
+            ray.get(ray.wait(loads)[0])  # a follower returns only if it has failed
+            greeting: Greeting = ray.get(loads[0])
         except ray.exceptions.RayError as error:
-            cause = getattr(error, "cause", None)
-            reason = (
-                cause if isinstance(cause, StartupError) else f"a replica failed to start: {cause or error}"
-            )
-            raise StartupError(str(reason)) from error
+            raise StartupError(_explain(error, loads)) from error
         return greeting
 
     def stop(self) -> None:
@@ -114,3 +112,14 @@ class Processes:
             "MASTER_PORT": port,
         }
         return {name: str(value) for name, value in values.items()}
+
+
+def _explain(first_error: Exception, loads: list[Any]) -> str:
+    """The rank that knows why may be heard of later than those that it brought down."""
+    for load in loads:
+        try:
+            ray.get(load, timeout=_LAST_WORD_SECONDS)
+        except ray.exceptions.RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), StartupError):
+                return str(cause)
+    return f"a replica failed to start: {getattr(first_error, 'cause', None) or first_error}"

@@ -34,6 +34,10 @@ class Saver:
         while self._disk and self._used:
             self._disk.refresh(self._used.pop(0))
 
+    def forget_completed(self) -> None:
+        """A step has broken off, so the blocks that it completed may be half written."""
+        self._completed.clear()
+
     def mark_used(self, entry: CacheEntry) -> None:
         """A prefix that always hits on the device must not age out of the disk meanwhile."""
         if self._disk:

@@ -51,11 +51,6 @@ def build_model_config(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**config, "handler": dict(settings)}
 
 
-def uses_ray(settings: Settings) -> bool:
-    """Whether the engines, and so their ranks, are Ray actors and not TorchServe's processes."""
-    return settings.replicas > 1 or bool(settings.prefill_replicas or settings.ray_address)
-
-
 def read_settings(config: Mapping[str, Any] | None, model_dir: Path) -> Settings:
     """Check the archive's configuration. Relative paths start from `model_dir`, the unpacked archive."""
     if not config:
@@ -118,7 +113,7 @@ def _describe_slip(key: str) -> str | None:
 
 
 def _count_processes(settings: Settings) -> int:
-    return 1 if uses_ray(settings) else settings.tensor_parallel
+    return 1 if settings.uses_ray else settings.tensor_parallel
 
 
 def _check_processes(config: Mapping[str, Any], settings: Settings) -> None:
@@ -129,7 +124,7 @@ def _check_processes(config: Mapping[str, Any], settings: Settings) -> None:
     count = _count_processes(settings)
     if count == 1:
         if isinstance(started, int) and started > 1:
-            reason = "Ray starts the ranks" if uses_ray(settings) else "tensor_parallel is 1"
+            reason = "Ray starts the ranks" if settings.uses_ray else "tensor_parallel is 1"
             raise StartupError(f"model-config.yaml has torchrun start {started} processes, but {reason}")
         return
     agrees = config.get("parallelLevel", count) == count and torchrun.get("nnodes", 1) == 1
