@@ -99,7 +99,7 @@ class KVCache:
     def reserve(self, entry: CacheEntry, start: int, stop: int) -> None:
         """Give the entry pages of its own for positions `start` to `stop`. Check `can_reserve` first."""
         first, count = start // self.page_size, self.pages_for(stop)
-        self._unsettled.setdefault(entry, start)
+        self._unsettled[entry] = min(start, self._unsettled.get(entry, start))
         for index, table in enumerate(entry.tables):
             pool, pages = table.pool, table.pages
             if first < len(pages) and pool.references[source := pages[first]] > 1:
@@ -110,6 +110,15 @@ class KVCache:
                     self._copies.append(PageCopy(index, source, pages[first]))
             while len(pages) < count:
                 pages.append(self._allocate(pool))
+
+    def reserve_in_place(self, entry: CacheEntry, position: int) -> bool:
+        """A quick `reserve` of one position, if the entry has that page to itself, as it mostly does."""
+        index = position // self.page_size
+        for table in entry.tables:
+            if index >= len(table.pages) or table.pool.references[table.pages[index]] > 1:
+                return False
+        self._unsettled[entry] = min(position, self._unsettled.get(entry, position))
+        return True
 
     def take_copies(self) -> list[PageCopy]:
         """The copies that reservations called for. Run them in order, before any KV is next written."""

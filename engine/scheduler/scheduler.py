@@ -122,7 +122,10 @@ class Scheduler(Generic[S]):
             start, length = sequence.num_computed_tokens, sequence.length
             if start == length or (sequence.num_pending_tokens and length >= sequence.max_length):
                 continue  # it has nothing to compute, or its last token is already on its way
-            if self._reserve(plan, sequence, start + 1):
+            entry = sequence.cache_entry
+            if (entry and self.cache.reserve_in_place(entry, start)) or self._reserve(
+                plan, sequence, start + 1
+            ):
                 plan.stops[sequence] = start + 1
                 plan.budget -= 1
                 if start + 1 < length or start < sequence.num_prompt_tokens:

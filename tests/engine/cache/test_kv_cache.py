@@ -112,3 +112,18 @@ def test_the_integrity_check_finds_a_leak():
     cache.pools[0].allocate()
     with pytest.raises(RuntimeError, match="reference counts"):
         cache.check_integrity()
+
+
+def test_an_abandoned_step_leaves_no_page_whose_copy_never_ran():
+    cache = KVCache([PagePool(16)], page_size=4)
+    parent = cache.open(0, [])
+    cache.reserve(parent, 0, 10)
+    cache.publish(parent, [7] * 10)
+    cache.settle()
+    cache.reserve(parent, 10, 11)
+    child = cache.open(0, [7] * 6)
+    cache.reserve(child, 6, 7)
+    assert cache.take_copies()
+    cache.abandon_step()
+    assert (parent.length, child.length, cache.pools[0].num_locked) == (8, 4, 0)
+    cache.check_integrity()
