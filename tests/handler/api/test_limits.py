@@ -1,9 +1,12 @@
+import base64
 import json
+import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from radixserve.engine.vision.decoding import read_data_url
 from radixserve.handler.api import json_text
 from tests.handler.api.host import Host
 
@@ -104,3 +107,23 @@ def test_a_reply_past_the_cap_ends_with_an_error_and_stops_generating(engine, co
 def test_a_bulky_reply_is_spelled_in_the_background_and_is_complete(host):
     reply = host.post("completions", prompt="a", max_tokens=250, ignore_eos=True, logprobs=20, n=2)
     assert [len(choice["logprobs"]["top_logprobs"]) for choice in reply["choices"]] == [250, 250]
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_a_long_data_url_is_read_whole_wherever_its_slices_end(shift):
+    content = random.Random(shift).randbytes(120_001)
+    encoded = base64.encodebytes(content).decode()
+    for text in (encoded, "".join(f"%{ord(character):02X}" for character in encoded)):
+        assert read_data_url(f"data:image/png;base64,{' ' * shift}{text}") == content
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "min_tokens", "top_k"])
+@pytest.mark.parametrize("value", [2**31, 2**64, 10**400], ids=["2**31", "2**64", "10**400"])
+def test_a_number_with_no_upper_limit_overflows_nothing(host, engine, name, value):
+    prompt = [5] * (engine.max_model_len - 2)
+    assert (
+        host.post("completions", prompt=prompt, ignore_eos=True, **{name: value})["usage"][
+            "completion_tokens"
+        ]
+        == 2
+    )
