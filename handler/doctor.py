@@ -13,7 +13,6 @@ from radixserve.handler.api.keys import read_keys
 from radixserve.handler.findings import Finding
 from radixserve.handler.launch.front_end import NUM_PORTS, check_ports
 from radixserve.handler.launch.java import choose_java, find_java
-from radixserve.handler.torchserve.model_config import uses_ray
 
 _OLDEST_JAVA = 17
 _TORCHSERVE = "0.12.0"
@@ -40,7 +39,7 @@ def examine_host(settings: Settings, port: int) -> Iterator[Finding]:
             yield Finding("ok", "Keys", f"{len(keys)} in all, for {len(set(keys.values()))} tenant(s)")
     except StartupError as error:
         yield Finding("FAIL", "Keys", str(error))
-    if uses_ray(settings):
+    if settings.uses_ray:
         if find_spec("ray"):
             yield Finding("ok", "Ray", version("ray"))
         else:
