@@ -112,7 +112,7 @@ class RequestBuilder:
             min_tokens=params.min_tokens,
             ending_token_ids=sorted(ending_ids),
         )
-        matcher = self._grammars.compile(params.grammar) if params.grammar else None
+        matcher = self._grammars.compile(params.grammar, tenant) if params.grammar else None
         predicted_ids = self._predicted_ids(params)
         edits_by_reply = rules.reads_reply or matcher is not None
         max_tokens = self._max_model_len if params.max_tokens is None else params.max_tokens
@@ -138,10 +138,11 @@ class RequestBuilder:
         longest = max((len(r.token_ids) for r in request.replies_so_far if not r.finish_reason), default=0)
         if len(request.prompt_ids) + longest + (request.params.max_tokens != 0) > self._max_model_len:
             raise RequestError("prompt", f"this replica's context is only {self._max_model_len} tokens")
+        grammar = request.params.grammar
         return replace(
             request,
             max_length=min(request.max_length, self._max_model_len),
-            matcher=self._grammars.compile(request.params.grammar) if request.params.grammar else None,
+            matcher=self._grammars.compile(grammar, request.tenant) if grammar else None,
             image_encoder=self._image_encoder,
             arrival_time=time.monotonic(),
         )
