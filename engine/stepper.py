@@ -150,8 +150,7 @@ class Stepper:
 
     def _restart(self) -> None:
         self._in_flight = None
-        # The blocks that the broken step completed may be half written.
-        self._parts.offloader.saver._completed.clear()
+        self._parts.offloader.saver.forget_completed()
         self._scheduler.restart(self._requests.live_choices())
         try:
             self._scheduler.cache.check_integrity()

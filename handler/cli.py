@@ -55,7 +55,9 @@ def serve(
     """Run TorchServe with the model, in the foreground."""
     name, settings = model_name(model, name), _settings(model, assignments)
     check_ports(port)
-    settings["model"] = str(checkpoint.locate(model).absolute())  # the worker reads the weights in place
+    folder = checkpoint.locate(model)
+    if Path(model).expanduser().is_dir() or not settings.get("ray_address"):  # other nodes need a hub id
+        settings["model"] = str(folder.absolute())  # the worker reads the weights in place
     run_server(name, settings, port, auth=not no_auth, on_ready=_announce, drain_seconds=drain_seconds)
 
 

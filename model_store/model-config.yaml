@@ -10,6 +10,7 @@ batchSize: 1024       # requests that the handler sees at once, running or waiti
 maxBatchDelay: 1      # milliseconds, and only when idle; 0 would mean 100
 responseTimeout: 120  # seconds for one engine step, not for a whole reply
 startupTimeout: 1800  # seconds to download and load the model
+maxRetryTimeoutInSec: 2000000  # how long to keep restarting a worker that fails
 
 # For `tensor_parallel: 2` in the handler section, TorchServe must start a process for each rank:
 # parallelType: tp

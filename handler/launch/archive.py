@@ -31,31 +31,26 @@ def model_name(model: str, chosen: str | None) -> str:
 
 
 def write_archive(
-    name: str,
-    settings: Mapping[str, Any],
-    files: Mapping[str, Path],
-    export_path: Path,
-    front_end_keys: Mapping[str, Any] | None = None,
+    name: str, settings: Mapping[str, Any], files: Mapping[str, Path], export_path: Path
 ) -> Path:
     """Write `export_path/NAME.mar`, replacing an older one. `files` go in under their keys."""
-    config = {**build_model_config(settings), **(front_end_keys or {})}
     try:
         export_path.mkdir(parents=True, exist_ok=True)
         # Beside the result, since the archiver copies the weights and /tmp may be small.
         with tempfile.TemporaryDirectory(dir=export_path, prefix=".archiving-") as scratch:
-            return _pack(name, config, files, Path(scratch).absolute()).replace(export_path / f"{name}.mar")
+            return _pack(name, settings, files, Path(scratch).absolute()).replace(export_path / f"{name}.mar")
     except OSError as error:
         raise StartupError(f"can't write the archive to {export_path}: {error.strerror}") from None
 
 
-def _pack(name: str, config: Mapping[str, Any], files: Mapping[str, Path], scratch: Path) -> Path:
+def _pack(name: str, settings: Mapping[str, Any], files: Mapping[str, Path], scratch: Path) -> Path:
     for folder in ("extra", "temporary"):
         (scratch / folder).mkdir()
     for inner_path, source in files.items():
         link = scratch / "extra" / inner_path
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(source.absolute())
-    (scratch / "model-config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    (scratch / "model-config.yaml").write_text(yaml.safe_dump(build_model_config(settings), sort_keys=False))
     # Relative paths, because the archiver reads commas and wildcards in --extra-files.
     arguments = [
         f"--model-name={name}",

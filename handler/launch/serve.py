@@ -23,9 +23,6 @@ KEY_PLACEHOLDER = "YOUR_KEY"
 
 _POLL_SECONDS = 0.1
 _SERVING_POLL_SECONDS = 1.0
-# By default TorchServe gives up on a worker after five minutes, and stays up without one. This is 23 days:
-# it counts milliseconds in 32 bits.
-_KEEP_RESTARTING = {"maxRetryTimeoutInSec": 2_000_000}
 
 
 class _Signals:
@@ -57,7 +54,7 @@ def run_server(
     signals = _Signals()
     base_url = f"http://{HOST}:{port}/predictions/{name}/{MODEL_VERSION}/v1"
     with tempfile.TemporaryDirectory(prefix="radixserve-", ignore_cleanup_errors=True) as folder:
-        archive = write_archive(name, settings, {}, Path(folder), _KEEP_RESTARTING)
+        archive = write_archive(name, settings, {}, Path(folder))
         front_end = FrontEnd(archive, port, auth=auth and not stable_key)
 
         def connect() -> Client:

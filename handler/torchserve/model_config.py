@@ -28,6 +28,9 @@ _FRONT_END = {
     "maxBatchDelay": 1,
     "responseTimeout": 120,
     "startupTimeout": 1800,
+    # By default TorchServe gives up on a worker after five minutes, and stays up without one. This is
+    # 23 days: it counts milliseconds in 32 bits.
+    "maxRetryTimeoutInSec": 2_000_000,
 }
 # With any other value, streams freeze or clients hang.
 _REQUIRED = {"continuousBatching": True, "minWorkers": 1, "maxWorkers": 1}
@@ -36,7 +39,7 @@ _FORBIDDEN = ("asyncCommunication", "clientTimeoutInMills", "sequenceBatching")
 _KEYS = (
     *(FORMAT_KEY, "handler", *_FRONT_END, *_FORBIDDEN),
     *("deviceType", "deviceIds", "parallelType", "parallelLevel", "torchrun", "useVenv"),
-    *("maxRetryTimeoutInSec", "jobQueueSize", "useJobTicket", "maxNumSequence"),
+    *("jobQueueSize", "useJobTicket", "maxNumSequence"),
     *("sequenceMaxIdleMSec", "sequenceTimeoutMSec", "maxSequenceJobQueueSize"),
 )
 _LAUNCH_SETTINGS = ("tensor_parallel", "replicas", "prefill_replicas", "ray_address")
