@@ -43,13 +43,13 @@ def attempt(what: str, action: Callable[[], object]) -> Fault | None:
     return None
 
 
-def log_fault(what: str, error: Exception) -> Fault:
+def log_fault(what: str, error: BaseException) -> Fault:
     kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
     logger.error("%s failed with %s at:\n%s", what, kind, frames.rstrip())
     return Fault(kind, _is_out_of_memory(error), isinstance(error, DrafterFault))
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def _is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, RuntimeError):
         return any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)
     return isinstance(error, MemoryError)

@@ -58,7 +58,7 @@ def _load(
     backend = platform.backend
     model = source.load(backend, partial(ShardedLayers, rank.group) if rank else WholeLayers)
     sampler = Sampler(backend, settings.max_running, keep_last_tokens=platform.overlap)
-    drafter = create_drafter(settings, source, model, platform, sampler)
+    drafter = create_drafter(settings, source, model, platform, sampler, memory_share)
 
     drafter_layers = drafter.attention_specs if drafter else ()
     layers, context_length = model.attention_specs, source.context_length

@@ -12,7 +12,7 @@ from radixserve.engine.errors import RequestError, StartupError
 from radixserve.engine.models.source import ModelSource
 from radixserve.engine.outputs import FinishReason
 from radixserve.engine.params import SamplingParams
-from radixserve.engine.sampling.grammar import GrammarCompiler
+from radixserve.engine.sampling.grammar import GrammarCompiler, define_grammar
 from radixserve.engine.sampling.matcher import Matcher
 from radixserve.engine.sampling.rules import LogitRules
 from radixserve.engine.vision.encoder import ImageEncoder
@@ -40,6 +40,7 @@ class Request:
     salt: int
     ending_token_ids: frozenset[int]
     rules: LogitRules
+    grammar_definition: str | None
     matcher: Matcher | None  # at the grammar's start; each choice follows a copy
     predicted_ids: list[int]  # the caller's prediction or draft
     has_rules: bool  # whether anything edits this request's logits
@@ -112,7 +113,8 @@ class RequestBuilder:
             min_tokens=params.min_tokens,
             ending_token_ids=sorted(ending_ids),
         )
-        matcher = self._grammars.compile(params.grammar, tenant) if params.grammar else None
+        definition = define_grammar(params.grammar, tenant) if params.grammar else None
+        matcher = self._grammars.compile(definition) if definition else None
         predicted_ids = self._predicted_ids(params)
         edits_by_reply = rules.reads_reply or matcher is not None
         max_tokens = self._max_model_len if params.max_tokens is None else params.max_tokens
@@ -125,6 +127,7 @@ class RequestBuilder:
             salt=salt,
             ending_token_ids=ending_ids,
             rules=rules,
+            grammar_definition=definition,
             matcher=matcher,
             predicted_ids=predicted_ids,
             has_rules=edits_by_reply or bool(rules.bias),
@@ -135,16 +138,10 @@ class RequestBuilder:
 
     def adopt(self, request: Request) -> Request:
         """Take over a request that was built in another process, and came without its matcher."""
-        longest = max((len(r.token_ids) for r in request.replies_so_far if not r.finish_reason), default=0)
-        if len(request.prompt_ids) + longest + (request.params.max_tokens != 0) > self._max_model_len:
-            raise RequestError("prompt", f"this replica's context is only {self._max_model_len} tokens")
-        grammar = request.params.grammar
+        definition = request.grammar_definition
+        matcher = self._grammars.compile(definition) if definition else None
         return replace(
-            request,
-            max_length=min(request.max_length, self._max_model_len),
-            matcher=self._grammars.compile(grammar, request.tenant) if grammar else None,
-            image_encoder=self._image_encoder,
-            arrival_time=time.monotonic(),
+            request, matcher=matcher, image_encoder=self._image_encoder, arrival_time=time.monotonic()
         )
 
     def _check_prompt(self, prompt_ids: list[int], generates: bool) -> None:

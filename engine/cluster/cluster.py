@@ -15,6 +15,7 @@ from radixserve.engine.cluster.router import Router
 from radixserve.engine.cluster.stats import ClusterStats
 from radixserve.engine.data import Data
 from radixserve.engine.errors import EngineFailure
+from radixserve.engine.faults import attempt
 from radixserve.engine.models.source import ModelSource
 from radixserve.engine.outputs import RequestStreamOutput
 from radixserve.engine.params import SamplingParams
@@ -104,6 +105,10 @@ class Cluster:
         return self._router.feed.read(cursor)
 
     def _exchange(self) -> None:
+        if fault := attempt("Talking to the replicas", self._receive_and_send):
+            raise EngineFailure(f"the cluster can't be reached ({fault.kind})")
+
+    def _receive_and_send(self) -> None:
         for link in self._links:
             for output in self._receive(link):
                 self._outputs.append(output)
@@ -121,6 +126,8 @@ class Cluster:
                 self._router.learn(link.name, report.cache_events)
                 outputs += filter(None, (self._dispatcher.take(link, answer) for answer in report.answers))
         except ReplicaLost:
+            for other in self._links:  # they may have shared its node, and requests mustn't try each in turn
+                other.ask_for_report()
             self._stats.retire(link)
             self._router.forget(link.name)
             outputs += self._dispatcher.recover_from(link)

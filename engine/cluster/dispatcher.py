@@ -1,6 +1,5 @@
 """Sends each request to a replica, by way of a prefilling one if that pays, and again if a replica dies."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -38,7 +37,8 @@ class Dispatcher:
         self._builder = builder
         self._page_size: int = kv_stats["page_size"]
         self._max_shipped_blocks = _MAX_SHIPPED_BYTES // sum(pool["page_bytes"] for pool in kv_stats["pools"])
-        self._shipped_blocks: Counter[Link] = Counter()
+        # For each decoder: the requests whose KV is on its way, and those that wait for the same blocks.
+        self._shipping: dict[Link, dict[Ticket, list[Ticket]]] = {link: {} for link in links}
         self._unplaced: dict[str, Ticket] = {}
 
     def open(self, request: Request) -> None:
@@ -108,11 +108,16 @@ class Dispatcher:
         return ready[name]
 
     def _prefill(self, ticket: Ticket, decoder: Link, lacking: list[bytes]) -> None:
-        pays = len(lacking) * self._page_size >= _MIN_HANDOVER_TOKENS
-        if pays and self._shipped_blocks[decoder] < self._max_shipped_blocks:
-            ticket.prefiller = self._assign(ticket, prefills=True)
+        shipping = self._shipping[decoder]
+        if len(lacking) * self._page_size >= _MIN_HANDOVER_TOKENS:
+            ticket.awaited = next((other for other in shipping if lacking[0] in other.shipped), None)
+            if ticket.awaited:
+                shipping[ticket.awaited].append(ticket)
+                return
+            if len(lacking) + sum(len(other.shipped) for other in shipping) <= self._max_shipped_blocks:
+                ticket.prefiller = self._assign(ticket, prefills=True)
         if ticket.prefiller and ticket.head:
-            self._count_shipped(ticket, decoder, len(lacking))
+            ticket.shipped, shipping[ticket] = set(lacking), []
             ticket.prefiller.order(Prefill(ticket.head, lacking))
         else:
             self._decode(ticket, shipment=None)
@@ -130,7 +135,7 @@ class Dispatcher:
             ticket.transcript.record(output)
             ticket.num_losses = 0
             self._router.mark_read(ticket.request_id, decoder.name)
-            self._count_shipped(ticket, decoder, 0)
+            self._end_shipment(ticket, decoder)
             return output
         usage = output.usage and ticket.transcript.whole_usage(output.usage, ticket.prefill_usage)
         del self.tickets[ticket.request_id]
@@ -140,13 +145,17 @@ class Dispatcher:
     def _withdraw(self, ticket: Ticket, cancels: bool = True) -> None:
         self._unplaced.pop(ticket.request_id, None)
         if ticket.decoder:
-            self._count_shipped(ticket, ticket.decoder, 0)
+            self._end_shipment(ticket, ticket.decoder)
         for link in filter(None, (ticket.decoder, ticket.prefiller)):
             self._router.release(ticket.request_id, link.name)
             if cancels and link.greeting:
                 link.order(Cancel(ticket.request_id))
-        ticket.decoder = ticket.prefiller = ticket.head = None
+        ticket.decoder = ticket.prefiller = ticket.head = ticket.awaited = None
 
-    def _count_shipped(self, ticket: Ticket, decoder: Link, num_blocks: int) -> None:
-        self._shipped_blocks[decoder] += num_blocks - ticket.num_shipped_blocks
-        ticket.num_shipped_blocks = num_blocks
+    def _end_shipment(self, ticket: Ticket, decoder: Link) -> None:
+        """Those that waited for it may now lack less."""
+        ticket.shipped = set()
+        for waiter in self._shipping[decoder].pop(ticket, ()):
+            if waiter.awaited is ticket and waiter.head and decoder.greeting:
+                waiter.awaited = None
+                decoder.order(NameLacking(waiter.head))

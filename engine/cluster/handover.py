@@ -1,7 +1,7 @@
 """Moves a prompt's KV from the engine that computed it to the one that will decode."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from radixserve.engine.cache.block_table import CacheEntry
@@ -53,6 +53,7 @@ class Handover:
         settings = engine.settings
         self._cache = engine.scheduler.cache
         self._mover = engine.offloader.mover
+        self._round_blocks = engine.offloader.restorer.round_blocks
         self._own_tiers = engine.offloader.tiers
         self._layout = disk_format.fingerprint(
             model_files(locate(settings.model), settings.trust_remote_code),
@@ -68,12 +69,17 @@ class Handover:
             uncached = self._hashes(request)[entry.length // self._cache.page_size :]
         return [each for each in uncached if not any(BlockKey(each, 0) in tier for tier in self._own_tiers)]
 
-    def pack(self, request: Request, wanted: Collection[bytes]) -> Callable[[], Shipment]:
+    def pack(self, request: Request, wanted: Sequence[bytes]) -> Callable[[], Shipment]:
         """Copy out the wanted blocks of a prompt that has just been computed. The result finishes the job."""
         with self._cached_prefix(request) as entry:
-            blocks = BlockRange.of(entry, self._mover.pools).select(set(wanted))
-            ranges = [blocks.in_pool(pool) for pool in range(len(self._mover.pools))]
-            copies = [(each, self._mover.gather([each])) for each in ranges if len(each)]
+            blocks = BlockRange.of(entry, self._mover.pools)
+            copies: list[tuple[BlockRange, Callable[[], Page]]] = []
+            for start in range(0, len(wanted), self._round_blocks):
+                for _, read in copies[-len(self._mover.pools) :]:
+                    read()  # until it is on the host, a round takes room on the device
+                selected = blocks.select(set(wanted[start : start + self._round_blocks]))
+                ranges = [selected.in_pool(pool) for pool in range(len(self._mover.pools))]
+                copies += [(each, self._mover.gather([each])) for each in ranges if len(each)]
 
         def finish() -> Shipment:
             shipment = {}

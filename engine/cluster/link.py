@@ -11,7 +11,7 @@ import ray
 
 from radixserve.engine.cluster.messages import Greeting, Order, Report
 from radixserve.engine.cluster.placement import Processes, Share, replica_settings
-from radixserve.engine.errors import StartupError
+from radixserve.engine.errors import EngineFailure, StartupError
 from radixserve.engine.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class Link:
         self._orders: list[Order] = []
         self._expects_more = False
         self._last_heard = 0.0
+        self._max_model_len = 0  # of its first life, which requests are checked against
         self._start()
 
     @property
@@ -71,13 +72,18 @@ class Link:
         if not self.calls:
             return None
         if not ray.wait([self.calls[0]], timeout=0)[0]:
+            if self._processes.has_lost_a_follower():
+                raise self._lose("one of its ranks has died")
             if time.monotonic() - self._last_heard > _SILENCE_SECONDS:
                 raise self._lose(f"it has been silent for {_SILENCE_SECONDS} s")
             return None
         try:
             report: Report = ray.get(self.calls.popleft())
         except ray.exceptions.RayError as error:
-            raise self._lose(repr(getattr(error, "cause", None) or type(error).__name__)) from error
+            cause = getattr(error, "cause", None) or error  # whose message, unless ours, may quote a prompt
+            raise self._lose(
+                str(cause) if isinstance(cause, EngineFailure) else type(cause).__name__
+            ) from error
         self._expects_more, self._last_heard = report.has_work, time.monotonic()
         return report
 
@@ -101,15 +107,18 @@ class Link:
 
     def _finish_loading(self) -> Report | None:
         try:
-            self.greeting = self._loading.result()
-        except StartupError as error:
+            greeting = self._loading.result()
+            if greeting.max_model_len < self._max_model_len:
+                raise StartupError(f"its KV cache now holds only {greeting.max_model_len} tokens")
+        except Exception as error:
             logger.warning("Replica %s couldn't be restarted, and is tried again: %s", self.name, error)
             self.num_failed_starts += 1
             self.stop()
             self._start()
             return None
-        self.num_failed_starts = 0
-        return self.greeting.report
+        self.greeting, self.num_failed_starts = greeting, 0
+        self._max_model_len = self._max_model_len or greeting.max_model_len
+        return greeting.report
 
     def _lose(self, reason: str) -> ReplicaLost:
         logger.warning("Replica %s is lost, and is being restarted: %s", self.name, reason)

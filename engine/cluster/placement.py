@@ -15,6 +15,7 @@ from radixserve.engine.errors import StartupError
 from radixserve.engine.settings import Settings, SpeculativeSettings
 
 _PLACEMENT_SECONDS = 60
+_LOADING_SECONDS = 1800  # as long as TorchServe gives a worker
 _LAST_WORD_SECONDS = 2
 # A local Ray is ours alone, and may have fewer cores than there are processes. Ray wants some amount.
 _TOKEN_CPU = 0.001
@@ -62,6 +63,7 @@ class Processes:
 
     def __init__(self, settings: Settings, share: Share) -> None:
         self._settings, self._share = settings, share
+        self._following: list[Any] = []
         self._bundle = {"GPU": 1.0} if share.gpus else {"CPU": share.cpus}
         self._group = placement_group([self._bundle] * settings.tensor_parallel, strategy="STRICT_PACK")
         self.ranks: list[Any] = [
@@ -77,21 +79,24 @@ class Processes:
 
     def load(self) -> Greeting:
         """Blocks until the model is loaded, or raises a StartupError."""
-        if not self._group.wait(_PLACEMENT_SECONDS):
-            needs = f"{len(self.ranks)} x {self._bundle}"
-            raise StartupError(f"setting replicas: no node of the Ray cluster has room for one ({needs})")
         loads: list[Any] = []
         try:
-            port = ray.get(self.ranks[0].find_free_port.remote())
-            ray.get([actor.set_up.remote(self._environment(i, port)) for i, actor in enumerate(self.ranks)])
+            if not self._group.wait(_PLACEMENT_SECONDS):
+                needs = f"{len(self.ranks)} x {self._bundle}"
+                raise StartupError(f"setting replicas: no node of the Ray cluster has room for one ({needs})")
+            self._set_up()
             arguments = self._settings, self._share.memory
-            loads = [self.ranks[0].start.remote(*arguments)]
-            loads += [actor.follow.remote(*arguments) for actor in self.ranks[1:]]
-            ray.get(ray.wait(loads)[0])  # a follower returns only if it has failed
-            greeting: Greeting = ray.get(loads[0])
+            self._following = [actor.follow.remote(*arguments) for actor in self.ranks[1:]]
+            loads = [self.ranks[0].start.remote(*arguments), *self._following]
+            ray.get(ray.wait(loads, timeout=_LOADING_SECONDS)[0])  # a follower returns only if it has failed
+            greeting: Greeting = ray.get(loads[0], timeout=_LAST_WORD_SECONDS)
         except ray.exceptions.RayError as error:
             raise StartupError(_explain(error, loads)) from error
         return greeting
+
+    def has_lost_a_follower(self) -> bool:
+        """Under NCCL, rank 0 would go on waiting for it."""
+        return bool(self._following and ray.wait(self._following, timeout=0)[0])
 
     def stop(self) -> None:
         if ray.is_initialized():
@@ -100,18 +105,27 @@ class Processes:
                     ray.kill(actor)
                 remove_placement_group(self._group)
 
-    def _environment(self, rank: int, port: int) -> dict[str, str]:
-        """What torchrun would set. Each rank sees only its own share of the node."""
-        values = {
-            "NUMBA_NUM_THREADS": self._share.threads,
-            "RANK": rank,
-            "WORLD_SIZE": len(self.ranks),
-            "LOCAL_RANK": 0,
-            "LOCAL_WORLD_SIZE": 1,
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": port,
-        }
-        return {name: str(value) for name, value in values.items()}
+    def _set_up(self) -> None:
+        """Set what torchrun would. Cores and memory are divided already, so each rank seems to be alone."""
+        port, *gpus = ray.get(
+            [self.ranks[0].find_free_port.remote(), *(actor.name_gpus.remote() for actor in self.ranks)],
+            timeout=_LOADING_SECONDS,
+        )
+        calls = []
+        for rank, actor in enumerate(self.ranks):
+            values = {
+                "NUMBA_NUM_THREADS": self._share.threads,
+                "RANK": rank,
+                "WORLD_SIZE": len(self.ranks),
+                "LOCAL_RANK": rank,
+                "LOCAL_WORLD_SIZE": 1,
+                "MASTER_ADDR": "127.0.0.1",
+                "MASTER_PORT": port,
+            }
+            if self._share.gpus:  # NCCL copies directly only between GPUs that both ranks see
+                values["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            calls.append(actor.set_up.remote({name: str(value) for name, value in values.items()}))
+        ray.get(calls, timeout=_LOADING_SECONDS)
 
 
 def _explain(first_error: Exception, loads: list[Any]) -> str:

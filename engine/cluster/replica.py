@@ -24,7 +24,7 @@ from radixserve.engine.cluster.messages import (
     Report,
 )
 from radixserve.engine.engine import Engine
-from radixserve.engine.errors import RequestError
+from radixserve.engine.faults import attempt, log_fault
 from radixserve.engine.offload.tier import BlockKey, Page
 from radixserve.engine.outputs import RequestStreamOutput
 from radixserve.engine.request import Request
@@ -47,6 +47,9 @@ class Replica:
         os.environ.update(environment)
         logging.basicConfig(level=logging.WARNING, format="%(message)s")
 
+    def name_gpus(self) -> str:
+        return os.environ.get("CUDA_VISIBLE_DEVICES", "")
+
     def find_free_port(self) -> int:
         with socket.create_server(("127.0.0.1", 0)) as server:
             return int(server.getsockname()[1])
@@ -60,7 +63,8 @@ class Replica:
     def start(self, settings: Settings, memory_share: float) -> Greeting:
         self._engine = Engine(settings, memory_share=memory_share)
         self._handover = Handover(self._engine) if settings.prefill_replicas else None
-        self._background = ThreadPoolExecutor(_BACKGROUND_THREADS, "radixserve-replica")
+        self._compilers = ThreadPoolExecutor(_BACKGROUND_THREADS, "radixserve-grammars")
+        self._carriers = ThreadPoolExecutor(_BACKGROUND_THREADS, "radixserve-transfers")
         self._arriving: dict[str, Future[_Arrival]] = {}
         self._prefilling: dict[str, Prefill] = {}
         self._shipping: dict[str, Future[Prefilled]] = {}
@@ -85,12 +89,15 @@ class Replica:
     def _take(self, order: Order) -> None:
         match order:
             case Generate(request, shipment) if shipment is not None or request.params.grammar:
-                self._arriving[request.request_id] = self._background.submit(self._receive, request, shipment)
+                pool = self._compilers if request.params.grammar else self._carriers
+                self._arriving[request.request_id] = pool.submit(self._receive, request, shipment)
             case Generate(request):
                 self._add(request.request_id, lambda: self._receive(request, None))
             case NameLacking(request):
-                assert self._handover
-                self._answers.append(Lacking(request.request_id, self._handover.name_lacking(request)))
+                lacking = Lacking(request.request_id, [])  # after a fault, the prompt is computed here
+                if handover := self._handover:
+                    attempt("Naming blocks", lambda: lacking.hashes.extend(handover.name_lacking(request)))
+                self._answers.append(lacking)
             case Prefill(request):
                 self._take(Cancel(request.request_id))  # it may be here for a decoder that has since died
                 self._prefilling[request.request_id] = order
@@ -117,12 +124,13 @@ class Replica:
     def _add(self, request_id: str, receive: Callable[[], _Arrival]) -> None:
         try:
             request, pages = receive()
-        except RequestError as error:
-            self._pass_on(RequestStreamOutput(request_id, error=str(error)))
-            return
-        if self._handover and pages:
-            self._handover.inbox.hold(request_id, pages)
-        self._engine.add(request)
+            if self._handover and pages:
+                self._handover.inbox.hold(request_id, pages)
+            self._engine.add(request)
+        except (SystemExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            self._pass_on(RequestStreamOutput(request_id, error=log_fault("Taking a request", error).reason))
 
     def _in_background(self) -> list[Future[Any]]:
         return [*self._arriving.values(), *self._shipping.values()]
@@ -148,16 +156,15 @@ class Replica:
         if output.request_id not in self._prefilling:
             self._answers.append(output)
         elif not output.choices:
-            self._ship(self._prefilling.pop(output.request_id), output)
+            order = self._prefilling.pop(output.request_id)
+            if output.error is not None or attempt("Packing KV", lambda: self._ship(order, output)):
+                self._answers.append(Prefilled(output.request_id))
 
     def _ship(self, order: Prefill, last: RequestStreamOutput) -> None:
         """Call it before the next step, which may evict the prompt."""
         assert self._handover
-        if last.error is not None:
-            self._answers.append(Prefilled(last.request_id))
-            return
         finish = self._handover.pack(order.request, order.wanted)
-        self._shipping[last.request_id] = self._background.submit(
+        self._shipping[last.request_id] = self._carriers.submit(
             lambda: Prefilled(last.request_id, ray.put(finish()), last.usage)
         )
 

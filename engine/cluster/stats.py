@@ -35,6 +35,9 @@ class ClusterStats:
         """Those of the `num_requests` open requests that no engine has yet count as waiting."""
         stats: dict[str, Any] = _sum(list(self._latest.values()))
         stats["waiting"] = max(stats["waiting"], num_requests - stats["running"])
+        if disk := stats["tiers"].get("disk"):  # they share one folder
+            for key in ("bytes", "capacity_bytes"):
+                disk[key] = max(each["tiers"]["disk"][key] for each in self._latest.values())
         stats["preemptions"] += self._of_the_dead["preemptions"]
         totals = {name: value + self._of_the_dead[name] for name, value in stats["totals"].items()}
         return {**stats, "totals": totals | self._usage, "replicas": list(map(self._describe, self._links))}

@@ -22,7 +22,8 @@ class Ticket:
         self.prefiller: Link | None = None  # while it works on the prompt
         self.head: Request | None = None  # the prompt's start, while a handover of its KV is being arranged
         self.prefill_usage: Usage | None = None
-        self.num_shipped_blocks = 0  # on their way to the decoder, or waiting there
+        self.shipped: set[bytes] = set()  # blocks on their way to the decoder, or waiting there
+        self.awaited: Ticket | None = None  # whose shipment has blocks that this request lacks too
         self.num_losses = 0  # replicas that have died under it since its last output
         self._page_size = page_size
 

@@ -52,7 +52,7 @@ class Restorer:
         self._mover = mover
         self.sources = list(tiers)
         self._before_writing = before_writing
-        self._round_blocks = max(1, _MAX_ROUND_BYTES // sum(pool.shape[1] for pool in mover.pools))
+        self.round_blocks = max(1, _MAX_ROUND_BYTES // sum(pool.shape[1] for pool in mover.pools))
         self._reader = ThreadPoolExecutor(1, "radixserve-restore")
         self._rounds: dict[bytes, _Round] = {}  # by their first block, which a burst has in common
         # A sequence's length and cached tokens at its last try, and the round that it waits for.
@@ -68,7 +68,7 @@ class Restorer:
             return False
         page_size = self._cache.page_size
         start, useful = num_cached // page_size, (num_cached + self._cache.lookback) // page_size
-        stop = min((sequence.num_reusable_tokens + 1) // page_size, useful + self._round_blocks)
+        stop = min((sequence.num_reusable_tokens + 1) // page_size, useful + self.round_blocks)
         if num_cached >= sequence.num_reusable_tokens or stop <= useful:
             return False
         keys = sequence.cache_keys(0, stop * page_size)

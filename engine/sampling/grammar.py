@@ -33,13 +33,10 @@ class GrammarCompiler:
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
 
-    def compile(self, grammar: Grammar, tenant: str = "") -> Matcher:
+    def compile(self, definition: str) -> Matcher:
+        """`definition` comes from `define_grammar`."""
         from llguidance import LLMatcher, LLParserLimits
 
-        try:
-            definition = _tried_definition(*_notation_and_text(grammar), tenant)
-        except (ValueError, TypeError, RecursionError) as error:
-            raise RequestError("grammar", str(error)[:500]) from error
         vocabulary = self._load_vocabulary()
         compiled = LLMatcher(vocabulary, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher = Matcher(compiled, vocabulary, self._tokenizer)
@@ -62,6 +59,14 @@ class GrammarCompiler:
                 except ValueError as error:
                     raise RequestError("grammar", f"unsupported with this tokenizer: {error}") from error
             return self._vocabulary
+
+
+def define_grammar(grammar: Grammar, tenant: str) -> str:
+    """A form of the grammar that any process may safely compile."""
+    try:
+        return _tried_definition(*_notation_and_text(grammar), tenant)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise RequestError("grammar", str(error)[:500]) from error
 
 
 def _notation_and_text(grammar: Grammar) -> tuple[str, str]:

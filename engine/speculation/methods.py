@@ -20,7 +20,12 @@ _DRAFT_KV_SHARE = 0.15
 
 
 def create_drafter(
-    settings: Settings, source: ModelSource, target: LanguageModel, platform: Platform, sampler: Sampler
+    settings: Settings,
+    source: ModelSource,
+    target: LanguageModel,
+    platform: Platform,
+    sampler: Sampler,
+    memory_share: float,
 ) -> Drafter | None:
     options = settings.speculative
     match options.method:
@@ -33,7 +38,7 @@ def create_drafter(
                 options.lookahead_window, options.lookahead_ngram, options.lookahead_guesses
             )
         case "draft":
-            return _load_draft_model(settings, source, platform, sampler)
+            return _load_draft_model(settings, source, platform, sampler, memory_share)
         case _:
             from radixserve.engine.speculation.heads.loading import load_head
 
@@ -41,7 +46,7 @@ def create_drafter(
 
 
 def _load_draft_model(
-    settings: Settings, target: ModelSource, platform: Platform, sampler: Sampler
+    settings: Settings, target: ModelSource, platform: Platform, sampler: Sampler, memory_share: float
 ) -> Drafter:
     name, max_nodes = settings.speculative.model or "", settings.speculative.max_nodes
     settings = replace(settings, model=name, max_model_len=None, speculative=SpeculativeSettings())
@@ -55,7 +60,12 @@ def _load_draft_model(
     length = source.context_length = min(source.context_length, target.context_length)
     model = source.load(platform.backend)
     store = KVStore(
-        platform.backend, model.attention_specs, platform.kv_dtype, settings, length, _DRAFT_KV_SHARE
+        platform.backend,
+        model.attention_specs,
+        platform.kv_dtype,
+        settings,
+        length,
+        _DRAFT_KV_SHARE * memory_share,
     )
     model.bind(store.layer_caches)
     forward = ForwardPass(model, store, platform.capture)

@@ -7,6 +7,7 @@ from radixserve.engine.cluster.dispatcher import Dispatcher
 from radixserve.engine.cluster.messages import Cancel, Generate, Lacking, NameLacking, Prefill, Prefilled
 from radixserve.engine.cluster.router import Router
 from radixserve.engine.data import TokenData
+from radixserve.engine.outputs import ChoiceDelta, RequestStreamOutput
 from tests.engine.helpers import make_engine, random_prompt
 
 
@@ -79,3 +80,18 @@ def test_a_request_waits_for_a_restart_but_cannot_kill_replicas_for_ever(prefill
     (error,) = lose(dispatcher, first)
     assert "3 replicas in a row died" in error.error
     assert not dispatcher.tickets
+
+
+@pytest.mark.parametrize("first_ends", ["with a token", "cancelled"])
+def test_a_burst_waits_for_the_shipment_of_its_prefix(prefilling, engine, first_ends):
+    dispatcher, first, _, prefiller = prefilling
+    dispatcher.open(engine.prepare("twin", [TokenData(random_prompt(200))], SamplingParams()))
+    dispatcher.place_waiting()
+    dispatcher.take(first, Lacking("twin", dispatcher.tickets["twin"].demand.hashes))
+    assert (first.kinds(), prefiller.kinds()) == ([NameLacking] * 2, [Prefill])
+    if first_ends == "cancelled":
+        dispatcher.cancel("r")
+    else:
+        dispatcher.take(prefiller, Prefilled("r", "shipment"))
+        dispatcher.take(first, RequestStreamOutput("r", [ChoiceDelta(0, [5])]))
+    assert first.orders.count(NameLacking(dispatcher.tickets["twin"].head)) == 2

@@ -89,3 +89,8 @@ def test_a_shipment_with_a_gap_is_used_as_far_as_it_goes(tiny_model):
     reply = receiver.take(sender.ship(lacking[:3] + lacking[4:]))
     assert reply.usage.cached_tokens == 48
     assert reply.choices == generate(sender.engine, PROMPT, "afresh", **SAMPLING).choices
+
+
+def test_a_long_prompt_moves_in_rounds(tiny_model, monkeypatch):
+    monkeypatch.setattr("radixserve.engine.offload.restorer._MAX_ROUND_BYTES", 3 * 4096)
+    assert_hands_over(tiny_model)

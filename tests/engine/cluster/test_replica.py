@@ -4,12 +4,15 @@ import pytest
 import ray
 
 from radixserve.engine import SamplingParams
-from radixserve.engine.cluster.messages import Generate
+from radixserve.engine.cluster.messages import Generate, Lacking, NameLacking, Prefill, Prefilled
 from radixserve.engine.cluster.replica import Replica
 from radixserve.engine.data import TokenData
 from radixserve.engine.offload.tier import BlockKey
+from radixserve.engine.outputs import RequestStreamOutput
 from radixserve.engine.settings import parse_settings
 from tests.engine.helpers import generate, make_engine, random_prompt
+
+FAILED = "the engine failed on this request (OSError)"
 
 
 def lost(_reference, timeout):
@@ -49,7 +52,24 @@ def test_a_failed_transfer_falls_back_to_local_prefill(tiny_model, replica, monk
     assert stats["transfers"]["failed"] == 1
 
 
-def test_a_replica_that_came_back_with_less_memory_refuses_what_no_longer_fits(tiny_model, replica):
-    request = make_engine(tiny_model).prepare("r", [TokenData(random_prompt(300))], SamplingParams())
-    (answer,), _ = answers_to(replica, Generate(request))
-    assert "context is only 256 tokens" in answer.error
+def refuse(*_arguments):
+    raise OSError
+
+
+@pytest.mark.parametrize(
+    ("broken", "order", "answer"),
+    [
+        ("request.RequestBuilder.adopt", Generate, RequestStreamOutput("r", error=FAILED)),
+        ("cluster.handover.Handover.name_lacking", NameLacking, Lacking("r", [])),
+        ("cluster.handover.Handover.pack", lambda request: Prefill(request, []), Prefilled("r")),
+    ],
+)
+def test_one_requests_fault_is_not_the_replicas(
+    tiny_model, replica, monkeypatch, caplog, broken, order, answer
+):
+    request = make_engine(tiny_model).prepare(
+        "r", [TokenData(random_prompt(32))], SamplingParams(max_tokens=0)
+    )
+    monkeypatch.setattr(f"radixserve.engine.{broken}", refuse)
+    assert answers_to(replica, order(request))[0] == [answer]
+    assert "failed with OSError" in caplog.text
