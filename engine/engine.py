@@ -67,9 +67,10 @@ class Engine:
         params: SamplingParams,
         cache_salt: str | None = None,
         tenant: str = "",
+        sibling: Request | None = None,
     ) -> Request:
         """Tokenize and check a request, raising RequestError if it can't be served."""
-        return self.builder.build(request_id, prompt, params, cache_salt, tenant)
+        return self.builder.build(request_id, prompt, params, cache_salt, tenant, sibling)
 
     def add(self, request: Request) -> None:
         self._requests.add(RequestProgress(request, self.tokenizer))

@@ -36,9 +36,9 @@ def attempt(what: str, action: Callable[[], object]) -> Fault | None:
     """Call `action`, and log where it fails if it does. Only an EngineFailure gets through."""
     try:
         action()
-    except EngineFailure:
+    except (EngineFailure, KeyboardInterrupt, SystemExit):
         raise
-    except Exception as error:
+    except BaseException as error:  # a panic in a Rust library is no Exception
         return log_fault(what, error)
     return None
 

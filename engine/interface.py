@@ -30,8 +30,12 @@ class AnyEngine(Protocol):
         params: SamplingParams,
         cache_salt: str | None = None,
         tenant: str = "",
+        sibling: "Request | None" = None,
     ) -> "Request":
-        """Tokenize and check a request, raising RequestError if it can't be served."""
+        """Tokenize and check a request, raising RequestError if it can't be served.
+
+        A `sibling` was prepared with the same `params` and tenant, and lends the work done on them.
+        """
 
     def add(self, request: "Request") -> None: ...
 

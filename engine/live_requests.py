@@ -8,7 +8,7 @@ from radixserve.engine.cache.block_table import CacheEntry
 from radixserve.engine.cache.pins import Pins
 from radixserve.engine.choice import Choice
 from radixserve.engine.faults import attempt
-from radixserve.engine.outputs import RequestStreamOutput
+from radixserve.engine.outputs import GRAMMAR_FAILURE, RequestStreamOutput
 from radixserve.engine.progress import RequestProgress
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.stats import USAGE_TOTALS
@@ -92,7 +92,7 @@ class LiveRequests:
     def _report(self, progress: RequestProgress, choices: list[Choice]) -> None:
         request = progress.request
         if errors := [choice.matcher.error for choice in choices if choice.matcher and choice.matcher.error]:
-            self.record_failure(request.request_id, f"the grammar can't go on: {errors[0]}")
+            self.record_failure(request.request_id, f"{GRAMMAR_FAILURE}: {errors[0]}")
             return
         if not progress.has_output and (seconds := request.params.pin_seconds):
             keys = progress.choices[0].cache_keys(0, len(request.prompt_ids))

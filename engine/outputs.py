@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
+GRAMMAR_FAILURE = "the grammar can't go on"  # starts the one error that is the request's own doing
 
 
 @dataclass(frozen=True, slots=True)

@@ -91,8 +91,9 @@ class RequestBuilder:
         params: SamplingParams,
         cache_salt: str | None,
         tenant: str,
+        sibling: Request | None = None,
     ) -> Request:
-        salt = _salt(tenant, cache_salt)
+        salt = salt_of(tenant, cache_salt)
         prompt_ids: list[int] = []
         images: dict[int, ImageData] = {}
         for piece in self._tokenizer.tokenize(prompt, salt):
@@ -100,9 +101,31 @@ class RequestBuilder:
                 images[len(prompt_ids)] = piece
             prompt_ids += piece.token_ids
         self._check_prompt(prompt_ids, generates=params.max_tokens != 0)
+        params = self._with_defaults(params)
+        max_tokens = self._max_model_len if params.max_tokens is None else params.max_tokens
+        return replace(
+            sibling or self._without_prompt(params, tenant),
+            request_id=request_id,
+            prompt_ids=prompt_ids,
+            params=params,
+            max_length=min(len(prompt_ids) + max_tokens, self._max_model_len),
+            salt=salt,
+            arrival_time=time.monotonic(),
+            images=images,
+        )
+
+    def adopt(self, request: Request) -> Request:
+        """Take over a request that was built in another process, and came without its matcher."""
+        definition = request.grammar_definition
+        matcher = self._grammars.compile(definition) if definition else None
+        return replace(
+            request, matcher=matcher, image_encoder=self._image_encoder, arrival_time=time.monotonic()
+        )
+
+    def _without_prompt(self, params: SamplingParams, tenant: str) -> Request:
+        """All that follows from the parameters alone, which can take seconds."""
         self._tokenizer.check_ids("stop_token_ids", params.stop_token_ids)
         self._tokenizer.check_ids("logit_bias", list(params.logit_bias))
-        params = self._with_defaults(params)
         ending_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_token_ids)
         rules = LogitRules(
             repetition_penalty=params.repetition_penalty or 1.0,
@@ -114,34 +137,23 @@ class RequestBuilder:
             ending_token_ids=sorted(ending_ids),
         )
         definition = define_grammar(params.grammar, tenant) if params.grammar else None
-        matcher = self._grammars.compile(definition) if definition else None
         predicted_ids = self._predicted_ids(params)
-        edits_by_reply = rules.reads_reply or matcher is not None
-        max_tokens = self._max_model_len if params.max_tokens is None else params.max_tokens
+        edits_by_reply = rules.reads_reply or definition is not None
         return Request(
-            request_id=request_id,
-            prompt_ids=prompt_ids,
+            request_id="",
+            prompt_ids=[],
             params=params,
-            max_length=min(len(prompt_ids) + max_tokens, self._max_model_len),
+            max_length=0,
             tenant=tenant,
-            salt=salt,
+            salt=0,
             ending_token_ids=ending_ids,
             rules=rules,
             grammar_definition=definition,
-            matcher=matcher,
+            matcher=self._grammars.compile(definition) if definition else None,
             predicted_ids=predicted_ids,
             has_rules=edits_by_reply or bool(rules.bias),
             reads_reply=edits_by_reply or bool(predicted_ids),
-            images=images,
             image_encoder=self._image_encoder,
-        )
-
-    def adopt(self, request: Request) -> Request:
-        """Take over a request that was built in another process, and came without its matcher."""
-        definition = request.grammar_definition
-        matcher = self._grammars.compile(definition) if definition else None
-        return replace(
-            request, matcher=matcher, image_encoder=self._image_encoder, arrival_time=time.monotonic()
         )
 
     def _check_prompt(self, prompt_ids: list[int], generates: bool) -> None:
@@ -183,7 +195,7 @@ class RequestBuilder:
         return [phrase for phrase in phrases if phrase and max(phrase) < self._tokenizer.vocab_size]
 
 
-def _salt(tenant: str, cache_salt: str | None) -> int:
+def salt_of(tenant: str, cache_salt: str | None) -> int:
     """Part of the disk cache's format. No text holds the byte 0xff, so no `cache_salt` forges a tenant."""
     parts = [] if cache_salt is None else [cache_salt.encode(errors="surrogatepass")]
     if tenant:

@@ -13,9 +13,9 @@ from radixserve.handler.api.keys import read_keys
 from radixserve.handler.findings import Finding
 from radixserve.handler.launch.front_end import NUM_PORTS, check_ports
 from radixserve.handler.launch.java import choose_java, find_java
+from radixserve.handler.torchserve.fast_reader import SUPPORTED_VERSION
 
 _OLDEST_JAVA = 17
-_TORCHSERVE = "0.12.0"
 
 
 def examine(settings: Settings, port: int, *, has_model: bool) -> Iterator[Finding]:
@@ -27,8 +27,10 @@ def examine(settings: Settings, port: int, *, has_model: bool) -> Iterator[Findi
 
 def examine_host(settings: Settings, port: int) -> Iterator[Finding]:
     yield _java()
-    if (installed := version("torchserve")) != _TORCHSERVE:
-        yield Finding("FAIL", "Host", f"TorchServe is {installed}", f"install torchserve=={_TORCHSERVE}")
+    if (installed := version("torchserve")) != SUPPORTED_VERSION:
+        yield Finding(
+            "FAIL", "Host", f"TorchServe is {installed}", f"install torchserve=={SUPPORTED_VERSION}"
+        )
     try:
         check_ports(port)
         yield Finding("ok", "Ports", f"{port} to {port + NUM_PORTS - 1} are free")

@@ -66,8 +66,9 @@ class Cluster:
         params: SamplingParams,
         cache_salt: str | None = None,
         tenant: str = "",
+        sibling: Request | None = None,
     ) -> Request:
-        request = self._builder.build(request_id, prompt, params, cache_salt, tenant)
+        request = self._builder.build(request_id, prompt, params, cache_salt, tenant, sibling)
         for image in request.images.values():
             image.tiles = None  # far larger than the file, from which the replica makes them again
         return replace(request, matcher=None)

@@ -39,9 +39,12 @@ def start_completion(
             logprobs=body.logprobs,
             prompt_logprobs=prompt_logprobs,
         )
+        request = None
         for prompt in prompts:
             engine.tokenizer.refuse_far_too_long([prompt], engine.max_model_len)
-            request = engine.prepare(generation.next_request_id(), [prompt], params, body.cache_salt, tenant)
+            request = engine.prepare(
+                generation.next_request_id(), [prompt], params, body.cache_salt, tenant, request
+            )
             echo = None
             if body.echo:
                 echo = (

@@ -11,7 +11,7 @@ from radixserve.engine.data import Data, TextData
 from radixserve.engine.errors import RequestError
 from radixserve.engine.vision.reader import MAX_IMAGES
 from radixserve.handler.api.content import content_text, content_with_images
-from radixserve.handler.api.json_text import decode_json
+from radixserve.handler.api.json_text import MAX_KEYS, decode_json
 from radixserve.handler.api.schema import ChatBody, JsonObject, Message, ToolCall
 from radixserve.handler.api.tags import END_TOOL_CALL, TOOL_CALL
 
@@ -43,6 +43,7 @@ class ChatRenderer:
             raise RequestError(
                 "messages", f"has {body.num_images} images, but at most {MAX_IMAGES} are taken"
             )
+        _check_arguments(body)
         messages = [
             _plain_message(f"messages[{index}]", item, self._image_hosts)
             for index, item in enumerate(body.messages)
@@ -129,6 +130,13 @@ def _plain_message(field: str, message: Message, image_hosts: Sequence[str]) -> 
         "tool_call_id": message.tool_call_id,
     }
     return {key: value for key, value in plain.items() if value is not None}
+
+
+def _check_arguments(body: ChatBody) -> None:
+    """Each call's arguments are JSON inside a string, which the limits on the body don't see."""
+    calls = (call.function.arguments for message in body.messages for call in message.tool_calls or ())
+    if sum(text.count(mark) for text in calls if isinstance(text, str) for mark in "[{,") > MAX_KEYS:
+        raise RequestError("messages", f"their tool calls' arguments have more than {MAX_KEYS:,} values")
 
 
 def _plain_call(call: ToolCall) -> JsonObject:

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from radixserve.engine.outputs import ChoiceDelta, FinishReason, RequestStreamOutput, TokenLogprob, Usage
+from radixserve.engine.outputs import (
+    GRAMMAR_FAILURE,
+    ChoiceDelta,
+    FinishReason,
+    RequestStreamOutput,
+    TokenLogprob,
+    Usage,
+)
 from radixserve.handler.api.errors import ApiError
 from radixserve.handler.api.reply import Reply
 from radixserve.handler.api.schema import GenerationBody, JsonObject
@@ -16,7 +23,6 @@ if TYPE_CHECKING:
 
 _HELD_LOGPROB_BYTES = 128  # about what one takes in memory, which is more than it takes as JSON
 _QUICKLY_SPELLED_BYTES = 2**20
-_GRAMMAR_FAILURE = "the grammar can't go on"  # the one error of a step that is the request's own doing
 
 
 class ChoiceFormat(Protocol):
@@ -98,7 +104,7 @@ class Generation:
     def receive(self, output: RequestStreamOutput) -> bool:
         """Take in one output. True if it shouldn't wait for more: a stream's first, or the reply's last."""
         if output.error is not None:
-            raise ApiError(400 if output.error.startswith(_GRAMMAR_FAILURE) else 500, output.error)
+            raise ApiError(400 if output.error.startswith(GRAMMAR_FAILURE) else 500, output.error)
         prompt = self._prompts[output.request_id]
         if output.prompt_logprobs is not None:
             prompt.logprobs = output.prompt_logprobs

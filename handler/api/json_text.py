@@ -13,7 +13,8 @@ import msgspec
 
 MAX_DEPTH = 256
 MAX_VALUES = 2**21
-MAX_CONTAINERS_AND_KEYS = 2**18
+MAX_CONTAINERS = 2**18
+MAX_KEYS = 2**20
 
 _SLICE_CHARACTERS = 2**15
 _BRACKET = re.compile(r"[][{}]")
@@ -22,19 +23,22 @@ _DEPTH_CHANGES = {"[": 1, "{": 1, "]": -1, "}": -1}
 
 def decode_json(text: str, shape: Any = Any) -> Any:
     """Raises ValueError, with the reason."""
-    depth = num_commas = num_containers_and_keys = 0
+    depth = num_commas = num_containers = num_keys = 0
     for structure in _outside_strings(text):
         changes = [*map(_DEPTH_CHANGES.__getitem__, _BRACKET.findall(structure))]
         depths = [*accumulate(changes, initial=depth)]
         depth = depths[-1]
         num_commas += structure.count(",")
-        num_containers_and_keys += changes.count(1) + structure.count(":")
+        num_containers += changes.count(1)
+        num_keys += structure.count(":")
         if max(depths) > MAX_DEPTH:
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
         if num_commas >= MAX_VALUES:
             raise ValueError(f"it has more than {MAX_VALUES:,} values")
-        if num_containers_and_keys > MAX_CONTAINERS_AND_KEYS:
-            raise ValueError(f"it has more than {MAX_CONTAINERS_AND_KEYS:,} arrays, objects and keys")
+        if num_containers > MAX_CONTAINERS:
+            raise ValueError(f"it has more than {MAX_CONTAINERS:,} arrays and objects")
+        if num_keys > MAX_KEYS:
+            raise ValueError(f"it has more than {MAX_KEYS:,} keys")
         if depth < 0:
             break  # malformed, and the decoder will say where
     try:

@@ -115,7 +115,9 @@ class Router:
         _, grammar = requested_grammar(body)
         return Task(
             partial(start_completion, self._engine, self._model_name, body, prompts, caller.tenant),
-            is_quick=caller.has_short_body and not grammar and len(prompts) <= QUICK_PROMPTS,
+            is_quick=caller.has_short_body
+            and not (grammar or body.bad_words)
+            and len(prompts) <= QUICK_PROMPTS,
             num_choices=len(prompts) * body.num_choices,
             deadline_seconds=body.deadline_seconds,
         )
@@ -125,7 +127,8 @@ class Router:
         _, grammar = requested_grammar(body)
         return Task(
             partial(self._chat.start, body, caller.tenant),
-            is_quick=caller.has_short_body and not (grammar or body.tools or body.num_images),
+            is_quick=caller.has_short_body
+            and not (grammar or body.bad_words or body.tools or body.num_images),
             num_choices=body.num_choices,
             deadline_seconds=body.deadline_seconds,
         )

@@ -18,6 +18,7 @@ def sampling_params(body: GenerationBody, max_model_len: int, **overrides: Any) 
     if body.best_of is not None and body.best_of > max(body.n, 1):
         raise RequestError("best_of", "above n is not supported by this server")
     values = {name: getattr(body, name) for name in SamplingFields.__struct_fields__}
+    values["priority"] = body.priority or 0  # clients send false for none
     if body.max_completion_tokens is not None:
         values["max_tokens"] = body.max_completion_tokens
     if body.prediction:

@@ -79,7 +79,7 @@ class SamplingFields(Struct, kw_only=True):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     pin_seconds: float = 0
-    priority: int = 0
+    priority: int | bool = 0
 
 
 class GenerationBody(SamplingFields, kw_only=True):

@@ -28,6 +28,7 @@ BODY_BYTES_PER_PLACE = 512 * 1024
 # A missed deadline can be a 408 only if no status has gone yet. But until one goes, the host sends the body
 # again at each call and reports no disconnect, so it is held back for no longer than this.
 HOLD_STATUS_SECONDS = 30.0
+MAX_HELD_STATUSES = 64
 
 logger = logging.getLogger(__name__)
 
@@ -140,7 +141,8 @@ class Service:
         """Its result, unless it has gone to the background."""
         if task.deadline_seconds is not None:
             self._deadlines[exchange] = exchange.arrival_time + task.deadline_seconds
-            if exchange.body_bytes <= QUICK_BODY_BYTES:
+            num_held = sum(each.holds_status_until > 0 for each in self._deadlines)
+            if exchange.body_bytes <= QUICK_BODY_BYTES and num_held < MAX_HELD_STATUSES:
                 exchange.holds_status_until = exchange.arrival_time + HOLD_STATUS_SECONDS
         runs_now = self._tasks.can_run_now(task)
         if exchange.places or not runs_now:
@@ -217,10 +219,9 @@ class Service:
                     self._fail([], error)
 
     def _stats(self) -> JsonObject:
-        is_open = (each.places > 0 and each.route in GENERATING_ROUTES for each in self._open.values())
         return {
             **self._access.visible_stats(self._engine.stats()),
-            "open_requests": sum(is_open),
+            "open_requests": sum(each.places > 0 for each in self._open.values()),
             "refused_requests": self._admission.num_refused,
             "draining": self.is_draining,
         }

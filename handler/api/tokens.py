@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from radixserve.engine.data import Data, TextData
 from radixserve.engine.interface import AnyEngine
+from radixserve.engine.request import salt_of
 from radixserve.handler.api.conversation import ChatRenderer
 from radixserve.handler.api.errors import renamed_fields
 from radixserve.handler.api.reply import Reply
@@ -19,7 +20,7 @@ def tokenize_text(engine: AnyEngine, body: TokenizeBody) -> Reply:
 def tokenize_chat(engine: AnyEngine, renderer: ChatRenderer, body: ChatBody, tenant: str) -> Reply:
     with renamed_fields({"prompt": "messages"}):
         # Images are remembered under a salt, or a quick reply would tell that another tenant has sent one.
-        return _listing(engine, renderer.render(body), salt=int.from_bytes(tenant.encode()))
+        return _listing(engine, renderer.render(body), salt_of(tenant, body.cache_salt))
 
 
 def detokenize(engine: AnyEngine, body: DetokenizeBody) -> Reply:

@@ -14,13 +14,14 @@ from radixserve.handler.launch.keeper import is_alive, signal_each
 
 _POLL_SECONDS = 0.1
 _ESTABLISHED = "01"
+_LOOPBACK = "0100007F"  # as /proc spells 127.0.0.1, alone or at the end of an IPv6 address
 
 
 def drain(
     workers: Sequence[psutil.Process], clients: Sequence[Client], port: int, given_up: threading.Event
 ) -> None:
     """Return when every reply has reached its client. One of `clients` must have a key that works."""
-    signal_each(workers, signal.SIGUSR1)  # this kills a worker that is still loading, which has no requests
+    signal_each(workers, signal.SIGUSR1)
     for client in itertools.cycle(clients):
         if not any(map(is_alive, workers)) or _has_no_requests(client) or given_up.wait(_POLL_SECONDS):
             break
@@ -44,6 +45,6 @@ def _unsent_bytes(port: int) -> int:
         with suppress(OSError):
             for row in Path(table).read_text().splitlines()[1:]:
                 _, local_address, _, state, queues, *_ = row.split()
-                if state == _ESTABLISHED and local_address.endswith(f":{port:04X}"):
+                if state == _ESTABLISHED and local_address.endswith(f"{_LOOPBACK}:{port:04X}"):
                     total += int(queues.partition(":")[0], 16)
     return total

@@ -58,7 +58,11 @@ def run_server(
         front_end = FrontEnd(archive, port, auth=auth and not stable_key)
 
         def connect() -> Client:
-            return Client(base_url, stable_key or front_end.inference_key())
+            if not stable_key:
+                return Client(base_url, front_end.inference_key())
+            with suppress(StartupError):  # each worker reads the keys anew
+                return Client(base_url, _any_stable_key(settings))
+            return Client(base_url, stable_key)
 
         try:
             if not _wait_until_ready(front_end, connect, signals):
@@ -74,9 +78,7 @@ def run_server(
                 if not front_end.is_running():
                     raise StartupError("TorchServe has exited; its log is above")
             if number == signal.SIGTERM and drain_seconds > 0:
-                clients = [connect()]
-                with suppress(StartupError):  # a restarted worker has read the keys anew
-                    clients += [Client(base_url, _any_stable_key(settings))] if stable_key else []
+                clients = [connect(), *([Client(base_url, stable_key)] if stable_key else [])]
                 _drain(front_end, clients, port, drain_seconds, signals)
         finally:
             front_end.stop()

@@ -48,6 +48,7 @@ class Handler:
     _is_draining = False
     _exit_timer: threading.Timer | None = None
     _describing_id: str | None = None
+    _has_said_stuck = False
 
     def initialize(self, context: Any) -> None:
         signal.signal(signal.SIGUSR1, self._drain)  # first, and on every rank: by default it kills
@@ -121,15 +122,17 @@ class Handler:
         TorchServe puts that job back at the head of its queue whatever we answer, and even if the worker
         exits. All that is left to do is to say so, and not to spin.
         """
-        headers = context.get_all_request_header(0)
-        if request_id == self._describing_id:
-            time.sleep(_STUCK_REST_SECONDS)
-        elif headers.get("describe") == "True" and "url_path" not in headers:  # any prediction has a path
-            self._describing_id = request_id
+        if request_id != self._describing_id or request_id in self._service:
+            if context.get_all_request_header(0).get("describe") == "True":
+                self._describing_id = request_id  # a client could send that too, but not come back answered
+            return False
+        if not self._has_said_stuck:
             logger.error(
                 "A management request with customized=true has blocked the model: restart TorchServe"
             )
-        return request_id == self._describing_id
+        self._has_said_stuck = True
+        time.sleep(_STUCK_REST_SECONDS)
+        return True
 
 
 def _http_request(parameters: Mapping[str, Any], context: Any, index: int) -> HttpRequest:

@@ -65,6 +65,8 @@ def read_settings(config: Mapping[str, Any] | None, model_dir: Path) -> Settings
     except StartupError as error:
         raise StartupError("; ".join([str(error), *slips])) from None
     for slip in slips:
+        if "api_keys_file" in slip:  # the server would be open to all
+            raise StartupError(f"model-config.yaml: {slip}")
         logger.warning("model-config.yaml: %s", slip)
     return settings
 
@@ -90,6 +92,8 @@ def _read_checked(config: Mapping[str, Any], model_dir: Path) -> Settings:
         raise StartupError(
             f"model-config.yaml must have {misplaced[0]} at the top level, not under `handler:`"
         )
+    if "api_keys_file" in values and not values["api_keys_file"]:
+        raise StartupError("setting api_keys_file: is blank; give a path, or remove the line")
     model = str(values.get("model") or ".")
     if (model_dir / model / "config.json").is_file():
         model = str(model_dir / model)

@@ -15,6 +15,7 @@ from typing import Any
 from radixserve.engine.errors import EngineFailure, StartupError
 from radixserve.engine.interface import AnyEngine, create_engine
 from radixserve.engine.settings import Settings
+from radixserve.handler.api.keys import read_keys
 from radixserve.handler.torchserve.model_config import STARTUP_FAILURE, read_settings
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ _PARENT_POLL_SECONDS = 0.5
 def start_engine(context: Any) -> AnyEngine | None:
     """None on a tensor-parallel rank other than 0, which follows rank 0 and answers nobody."""
     settings = read_settings(context.model_yaml_config, Path(context.system_properties["model_dir"]))
+    read_keys(settings.api_keys_file, os.environ)  # a bad file should show before minutes of loading
     if settings.uses_ray:
         return create_engine(settings)
     if settings.tensor_parallel == 1:

@@ -9,6 +9,7 @@ import torch
 from radixserve.engine import Grammar, SamplingParams
 from radixserve.engine.choice import Choice
 from radixserve.engine.errors import EngineFailure
+from radixserve.engine.faults import attempt
 from radixserve.engine.llm import gather
 from radixserve.engine.runner.sampler import PendingSamples
 from tests.engine.helpers import gpu_style_platform, make_engine, random_prompt, run, submit
@@ -267,3 +268,13 @@ def test_a_failure_from_below_passes_straight_through(build, monkeypatch, stage)
     break_call(monkeypatch, engine, stage, always, error=EngineFailure)
     with pytest.raises(EngineFailure, match=SECRET):
         engine.step()
+
+
+def test_a_panic_in_a_library_is_a_fault_like_any_other():
+    class Panic(BaseException):
+        pass
+
+    def panic():
+        raise Panic
+
+    assert attempt("A step", panic).kind == "Panic"

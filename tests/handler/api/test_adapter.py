@@ -43,6 +43,8 @@ def test_a_job_that_torchserve_repeats_for_ever_is_reported_once(start, engine, 
     monkeypatch.setattr(adapter.time, "sleep", rests.append)
     call = start(engine)
     assert b"running" in call("a client's", {"describe": "True", "url_path": "v1/stats"})
+    assert b"error" in call("one without a path", {"describe": "True"})
+    assert "customized=true" not in caplog.text
     for headers in ({"describe": "True"}, {}, {}):  # the reader gives an id's headers once
         call("the management port's", headers)
     assert caplog.text.count("customized=true") == 1

@@ -11,6 +11,7 @@ from radixserve.handler.api import json_text
 from tests.handler.api.host import Host
 
 HELLO = {"role": "user", "content": "hello"}
+LONG_CALL = {"name": "f", "arguments": json.dumps([0] * 2**18)}
 HUGE = "the lazy dog " * 400_000
 
 
@@ -20,6 +21,12 @@ HUGE = "the lazy dog " * 400_000
         ("completions", b'{"a": %b}' % (b"[" * 256 + b"]" * 256), "256 deep"),
         ("completions", b'{"prompt": [%b1]}' % (b"1," * 2**21), "2,097,152 values"),
         ("completions", b'{"prompt": [%b[]]}' % (b"[]," * 2**18), "262,144 arrays"),
+        ("completions", b'{"prompt": "a", "x": {%b"": 1}}' % (b'"":1,' * 2**20), "1,048,576 keys"),
+        (
+            "chat/completions",
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": LONG_CALL}] * 8}]},
+            "arguments have more than",
+        ),
         ("completions", {"prompt": "a", "guided_json": "[" * 300}, "256 deep"),
         ("completions", {"prompt": ["a"] * 1025}, "1024"),
         ("completions", {"prompt": "a", "stop": ["a"] * 257}, "256"),
@@ -127,3 +134,13 @@ def test_a_number_with_no_upper_limit_overflows_nothing(host, engine, name, valu
         ]
         == 2
     )
+
+
+def test_the_prompts_of_a_call_share_the_work_on_its_rules(host, engine, monkeypatch):
+    fields = {"bad_words": ["fox"], "guided_regex": "[a-z]+", "max_tokens": 4, "seed": 1, "priority": False}
+    prompts = ["the dog", "a fox", "names"]
+    alone = [host.post("completions", prompt=each, **fields)["choices"][0]["text"] for each in prompts]
+    spelt, spell = [], engine.builder._spell_bad_words
+    monkeypatch.setattr(engine.builder, "_spell_bad_words", lambda words: spelt.append(words) or spell(words))
+    assert [each["text"] for each in host.post("completions", prompt=prompts, **fields)["choices"]] == alone
+    assert len(spelt) == 1

@@ -31,6 +31,9 @@ def test_the_model_is_looked_for_in_the_archive_first(tmp_path):
     ("config", "words"),
     [
         (None, "--config-file"),
+        ({**CONFIG, "api_keys_file": "/keys"}, "indent it"),
+        ({**CONFIG, "api_key_file": "/keys"}, "did you mean api_keys_file"),
+        ({**CONFIG, "handler": {"model": "owner/name", "api_keys_file": None}}, "is blank"),
         ({**CONFIG, "radixserveFormat": 2}, "has format 2"),
         ({**CONFIG, "continuousBatching": None}, "continuousBatching: true"),
         ({**CONFIG, "maxWorkers": 2}, "maxWorkers: 1"),
