@@ -13,7 +13,7 @@ from radixserve.handler.api.keys import read_keys
 from radixserve.handler.findings import Finding
 from radixserve.handler.launch.front_end import NUM_PORTS, check_ports
 from radixserve.handler.launch.java import choose_java, find_java
-from radixserve.handler.torchserve.fast_reader import SUPPORTED_VERSION
+from radixserve.handler.torchserve import SUPPORTED_VERSION
 
 _OLDEST_JAVA = 17
 

@@ -34,7 +34,7 @@ class Decoder:
         self.attention_specs = layers.attention_specs
         self.weight_bytes = layers.weight_bytes  # as the checkpoint stores them
         pretrained = config.pretrained
-        hidden_size = pretrained.hidden_size
+        hidden_size = self._hidden_size = pretrained.hidden_size
         self._norm_eps = pretrained.rms_norm_eps
         self._embedding_scale = hidden_size**0.5 if config.family.scales_embeddings else None
         self._logit_cap = getattr(pretrained, "final_logit_softcapping", None)
@@ -76,8 +76,8 @@ class Decoder:
         return torch.cat([hidden, *taps], dim=1) if taps else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        if hidden.shape[1] > len(self._final_norm):
-            hidden = hidden[:, : len(self._final_norm)].contiguous()  # without the taps
+        if hidden.shape[1] > self._hidden_size:
+            hidden = hidden[:, : self._hidden_size].contiguous()  # without the taps
         logits = self.backend.logits(hidden, self._head)
         return logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else logits
 

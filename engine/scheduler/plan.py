@@ -1,6 +1,6 @@
 """A step while it is being decided."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import Generic
 
 from radixserve.engine.scheduler.sequence import S
@@ -19,7 +19,7 @@ class Plan(Generic[S]):
         self.admitted: list[S] = []
         self.preempted: list[S] = []
         self.failed: list[S] = []
-        self._spent: Counter[str] = Counter()
+        self._spent: dict[str, int] = defaultdict(int)
 
     def has_tokens_for(self, tenant: str) -> bool:
         return self._spent[tenant] < max(1, self.portion)

@@ -1,6 +1,5 @@
 """Each tenant's share of the engine, and who gives way to whom."""
 
-from collections import Counter
 from typing import Generic
 
 from radixserve.engine.cache.kv_cache import KVCache
@@ -19,7 +18,7 @@ class Shares(Generic[S]):
         self._cache = cache
         self._num_slots = num_slots
         self._by_tenant: dict[str, list[S]] | None = None
-        self._pages: Counter[str] = Counter()
+        self._pages: dict[str, int] = {}
 
     def of(self, tenant: str, num_more_slots: int = 0, num_more_pages: int = 0) -> float:
         own = self._tenants().get(tenant, [])
@@ -27,7 +26,7 @@ class Shares(Generic[S]):
             self._pages[tenant] = self._count_pages(own)
         return max(
             (len(own) + num_more_slots) / self._num_slots,
-            (self._pages[tenant] + num_more_pages) / self._cache.pools[0].num_pages,
+            (self._pages.get(tenant, 0) + num_more_pages) / self._cache.pools[0].num_pages,
         )
 
     def record_admission(self, sequence: S) -> None:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import ts
 from ts.protocol import otf_message_handler
 
-SUPPORTED_VERSION = "0.12.0"
+from radixserve.handler.torchserve import SUPPORTED_VERSION
 
 _END_OF_LIST = -1
 _INT = struct.Struct("!i")

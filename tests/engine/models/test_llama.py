@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from radixserve.engine import StartupError
+from tests.conftest import INTERPRETED
 from tests.engine.helpers import (
     assert_logits_match,
     load_reference,
@@ -45,7 +46,8 @@ def test_real_logits_match_transformers(real_model, backend, monkeypatch):
     platform = triton_platform(deterministic=False) if backend == "triton" else None
     engine = make_engine(real_model, platform, kv_dtype="float32", kv_cache_tokens=256)
     prompt = "The capital of France is Paris, and the capital of Italy is"
-    completion = assert_logits_match(engine, load_reference(real_model), prompt, REAL_TOLERANCE, num_new=2)
+    num_new = 1 if backend == "triton" and INTERPRETED else 2  # the tiny models cover its decode steps
+    completion = assert_logits_match(engine, load_reference(real_model), prompt, REAL_TOLERANCE, num_new)
     assert completion.text.startswith(" Rome")
 
 
