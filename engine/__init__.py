@@ -4,10 +4,19 @@ from importlib import import_module
 from typing import Any
 
 from radixserve.engine.cache.radix_tree import PagedRadixTree
-from radixserve.engine.errors import RequestError, StartupError
+from radixserve.engine.errors import EngineFailure, RequestError, StartupError
 from radixserve.engine.params import Draft, Grammar, SamplingParams
 
-__all__ = ["LLM", "Draft", "Grammar", "PagedRadixTree", "RequestError", "SamplingParams", "StartupError"]
+__all__ = [
+    "LLM",
+    "Draft",
+    "EngineFailure",
+    "Grammar",
+    "PagedRadixTree",
+    "RequestError",
+    "SamplingParams",
+    "StartupError",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -27,6 +27,7 @@ class Collector:
         self._kv_store = kv_store
         self._speculator = speculator
         self._requests = requests
+        self._pages_need_drafter = bool(speculator.drafter and speculator.drafter.attention_specs)
 
     def collect(self, launched: LaunchedStep) -> None:
         """Choices that have ended since the launch are passed over."""
@@ -53,15 +54,19 @@ class Collector:
                         results.append(self._result(launched, choice, chunk, rows, path, drawn))
         self._kv_store.move_tokens(moves)
         if drafter and not self._speculator.observe(drafter, results) and drafter.attention_specs:
-            if self._speculator.drafter is None:  # from now on, its part of every page stays unwritten
-                self._scheduler.cache.ledger.on_completed = lambda entry, first: None
             raise DrafterFault
+        if self._pages_need_drafter and drafter is None:  # its part of every page now stays unwritten
+            self._scheduler.cache.ledger.on_completed = lambda entry, first: None
+            self._pages_need_drafter = False
+            raise DrafterFault  # so that the blocks which this step completed aren't saved either
 
     def _accept(self, choice: Choice, chunk: Chunk[Choice], samples: Sequence[Sample]) -> list[int]:
         choice.num_pending_tokens -= 1
         try:
             path, respelled_from = accept_path(choice, chunk.draft, samples)
-        except Exception as error:  # its reply is in an unknown state, but nobody else's is
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # its reply is in an unknown state, but nobody else's is
             self._requests.record_failure(
                 choice.request.request_id, log_fault("Taking a token", error).reason
             )

@@ -77,9 +77,8 @@ class Engine:
 
     def cancel(self, request_id: str) -> None:
         """Stop every choice of a request, which then gives no more output. Unknown ids are ignored."""
-        if request_id in self._requests.by_id:
-            self._requests.drop(request_id, keep_kv=True)
-            self._stepper.save()
+        self._requests.forget(request_id, keep_kv=True)
+        self._stepper.save()
 
     def step(self) -> list[RequestStreamOutput]:
         """Run one forward pass. With overlap, what it returns is the output of the pass before.

@@ -41,9 +41,11 @@ class LiveRequests:
             self._scheduler.remove(choice, keep_kv)
         del self.by_id[request_id]
 
-    def forget(self, request_id: str) -> None:
-        """Drop a request of the engine's own, with all that has been recorded for it."""
-        self.drop(request_id, keep_kv=False)
+    def forget(self, request_id: str, keep_kv: bool) -> None:
+        """Drop a request, with all that a step has recorded for it: Ctrl-C may have cut that step short."""
+        if request_id in self.by_id:
+            self.drop(request_id, keep_kv)
+        self._outputs = [output for output in self._outputs if output.request_id != request_id]
         self._advanced.pop(request_id, None)
         self._failures.pop(request_id, None)
 

@@ -71,7 +71,7 @@ class Stepper:
                     self._collector.collect(launched)
         finally:
             self._scheduler.admissible = admissible
-            self._requests.forget(request_id)
+            self._requests.forget(request_id, keep_kv=False)
 
     def _step(self) -> None:
         self._num_tokens = 0

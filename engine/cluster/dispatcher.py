@@ -109,11 +109,14 @@ class Dispatcher:
 
     def _prefill(self, ticket: Ticket, decoder: Link, lacking: list[bytes]) -> None:
         shipping = self._shipping[decoder]
-        if len(lacking) * self._page_size >= _MIN_HANDOVER_TOKENS:
-            ticket.awaited = next((other for other in shipping if lacking[0] in other.shipped), None)
-            if ticket.awaited:
-                shipping[ticket.awaited].append(ticket)
-                return
+        min_blocks = _MIN_HANDOVER_TOKENS / self._page_size
+        if len(lacking) >= min_blocks:
+            # It waits only once, or the blocks that a window drops would put a burst in single file.
+            for other in () if ticket.has_waited else shipping:
+                if len(other.shipped.intersection(lacking)) >= max(min_blocks, len(other.shipped) / 2):
+                    ticket.awaited, ticket.has_waited = other, True
+                    shipping[other].append(ticket)
+                    return
             if len(lacking) + sum(len(other.shipped) for other in shipping) <= self._max_shipped_blocks:
                 ticket.prefiller = self._assign(ticket, prefills=True)
         if ticket.prefiller and ticket.head:

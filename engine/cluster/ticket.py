@@ -24,6 +24,7 @@ class Ticket:
         self.prefill_usage: Usage | None = None
         self.shipped: set[bytes] = set()  # blocks on their way to the decoder, or waiting there
         self.awaited: Ticket | None = None  # whose shipment has blocks that this request lacks too
+        self.has_waited = False
         self.num_losses = 0  # replicas that have died under it since its last output
         self._page_size = page_size
 

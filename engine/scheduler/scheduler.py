@@ -183,6 +183,7 @@ class Scheduler(Generic[S]):
                 deferred[tenant] += 1
             elif not sequence.is_ready(entry.length):
                 unready[tenant] += 1
+                sequence.patience = PATIENCE  # room is kept only for one that could use it
                 plan.failed += [sequence] if sequence.failure else []
             else:
                 self._admit(plan, sequence, entry)
@@ -202,7 +203,7 @@ class Scheduler(Generic[S]):
         entry = self.cache.open(sequence.salt, keys)
         if self._has_room(plan, sequence, entry):
             return entry
-        if plan.shares.is_entitled(sequence):
+        if plan.shares.is_entitled(sequence) and sequence.is_ready(entry.length):
             sequence.patience = 0
             while self.running and (victim := plan.shares.find_displaceable(sequence)):
                 self._preempt(plan, victim)

@@ -48,7 +48,7 @@ class DraftModelDrafter(Drafter):
     def propose(self, choices: Sequence[Choice], max_nodes: int) -> list[DraftTree]:
         try:
             return self._propose(choices, max_nodes)
-        except Exception:  # neither its books nor its KV can be trusted now
+        except BaseException:  # neither its books nor its KV can be trusted now
             store, budget = self._forward.kv_store, self._scheduler.max_batch_tokens
             self._scheduler, self._shadows = Scheduler(store.new_cache(), budget, store.num_slots), {}
             raise

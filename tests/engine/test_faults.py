@@ -6,7 +6,7 @@ from operator import attrgetter
 import pytest
 import torch
 
-from radixserve.engine import Grammar, SamplingParams
+from radixserve.engine import LLM, Grammar, SamplingParams
 from radixserve.engine.choice import Choice
 from radixserve.engine.errors import EngineFailure
 from radixserve.engine.faults import attempt
@@ -278,3 +278,14 @@ def test_a_panic_in_a_library_is_a_fault_like_any_other():
         raise Panic
 
     assert attempt("A step", panic).kind == "Panic"
+
+
+@pytest.mark.parametrize("stage", ["report", "take_outputs"])
+def test_an_llm_outlives_ctrl_c_between_a_token_and_its_message(tiny_model, monkeypatch, stage):
+    llm, params = LLM(tiny_model, device="cpu"), SamplingParams(temperature=0, max_tokens=6)
+    expected = llm.generate("the dog", params, progress=False)[0].text
+    with monkeypatch.context() as patch:
+        break_call(patch, llm._engine, ("_requests", stage), always, error=KeyboardInterrupt)
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate("the fox", params, progress=False)
+    assert llm.generate("the dog", params, progress=False)[0].text == expected

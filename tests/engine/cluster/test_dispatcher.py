@@ -95,3 +95,16 @@ def test_a_burst_waits_for_the_shipment_of_its_prefix(prefilling, engine, first_
         dispatcher.take(prefiller, Prefilled("r", "shipment"))
         dispatcher.take(first, RequestStreamOutput("r", [ChoiceDelta(0, [5])]))
     assert first.orders.count(NameLacking(dispatcher.tickets["twin"].head)) == 2
+
+
+def test_a_request_waits_for_a_shipment_only_once(prefilling, engine):
+    dispatcher, first, _, prefiller = prefilling
+    hashes = dispatcher.tickets["r"].demand.hashes
+    for name in "ab":
+        dispatcher.open(engine.prepare(name, [TokenData(random_prompt(200))], SamplingParams()))
+        dispatcher.place_waiting()
+        dispatcher.take(first, Lacking(name, hashes))
+    dispatcher.cancel("r")
+    for name in "ab":
+        dispatcher.take(first, Lacking(name, hashes))
+    assert prefiller.kinds() == [Prefill, Cancel, Prefill, Prefill]

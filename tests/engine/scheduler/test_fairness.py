@@ -121,3 +121,16 @@ def test_a_tenant_whose_requests_all_wait_for_something_holds_no_other_up():
     simulation.scheduler.is_restoring = lambda sequence, num_cached: sequence.tenant == "slow"
     flood(simulation, "slow", count=100, prompt=2, num_new=1)
     assert flood(simulation, "quick", count=1, prompt=2, num_new=1) == simulation.step().admitted
+
+
+def test_a_request_whose_image_is_being_encoded_displaces_and_blocks_nobody():
+    simulation = Simulation(slots=8)
+    flood(simulation, "loud", count=400, prompt=3, num_new=10)
+    simulation.step()
+    (pictured,) = flood(simulation, "quiet", count=1, prompt=8, num_new=2)
+    pictured.has_slow_inputs, pictured.is_ready = True, lambda num_cached: False
+    for _ in range(2 * PATIENCE):
+        assert len(simulation.step().chunks) == 8
+    assert simulation.scheduler.num_preemptions == 0
+    del pictured.is_ready
+    assert count_steps(simulation, [pictured]) <= 3

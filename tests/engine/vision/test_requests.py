@@ -1,4 +1,5 @@
 import base64
+import json
 import threading
 
 import pytest
@@ -226,3 +227,11 @@ def test_speculation_leaves_a_reply_about_a_picture_as_it_is(idefics, engine, me
     question = prompt(engine, image_part(noise()), "x")
     drafted = generate(make_engine(idefics, speculative=options), question, logprobs=1)
     assert drafted.choices == generate(engine, question, logprobs=1).choices
+
+
+def test_a_warm_prompt_is_pinned_past_its_image(idefics, tmp_path):
+    url = f"data:image/png;base64,{base64.b64encode(saved(noise())).decode()}"
+    messages = [user({"type": "image_url", "image_url": url}, "The quick brown fox")]
+    (tmp_path / "warm.jsonl").write_text(json.dumps({"messages": messages}))
+    kv = make_engine(idefics, pinning={"warm_prompts": tmp_path / "warm.jsonl"}).stats()["kv"]
+    assert kv["pinned_pages"] == kv["cached_pages"] > 1
