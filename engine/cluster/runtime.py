@@ -28,6 +28,7 @@ def connect(address: str | None) -> None:
     if find_spec("ray") is None:
         raise StartupError("replicas need Ray: install radixserve with its `ray` extra")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # the replicas' lines go into TorchServe's log
     if address is None:
         os.environ.update(LOCAL_ENVIRONMENT)
     import ray
