@@ -118,6 +118,7 @@ class Link:
             return None
         self.greeting, self.num_failed_starts = greeting, 0
         self._max_model_len = self._max_model_len or greeting.max_model_len
+        logger.info("Replica %s is ready, with a context of %d tokens", self.name, greeting.max_model_len)
         return greeting.report
 
     def _lose(self, reason: str) -> ReplicaLost:

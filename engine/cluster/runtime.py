@@ -13,8 +13,8 @@ from unittest.mock import patch
 
 from radixserve.engine.errors import StartupError
 
-# Ray keeps sockets 75 characters below its folder, and a socket's path can have 107.
-_MAX_TEMPORARY_PATH = 32
+# Ray keeps sockets 77 characters below the temporary folder, and a socket's path can have 107.
+_MAX_TEMPORARY_PATH = 30
 
 LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps Ray on loopback
@@ -69,6 +69,7 @@ def _start_local() -> None:
     fits = len(tempfile.gettempdir()) <= _MAX_TEMPORARY_PATH
     folder = tempfile.mkdtemp(prefix="ray-", dir=None if fits else "/tmp")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    inner = f"{folder}/r"  # Ray opens its folder to everybody, so that goes inside a private one
     with on_loopback_alone():
-        ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=folder)
+        ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=inner)
     atexit.register(ray.shutdown)  # before the folder goes

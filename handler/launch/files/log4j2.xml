@@ -9,7 +9,7 @@
   <Loggers>
     <Logger name="MODEL_LOG" level="info">
       <RegexFilter onMatch="DENY" onMismatch="NEUTRAL"
-        regex="(s_name_part0=|Listening on |Successfully loaded |\[PID]|Torch worker started|Python runtime: |Connection accepted: |model_name: |I\d{4} \S+ +\d+ torch/distributed/).*"/>
+        regex="(s_name_part0=|Listening on |Successfully loaded |\[PID]|Torch worker started|Python runtime: |Connection accepted: |model_name: |I\d{4} \S+ +\d+ torch/distributed/|.*master_addr is only used for static).*"/>
     </Logger>
     <!-- It logs an exception whenever a client hangs up abruptly. Its other errors also go to the client. -->
     <Logger name="org.pytorch.serve.http.HttpRequestHandler" level="off"/>
