@@ -5,8 +5,7 @@ import os
 import signal
 import sys
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
 from radixserve.handler.api.body import HttpRequest
@@ -24,7 +23,6 @@ _Criterion = Callable[[bytes], bool | None]
 EXIT_DELAY_SECONDS = 1.0  # for the last replies and log lines to get through
 # A step takes the GIL back many times, and each time waits this long for a thread that prepares a request.
 _GIL_SWITCH_SECONDS = 0.0002
-_STUCK_REST_SECONDS = 1.0
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +45,8 @@ class Handler:
     _service: "Service"
     _is_draining = False
     _exit_timer: threading.Timer | None = None
-    _describing_id: str | None = None
-    _has_said_stuck = False
+    _describing_id: str | None = None  # the job of `GET /models/NAME?customized=true`, on the management port
+    _last_answered: Set[str] = frozenset()
 
     def initialize(self, context: Any) -> None:
         signal.signal(signal.SIGUSR1, self._drain)  # first, and on every rank: by default it kills
@@ -63,7 +61,7 @@ class Handler:
                 batch_size = context.model_yaml_config["batchSize"]
                 self._metrics = Metrics(context, engine)
                 self._service = Service(engine, context.model_name, self._metrics.observe, keys, batch_size)
-        fast_reader.install()
+        fast_reader.install(self._is_outdated)
         sys.setswitchinterval(_GIL_SWITCH_SECONDS)
         for log_handler in logging.getLogger().handlers:
             log_handler.addFilter(_is_worth_logging)
@@ -76,15 +74,15 @@ class Handler:
         service.is_draining = self._is_draining
         request_ids = list(context.request_ids.values())
         service.close_all_but(request_ids)  # a missing id is the only sign of a disconnect
-        if len(request_ids) == 1 and self._is_stuck(request_ids[0], context):
-            context.stopping_criteria = [_whole_reply]
-            return [b""]
         for index, request_id in enumerate(request_ids):
             if request_id not in service:
+                if context.get_all_request_header(index).get("describe") == "True":
+                    self._describing_id = request_id
                 service.open(request_id, _http_request(batch[index], context, index))
         service.advance()
         answers = [self._answer(request_id, context, index) for index, request_id in enumerate(request_ids)]
         context.stopping_criteria = [criterion for _, criterion in answers]
+        self._last_answered = set(context.request_ids.values())
         if service.has_failed:
             self._exit_soon()
         else:
@@ -116,22 +114,17 @@ class Handler:
             self._exit_timer = threading.Timer(EXIT_DELAY_SECONDS, os._exit, [1])
             self._exit_timer.start()
 
-    def _is_stuck(self, request_id: str, context: Any) -> bool:
-        """Whether this is the job of `GET /models/NAME?customized=true`, on the management port.
-
-        TorchServe puts that job back at the head of its queue whatever we answer, and even if the worker
-        exits. All that is left to do is to say so, and not to spin.
-        """
-        if request_id != self._describing_id or request_id in self._service:
-            if context.get_all_request_header(0).get("describe") == "True":
-                self._describing_id = request_id  # a client could send that too, but not come back answered
+    def _is_outdated(self, request_id: str, has_body: bool) -> bool:
+        """Once TorchServe has read a reply, it drops the requests that ended and the others' bodies."""
+        if request_id not in self._last_answered:
             return False
-        if not self._has_said_stuck:
+        if request_id in self._service:
+            return has_body
+        if request_id == self._describing_id:
+            # It puts that job back at the head of its queue whatever we answer, even if the worker exits.
             logger.error(
                 "A management request with customized=true has blocked the model: restart TorchServe"
             )
-        self._has_said_stuck = True
-        time.sleep(_STUCK_REST_SECONDS)
         return True
 
 

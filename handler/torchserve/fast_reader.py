@@ -2,18 +2,26 @@
 
 The stock reader makes a system call per field, and parses the headers of every live request on every
 call. This one reads through a buffer and gives a request's headers once. Bodies always stay bytes.
+
+It also drops outdated calls. The front end's queue of replies outlives a worker, so one that dies just as
+it replies leaves a spare there. The front end then runs a call ahead of the next worker, which it kills at
+the first reply for a request that has ended. Leaving a call unanswered puts the two back in step.
 """
 
 import logging
 import socket
 import struct
 import sys
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import ts
 from ts.protocol import otf_message_handler
 
 from radixserve.handler.torchserve import SUPPORTED_VERSION
+
+# Given a request's id, and whether its body came along: has the front end missed our last reply to it?
+IsOutdated = Callable[[str, bool], bool]
 
 _END_OF_LIST = -1
 _INT = struct.Struct("!i")
@@ -22,10 +30,11 @@ logger = logging.getLogger(__name__)
 
 
 class FastReader:
-    def __init__(self) -> None:
+    def __init__(self, is_outdated: IsOutdated) -> None:
+        self._is_outdated = is_outdated
         self._connection: socket.socket | None = None
         self._stream: BinaryIO
-        self._header_sizes: dict[bytes, int] = {}  # for the requests of the last message
+        self._header_sizes: dict[bytes, int] = {}  # for the requests of the last call that was passed on
 
     def read_bytes(self, connection: socket.socket, length: int) -> bytes:
         if connection is not self._connection:
@@ -37,6 +46,16 @@ class FastReader:
         return data
 
     def read_batch(self, connection: socket.socket) -> list[dict[str, Any]]:
+        while True:
+            batch, header_sizes = self._read_call(connection)
+            if not any(
+                self._is_outdated(each["requestId"].decode(), bool(each["parameters"])) for each in batch
+            ):
+                self._header_sizes = header_sizes
+                return batch
+            self.read_bytes(connection, len(otf_message_handler.PREDICT_MSG))  # all that a loaded worker gets
+
+    def _read_call(self, connection: socket.socket) -> tuple[list[dict[str, Any]], dict[bytes, int]]:
         batch = []
         header_sizes = {}
         while (request_id := self._read_field(connection)) is not None:
@@ -52,8 +71,7 @@ class FastReader:
             header_sizes[request_id] = size
             parameters = self._read_parameters(connection)
             batch.append({"requestId": request_id, "headers": headers, "parameters": parameters})
-        self._header_sizes = header_sizes
-        return batch
+        return batch, header_sizes
 
     def _read_parameters(self, connection: socket.socket) -> list[dict[str, Any]]:
         parameters = []
@@ -68,13 +86,13 @@ class FastReader:
         return None if length == _END_OF_LIST else self.read_bytes(connection, length)
 
 
-def install() -> None:
+def install(is_outdated: IsOutdated) -> None:
     """Replace the stock reader, if this is the version whose private functions we know."""
     if ts.__version__ != SUPPORTED_VERSION:
         logger.warning(
             "TorchServe %s is not %s: keeping its slower reader", ts.__version__, SUPPORTED_VERSION
         )
         return
-    reader = FastReader()
+    reader = FastReader(is_outdated)
     otf_message_handler._retrieve_buffer = reader.read_bytes
     otf_message_handler._retrieve_inference_msg = reader.read_batch

@@ -24,12 +24,12 @@ def encode(*requests):
     )
 
 
-def read_all(messages):
+def read_all(messages, num_dropped=0):
     front_end, worker = socket.socketpair()
     with front_end, worker:
         front_end.sendall(b"".join(messages))
         front_end.shutdown(socket.SHUT_WR)
-        batches = [otf_message_handler.retrieve_msg(worker)[1] for _ in messages]
+        batches = [otf_message_handler.retrieve_msg(worker)[1] for _ in messages[num_dropped:]]
         with pytest.raises(SystemExit):
             otf_message_handler.retrieve_msg(worker)
     return batches
@@ -51,12 +51,20 @@ def test_it_reads_what_the_stock_reader_does_but_for_repeated_headers():
     ]
     expected = read_all(messages)
     expected[1][0]["headers"] = []
-    fast_reader.install()
+    fast_reader.install(lambda *_: False)
     assert read_all(messages) == expected
+
+
+def test_outdated_calls_are_dropped_and_their_newcomers_keep_their_headers():
+    current = encode((b"a", HEADERS, []), (b"new", HEADERS, BODY))
+    outdated = encode((b"a", HEADERS, BODY), (b"new", HEADERS, BODY))
+    expected = read_all([current])
+    fast_reader.install(lambda request_id, has_body: request_id == "a" and has_body)
+    assert read_all([outdated, outdated, current], num_dropped=2) == expected
 
 
 def test_another_version_keeps_its_own_reader(monkeypatch):
     stock = otf_message_handler._retrieve_inference_msg
     monkeypatch.setattr(ts, "__version__", "0.13.0")
-    fast_reader.install()
+    fast_reader.install(lambda *_: False)
     assert otf_message_handler._retrieve_inference_msg is stock
