@@ -162,7 +162,8 @@ def _announce(base_url: str, key: str | None) -> None:
     print(
         "Ready. For `radixserve chat` and OpenAI clients:\n"
         f"  export OPENAI_BASE_URL={base_url}\n"
-        f"  export OPENAI_API_KEY={shlex.quote(key or 'unused')}",
+        f"  export OPENAI_API_KEY={shlex.quote(key or 'unused')}\n",
+        end="",  # in one write even if unbuffered, or a line of the log could be glued to the key
         flush=True,
     )
 

@@ -13,6 +13,9 @@ from radixserve.handler.client import Client, ClientError
 from radixserve.handler.launch.keeper import is_alive, signal_each
 
 _POLL_SECONDS = 0.1
+_QUIET_POLLS = 2
+# The JVM holds what a slow client's socket can't take yet, so a pause of its own looks like the reply's end.
+_QUIET_POLLS_AFTER_A_BACKLOG = 20
 _ESTABLISHED = "01"
 _LOOPBACK = "0100007F"  # as /proc spells 127.0.0.1, alone or at the end of an IPv6 address
 
@@ -25,10 +28,9 @@ def drain(
     for client in itertools.cycle(clients):
         if not any(map(is_alive, workers)) or _has_no_requests(client) or given_up.wait(_POLL_SECONDS):
             break
-    # The JVM holds what a slow client's socket can't take yet, and refills the socket as soon as it empties.
-    quiet_polls = 0
-    while quiet_polls < 2 and not given_up.wait(_POLL_SECONDS):
-        quiet_polls = 0 if _unsent_bytes(port) else quiet_polls + 1
+    polls_left = _QUIET_POLLS
+    while polls_left and not given_up.wait(_POLL_SECONDS):
+        polls_left = _QUIET_POLLS_AFTER_A_BACKLOG if _unsent_bytes(port) else polls_left - 1
 
 
 def _has_no_requests(client: Client) -> bool:

@@ -96,9 +96,14 @@ class FrontEnd:
     def is_running(self) -> bool:
         return self._keeper.poll() is None
 
+    def note_descendants(self) -> None:
+        """Remember them, because the children of a process that has died can't be found through it."""
+        with suppress(psutil.Error):
+            self._descendants.update(self._keeper.children(recursive=True))
+
     def has_lost_a_worker(self) -> bool:
         """TorchServe retries a worker that dies while loading, and doesn't say so on any port."""
-        self._note_descendants()
+        self.note_descendants()
         self._workers.update(filter(_is_worker, self._descendants))
         return not all(map(is_alive, self._workers))
 
@@ -113,17 +118,12 @@ class FrontEnd:
 
     def stop(self) -> None:
         self._is_stopping = True
-        self._note_descendants()
+        self.note_descendants()
         self._keeper.stdin.close()
         with suppress(psutil.TimeoutExpired):
             self._keeper.wait(STOP_SECONDS)
         # There are none, unless the keeper itself was killed.
         signal_each(with_descendants([self._keeper, *self._descendants]), signal.SIGKILL)
-
-    def _note_descendants(self) -> None:
-        """Remember them, because the children of a process that has died can't be found through it."""
-        with suppress(psutil.Error):
-            self._descendants.update(self._keeper.children(recursive=True))
 
     def _copy_log(self) -> None:
         for line in self._keeper.stdout:

@@ -67,6 +67,7 @@ def run_server(
         try:
             if not _wait_until_ready(front_end, connect, signals):
                 return
+            front_end.note_descendants()
             front_end.release_log()
             if stable_key:
                 write_log(
