@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radixserve.engine.data import ImageData, ImageFile, TextData, TokenData, split_data
@@ -9,6 +9,7 @@ def flatten(pieces):
     return [token_id for piece in pieces for token_id in piece.token_ids]
 
 
+@settings(deadline=None)
 @given(st.lists(st.lists(st.integers(0, 99), max_size=4).map(TokenData), max_size=4))
 def test_every_cut_keeps_the_order(pieces):
     tokens = flatten(pieces)

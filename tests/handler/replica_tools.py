@@ -29,11 +29,11 @@ def frozen_decoders(pids):
                 process.resume()
 
 
-def stream_through_loss(server, prompt, kill):
+def stream_through_loss(server, prompt, kill, fields=LONG_REPLY):
     """The text of a stream whose replica is given to `kill` after the first chunk, and that replica."""
     decoders = [each for name, each in replicas(server).items() if name.startswith("decode")]
     with server.client() as client:
-        stream = complete(client, prompt, stream=True, **LONG_REPLY)
+        stream = complete(client, prompt, stream=True, **fields)
         text = next(stream).choices[0].text
         with frozen_decoders(each["pid"] for each in decoders):
             (victim,) = [each for each in replicas(server).values() if each["running"]]

@@ -27,8 +27,10 @@ STARTUP_SECONDS = 400  # the first start compiles the kernels
 
 def free_ports():
     """The first of five free ports in a row, below the range that outgoing connections draw from."""
+    # A server binds them seconds later, so each of pytest's processes has a range of its own.
+    lowest = 15000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 5)
     while True:
-        first = SystemRandom().randrange(15000, 30000)
+        first = SystemRandom().randrange(lowest, lowest + 995)
         with suppress(OSError), ExitStack() as sockets:
             for port in range(first, first + 5):
                 sockets.enter_context(socket.create_server(("127.0.0.1", port)))
@@ -57,6 +59,10 @@ class Server:
     def family(self):
         """The keeper, the JVM, the worker, and then whatever the worker has started."""
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def wait_for_successor(self, worker):
+        """TorchServe can drop a request that comes just as it notices the loss of a worker."""
+        wait_for(lambda: self.family()[2:] not in ([], [worker]))
 
     def neighbour(self, offset):
         """The same TorchServe on a later port: 1 is management and 2 is metrics."""

@@ -118,6 +118,7 @@ def test_a_real_server_counts_requests_and_sees_the_last_client_leave(server):
         return server.metrics()[f"radixserve_{name}"]
 
     wait_for(server.is_idle)
+    wait_for(lambda: value("running_requests") == 0)  # the metrics lag behind an earlier test
     with server.open("completions", ENDLESS) as response:
         response.readline()
         wait_for(lambda: value("running_requests") == 1 and value("kv_used_pages") > 0)

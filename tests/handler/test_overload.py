@@ -59,5 +59,6 @@ def test_a_drain_refuses_only_new_work_and_a_failed_engine_is_replaced(keyed):
     assert json.loads(last.removeprefix(b"data: "))["error"]["code"] == "engine_failure"
     assert done == b"data: [DONE]"
     wait_for(lambda: has_ended(worker))
+    keyed.wait_for_successor(worker)
     wait_for(lambda: keyed.call("completions", SHORT)[0] == 200)
     assert not keyed.stats()["draining"]

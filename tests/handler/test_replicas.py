@@ -104,9 +104,11 @@ def test_a_dead_prefiller_leaves_the_prompt_to_the_decoder(server, client, alone
 
 
 def test_a_replica_killed_in_mid_stream_changes_nothing_and_comes_back(server, alone):
-    prompt = random_prompt(100, seed=41)
-    text, victim = stream_through_loss(server, prompt, lambda each: psutil.Process(each["pid"]).kill())
-    assert text == generate(alone, prompt, ignore_eos=True, **LONG_REPLY).text
+    prompt, fields = random_prompt(100, seed=41), LONG_REPLY | {"max_tokens": 4000}  # seconds, for this model
+    text, victim = stream_through_loss(
+        server, prompt, lambda each: psutil.Process(each["pid"]).kill(), fields
+    )
+    assert text == generate(alone, prompt, ignore_eos=True, **fields).text
     wait_for(lambda: all(each["ready"] for each in replicas(server).values()), 300)
     reborn = replicas(server)[victim["name"]]
     assert (reborn["restarts"], reborn["pid"] == victim["pid"]) == (1, False)

@@ -90,6 +90,7 @@ def test_a_crowd_in_a_small_pool_with_small_tiers_gets_exact_replies(tiny_model,
     expected = [each.choices for each in run(make_engine(tiny_model), jobs)]
     engine = on_disk(kv_cache_tokens=272, offload={"host_bytes": 20 * 4096, "disk_bytes": 60 * 4096})
     assert [each.choices for each in run(engine, jobs)] == expected
+    engine.offloader.flush()
     tiers = engine.stats()["tiers"]
     assert all(0 < tier["bytes"] <= tier["capacity_bytes"] and tier["evictions"] for tier in tiers.values())
     assert tiers["host"]["hits"] + tiers["disk"]["hits"] > 0

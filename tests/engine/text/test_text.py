@@ -28,6 +28,7 @@ def test_streamed_text_equals_the_tokenizers_own(tokenizer, text):
     assert not any("\ufffd" in chunk for chunk in chunks)
 
 
+@settings(deadline=None)
 @given(
     text=st.text("abé", max_size=12),
     stops=st.lists(st.text("abé", min_size=1, max_size=3), max_size=3),

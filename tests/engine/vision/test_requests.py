@@ -11,6 +11,7 @@ from radixserve.engine.llm import gather
 from radixserve.engine.vision import reader
 from tests.engine.helpers import drain, generate, gpu_style_platform, make_engine, replies, run, submit
 from tests.engine.vision.pictures import image_part, noise, saved, user
+from tests.handler.servers import wait_for
 from tests.tiny_models import CHAT_TEMPLATE
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
@@ -23,13 +24,12 @@ class WatchedTower:
     def __init__(self, engine):
         self.encoder = engine.runner.forward.model.image_encoder
         self.num_tiles, self.error = 0, None
-        self.entered, self.gate = threading.Event(), threading.Event()
+        self.gate = threading.Event()
         self.gate.set()
         self._embed, self.encoder.tower.embed = self.encoder.tower.embed, self.embed
 
     def embed(self, tile):
         self.num_tiles += 1
-        self.entered.set()
         assert self.gate.wait(60)
         if self.error:
             raise self.error
@@ -97,11 +97,11 @@ def test_cancelling_stops_the_encoder_and_frees_its_results(engine, tower):
     tower.gate.clear()
     request_id, _ = submit(engine, prompt(engine, image_part(noise())), GREEDY)
     engine.step()
-    assert tower.entered.wait(60)
+    wait_for(lambda: tower.num_tiles == 2)  # both workers are in the tower, so every tile has been queued
     engine.cancel(request_id)
     tower.gate.set()
     tower.encoder._workers.shutdown()
-    assert tower.num_tiles <= 2  # those that the workers had begun
+    assert tower.num_tiles == 2  # those that the workers had begun
     assert not tower.encoder.encodings
 
 

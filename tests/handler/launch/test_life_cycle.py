@@ -70,7 +70,7 @@ def test_a_killed_worker_is_replaced(keyed):
     expected = keyed.call("completions", request)[1]["choices"]
     worker = keyed.family()[2]
     worker.kill()
-    wait_for(lambda: keyed.family()[2:] not in ([], [worker]))
+    keyed.wait_for_successor(worker)
     assert keyed.call("completions", request)[1]["choices"] == expected
 
 

@@ -7,6 +7,7 @@ import sys
 import psutil
 import pytest
 
+from radixserve.handler.launch.front_end import _is_worker
 from tests.handler.servers import BIN, STARTUP_SECONDS, free_ports, has_ended, serving, wait_for
 
 
@@ -47,9 +48,8 @@ def test_a_worker_that_dies_while_loading_stops_the_start(tiny_model):
     command = [BIN / "radixserve", "serve", tiny_model, "--port", str(free_ports())]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            # The launcher, the JVM and the worker; once it has loaded torch, it has been noticed.
-            worker = wait_for(lambda: process.children(recursive=True)[2:])[-1]
-            wait_for(lambda: worker.memory_info().rss > 150e6)
+            worker = wait_for(lambda: next(filter(_is_worker, process.children(recursive=True)), None))
+            wait_for(lambda: worker.memory_info().rss > 150e6)  # by then it has been noticed
             worker.kill()
             assert "TorchServe failed to start" in process.communicate(timeout=60)[1]
         finally:
