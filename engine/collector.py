@@ -6,26 +6,24 @@ from itertools import islice
 from torch import Tensor
 
 from radixserve.engine.choice import Choice
-from radixserve.engine.faults import DrafterFault, log_fault
+from radixserve.engine.faults import DrafterFault, Fault, result_or_fault
 from radixserve.engine.live_requests import LiveRequests
-from radixserve.engine.runner.kv_store import KVStore, TokenMove
+from radixserve.engine.loading import EngineParts
+from radixserve.engine.runner.kv_store import TokenMove
 from radixserve.engine.runner.runner import LaunchedStep
 from radixserve.engine.runner.sampler import Sample
 from radixserve.engine.runner.transfer import upload_indices
 from radixserve.engine.scheduler.batch import Chunk
-from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.speculation.drafter import Verified
-from radixserve.engine.speculation.speculator import Speculator
 from radixserve.engine.speculation.verifier import accept_path
 
 
 class Collector:
-    def __init__(
-        self, scheduler: Scheduler[Choice], kv_store: KVStore, speculator: Speculator, requests: LiveRequests
-    ) -> None:
-        self._scheduler = scheduler
-        self._kv_store = kv_store
-        self._speculator = speculator
+    def __init__(self, parts: EngineParts, requests: LiveRequests) -> None:
+        self._scheduler = parts.scheduler
+        self._kv_store = parts.runner.forward.kv_store
+        self._speculator = speculator = parts.speculator
+        self._saver = parts.offloader.saver
         self._requests = requests
         self._pages_need_drafter = bool(speculator.drafter and speculator.drafter.attention_specs)
 
@@ -56,21 +54,17 @@ class Collector:
         if drafter and not self._speculator.observe(drafter, results) and drafter.attention_specs:
             raise DrafterFault
         if self._pages_need_drafter and drafter is None:  # its part of every page now stays unwritten
-            self._scheduler.cache.ledger.on_completed = lambda entry, first: None
+            self._saver.stop_saving_completed()
             self._pages_need_drafter = False
             raise DrafterFault  # so that the blocks which this step completed aren't saved either
 
     def _accept(self, choice: Choice, chunk: Chunk[Choice], samples: Sequence[Sample]) -> list[int]:
         choice.num_pending_tokens -= 1
-        try:
-            path, respelled_from = accept_path(choice, chunk.draft, samples)
-        except (KeyboardInterrupt, SystemExit):
-            raise
-        except BaseException as error:  # its reply is in an unknown state, but nobody else's is
-            self._requests.record_failure(
-                choice.request.request_id, log_fault("Taking a token", error).reason
-            )
+        outcome = result_or_fault("Taking a token", lambda: accept_path(choice, chunk.draft, samples))
+        if isinstance(outcome, Fault):  # its reply is in an unknown state, but nobody else's is
+            self._requests.record_failure(choice.request.request_id, outcome.reason)
             return []
+        path, respelled_from = outcome
         self._requests.record_tokens(choice)
         choice.num_computed_tokens += len(path)
         self._speculator.record_path(choice, chunk.draft, path)

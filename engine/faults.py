@@ -3,11 +3,13 @@
 import logging
 import traceback
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from radixserve.engine.errors import EngineFailure
 
 logger = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
 
 # torch raises a plain RuntimeError when the CPU's allocator or cuBLAS runs out.
 _OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
@@ -33,14 +35,18 @@ class Fault(NamedTuple):
 
 
 def attempt(what: str, action: Callable[[], object]) -> Fault | None:
+    outcome = result_or_fault(what, action)
+    return outcome if isinstance(outcome, Fault) else None
+
+
+def result_or_fault(what: str, action: Callable[[], _Result]) -> _Result | Fault:
     """Call `action`, and log where it fails if it does. Only an EngineFailure gets through."""
     try:
-        action()
+        return action()
     except (EngineFailure, KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a panic in a Rust library is no Exception
         return log_fault(what, error)
-    return None
 
 
 def log_fault(what: str, error: BaseException) -> Fault:

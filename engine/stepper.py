@@ -33,7 +33,7 @@ class Stepper:
         self._requests = requests
         self._builder = builder
         self._kv_store = store = parts.runner.forward.kv_store
-        self._collector = Collector(self._scheduler, store, self._speculator, requests)
+        self._collector = Collector(parts, requests)
         self._isolation = Isolation(self._scheduler)
         self._overlap = parts.platform.overlap and self._speculator.drafter is None
         self._in_flight: LaunchedStep | None = None

@@ -7,9 +7,7 @@ from contextlib import contextmanager
 from radixserve.engine.cache.block_table import CacheEntry
 from radixserve.engine.cache.blocks import BlockRange, hash_blocks
 from radixserve.engine.engine import Engine
-from radixserve.engine.models.checkpoint import locate, model_files
 from radixserve.engine.offload import disk_format
-from radixserve.engine.offload.offloader import describe_layout
 from radixserve.engine.offload.tier import BlockKey, Page
 from radixserve.engine.request import Request
 
@@ -50,18 +48,13 @@ class Handover:
     """Either end of a transfer. Only `unpack`, and what `pack` returns, may run off the engine's thread."""
 
     def __init__(self, engine: Engine) -> None:
-        settings = engine.settings
         self._cache = engine.scheduler.cache
         self._mover = engine.offloader.mover
         self._round_blocks = engine.offloader.restorer.round_blocks
         self._own_tiers = engine.offloader.tiers
-        self._layout = disk_format.fingerprint(
-            model_files(locate(settings.model), settings.trust_remote_code),
-            describe_layout(settings, engine.runner.forward),
-        )
+        self._layout = engine.offloader.fingerprint
         self.inbox = Inbox()
-        engine.offloader.restorer.sources.append(self.inbox)
-        engine.scheduler.is_restoring = engine.offloader.restorer.is_restoring
+        engine.offloader.restore_from(self.inbox)
 
     def name_lacking(self, request: Request) -> list[bytes]:
         """The hashes of the prompt's full blocks that this engine has nowhere."""

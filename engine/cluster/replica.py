@@ -24,7 +24,7 @@ from radixserve.engine.cluster.messages import (
     Report,
 )
 from radixserve.engine.engine import Engine
-from radixserve.engine.faults import attempt, log_fault
+from radixserve.engine.faults import attempt
 from radixserve.engine.offload.tier import BlockKey, Page
 from radixserve.engine.outputs import RequestStreamOutput
 from radixserve.engine.request import Request
@@ -122,15 +122,14 @@ class Replica:
             return request, {}
 
     def _add(self, request_id: str, receive: Callable[[], _Arrival]) -> None:
-        try:
+        def add() -> None:
             request, pages = receive()
             if self._handover and pages:
                 self._handover.inbox.hold(request_id, pages)
             self._engine.add(request)
-        except (SystemExit, KeyboardInterrupt):
-            raise
-        except BaseException as error:  # a panic in a Rust library is no Exception
-            self._pass_on(RequestStreamOutput(request_id, error=log_fault("Taking a request", error).reason))
+
+        if fault := attempt("Taking a request", add):
+            self._pass_on(RequestStreamOutput(request_id, error=fault.reason))
 
     def _in_background(self) -> list[Future[Any]]:
         return [*self._arriving.values(), *self._shipping.values()]

@@ -1,17 +1,19 @@
 """Sets up the tiers that the settings ask for, and connects them to the cache."""
 
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from radixserve.engine.choice import Choice
 from radixserve.engine.models.checkpoint import model_files
+from radixserve.engine.offload import disk_format
 from radixserve.engine.offload.disk import DiskTier
-from radixserve.engine.offload.disk_format import fingerprint
 from radixserve.engine.offload.host import HostTier
 from radixserve.engine.offload.mover import PageMover
 from radixserve.engine.offload.restorer import Restorer
 from radixserve.engine.offload.saver import Saver
+from radixserve.engine.offload.tier import PageSource
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.settings import Settings
@@ -28,20 +30,32 @@ class Offloader:
     ) -> None:
         options, cache, store = settings.offload, scheduler.cache, forward.kv_store
         self.mover = mover
+        self._settings, self._model_folder = settings, model_folder
+        self._forward, self._scheduler = forward, scheduler
         host = HostTier(options.host_bytes, cache.ledger.feed) if options.host_bytes else None
         disk = None
         if options.disk_path:
-            model = fingerprint(
-                model_files(model_folder, settings.trust_remote_code), describe_layout(settings, forward)
-            )
             page_bytes = [pool.shape[1] for pool in mover.pools]
-            disk = DiskTier(Path(options.disk_path), options.disk_bytes, model, page_bytes, cache.ledger.feed)
+            disk = DiskTier(
+                Path(options.disk_path), options.disk_bytes, self.fingerprint, page_bytes, cache.ledger.feed
+            )
         self.tiers = [tier for tier in (host, disk) if tier]
         self.saver = Saver(cache.ledger, mover, host, disk)
-        self.restorer = Restorer(cache, mover, self.tiers, self.saver.save)
+        self.restorer = Restorer(cache, mover, self.saver.save)
         if self.tiers:
             store.before_writing = self.saver.save
-            scheduler.is_restoring = self.restorer.is_restoring
+        for tier in self.tiers:
+            self.restore_from(tier)
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """Engines that have the same one can use each other's pages. It takes a read of all the weights."""
+        files = model_files(self._model_folder, self._settings.trust_remote_code)
+        return disk_format.fingerprint(files, describe_layout(self._settings, self._forward))
+
+    def restore_from(self, source: PageSource) -> None:
+        self.restorer.sources.append(source)
+        self._scheduler.is_restoring = self.restorer.is_restoring
 
     def flush(self) -> None:
         """Wait until every block that is due in a tier is there."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -41,16 +41,10 @@ class _Round:
 class Restorer:
     """A restored prefix becomes a cached sequence, which its request then hits like any other."""
 
-    def __init__(
-        self,
-        cache: KVCache,
-        mover: PageMover,
-        tiers: Sequence[PageSource],
-        before_writing: Callable[[], None],
-    ) -> None:
+    def __init__(self, cache: KVCache, mover: PageMover, before_writing: Callable[[], None]) -> None:
         self._cache = cache
         self._mover = mover
-        self.sources = list(tiers)
+        self.sources: list[PageSource] = []
         self._before_writing = before_writing
         self.round_blocks = max(1, _MAX_ROUND_BYTES // sum(pool.shape[1] for pool in mover.pools))
         self._reader = ThreadPoolExecutor(1, "radixserve-restore")

@@ -13,6 +13,7 @@ class Saver:
     def __init__(
         self, ledger: BlockLedger, mover: PageMover, host: HostTier | None, disk: DiskTier | None
     ) -> None:
+        self._ledger = ledger
         self._mover = mover
         self._host, self._disk = host, disk
         self._evicted: list[BlockRange] = []
@@ -37,6 +38,9 @@ class Saver:
     def forget_completed(self) -> None:
         """A step has broken off, so the blocks that it completed may be half written."""
         self._completed.clear()
+
+    def stop_saving_completed(self) -> None:
+        self._ledger.on_completed = lambda entry, first: None
 
     def mark_used(self, entry: CacheEntry) -> None:
         """A prefix that always hits on the device must not age out of the disk meanwhile."""

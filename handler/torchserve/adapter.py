@@ -6,12 +6,14 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence, Set
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from radixserve.handler.api.body import HttpRequest
 from radixserve.handler.api.keys import read_keys
 from radixserve.handler.torchserve import fast_reader
 from radixserve.handler.torchserve.metrics import Metrics
+from radixserve.handler.torchserve.model_config import read_settings
 from radixserve.handler.torchserve.startup import start_engine, starting
 
 if TYPE_CHECKING:
@@ -54,10 +56,12 @@ class Handler:
             # Imported here because TorchServe reports an ImportError at load time as a missing handler.
             from radixserve.handler.api.service import Service
 
-            engine = start_engine(context)
+            properties = context.system_properties
+            settings = read_settings(context.model_yaml_config, Path(properties["model_dir"]))
+            keys = read_keys(settings.api_keys_file, os.environ)  # a bad file shows before minutes of loading
+            engine = start_engine(settings, properties["gpu_id"])
             self._is_follower = engine is None
             if engine:
-                keys = read_keys(engine.settings.api_keys_file, os.environ)
                 batch_size = context.model_yaml_config["batchSize"]
                 self._metrics = Metrics(context, engine)
                 self._service = Service(engine, context.model_name, self._metrics.observe, keys, batch_size)

@@ -1,4 +1,4 @@
-"""From a worker's context to a loaded engine."""
+"""From a worker's settings to a loaded engine."""
 
 import atexit
 import dataclasses
@@ -9,28 +9,23 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
 
 from radixserve.engine.errors import EngineFailure, StartupError
 from radixserve.engine.interface import AnyEngine, create_engine
 from radixserve.engine.settings import Settings
-from radixserve.handler.api.keys import read_keys
-from radixserve.handler.torchserve.model_config import STARTUP_FAILURE, read_settings
+from radixserve.handler.torchserve.model_config import STARTUP_FAILURE
 
 logger = logging.getLogger(__name__)
 
 _PARENT_POLL_SECONDS = 0.5
 
 
-def start_engine(context: Any) -> AnyEngine | None:
+def start_engine(settings: Settings, gpu_id: int | None) -> AnyEngine | None:
     """None on a tensor-parallel rank other than 0, which follows rank 0 and answers nobody."""
-    settings = read_settings(context.model_yaml_config, Path(context.system_properties["model_dir"]))
-    read_keys(settings.api_keys_file, os.environ)  # a bad file should show before minutes of loading
     if settings.uses_ray:
         return create_engine(settings)
     if settings.tensor_parallel == 1:
-        return create_engine(_on_assigned_gpu(settings, context.system_properties["gpu_id"]))
+        return create_engine(_on_assigned_gpu(settings, gpu_id))
     # TorchServe shows the ranks only the GPUs that it has assigned to them.
     _exit_after(_wait_for_torchrun)
     if os.environ.get("RANK", "0") == "0":

@@ -6,6 +6,7 @@ import pytest
 from ts.context import Context, RequestProcessor
 
 from radixserve.handler.torchserve import adapter
+from radixserve.handler.torchserve.model_config import build_model_config
 
 
 @pytest.fixture
@@ -17,8 +18,10 @@ def start(monkeypatch):
     monkeypatch.setattr(adapter, "starting", pytest.MonkeyPatch.context)
 
     def start(engine):
-        monkeypatch.setattr(adapter, "start_engine", lambda context: engine)
-        context = Context("tiny", ".", {}, 8, None, "0", model_yaml_config={"batchSize": 8})
+        monkeypatch.setattr(adapter, "start_engine", lambda settings, gpu_id: engine)
+        context = Context(
+            "tiny", ".", {}, 8, None, "0", model_yaml_config=build_model_config({"model": "tiny"})
+        )
         handler = adapter.Handler()
         handler.initialize(context)
         (is_outdated,) = installed
