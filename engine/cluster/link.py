@@ -5,13 +5,14 @@ import threading
 import time
 from collections import deque
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 import ray
 
 from radixserve.engine.cluster.messages import Greeting, Order, Report
 from radixserve.engine.cluster.placement import Processes, Share, replica_settings
-from radixserve.engine.errors import EngineFailure, StartupError
+from radixserve.engine.errors import EngineFailure
 from radixserve.engine.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,6 @@ class Link:
         self._orders: list[Order] = []
         self._expects_more = False
         self._last_heard = 0.0
-        self._max_model_len = 0  # of its first life, which requests are checked against
         self._start()
 
     @property
@@ -108,8 +108,6 @@ class Link:
     def _finish_loading(self) -> Report | None:
         try:
             greeting = self._loading.result()
-            if greeting.max_model_len < self._max_model_len:
-                raise StartupError(f"its KV cache now holds only {greeting.max_model_len} tokens")
         except Exception as error:
             logger.warning("Replica %s couldn't be restarted, and is tried again: %s", self.name, error)
             self.num_failed_starts += 1
@@ -117,7 +115,9 @@ class Link:
             self._start()
             return None
         self.greeting, self.num_failed_starts = greeting, 0
-        self._max_model_len = self._max_model_len or greeting.max_model_len
+        # Less memory looks free once the others have filled their pools, and its next life needs this context.
+        kv = greeting.report.stats["kv"]
+        self._settings = replace(self._settings, kv_cache_tokens=kv["total_pages"] * kv["page_size"])
         logger.info("Replica %s is ready, with a context of %d tokens", self.name, greeting.max_model_len)
         return greeting.report
 
