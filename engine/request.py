@@ -1,5 +1,6 @@
 """A request that has been tokenized and checked, and is ready to schedule."""
 
+import functools
 import hashlib
 import secrets
 import time
@@ -19,6 +20,7 @@ from radixserve.engine.vision.encoder import ImageEncoder
 from radixserve.engine.vision.prompt_images import mark_images
 
 _NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_REMEMBERED_FAMILIES = 16  # a call's prompts arrive together
 
 
 class ReplySoFar(NamedTuple):
@@ -41,6 +43,7 @@ class Request:
     ending_token_ids: frozenset[int]
     rules: LogitRules
     grammar_definition: str | None
+    family: str  # the same for the prompts of one call, which share a matcher and its allowance of time
     matcher: Matcher | None  # at the grammar's start; each choice follows a copy
     predicted_ids: list[int]  # the caller's prediction or draft
     has_rules: bool  # whether anything edits this request's logits
@@ -79,6 +82,9 @@ class RequestBuilder:
         self._eos_token_ids = frozenset(i for i in known_ids if 0 <= i < tokenizer.vocab_size)
         self._defaults = {**_NEUTRAL_SAMPLING, **source.config.sampling_defaults}
         self._grammars = GrammarCompiler(tokenizer, self._eos_token_ids)
+        self._matcher_of_family = functools.lru_cache(_REMEMBERED_FAMILIES)(
+            lambda _family, definition: self._grammars.compile(definition)
+        )
         try:
             SamplingParams(**self._defaults)
         except RequestError as error:
@@ -117,7 +123,7 @@ class RequestBuilder:
     def adopt(self, request: Request) -> Request:
         """Take over a request that was built in another process, and came without its matcher."""
         definition = request.grammar_definition
-        matcher = self._grammars.compile(definition) if definition else None
+        matcher = self._matcher_of_family(request.family, definition) if definition else None
         return replace(
             request, matcher=matcher, image_encoder=self._image_encoder, arrival_time=time.monotonic()
         )
@@ -149,6 +155,7 @@ class RequestBuilder:
             ending_token_ids=ending_ids,
             rules=rules,
             grammar_definition=definition,
+            family=secrets.token_hex(8),
             matcher=self._grammars.compile(definition) if definition else None,
             predicted_ids=predicted_ids,
             has_rules=edits_by_reply or bool(rules.bias),

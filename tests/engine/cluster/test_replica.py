@@ -1,9 +1,11 @@
 """The actor's class, in this process, with Ray's object store stood in for."""
 
+from dataclasses import replace
+
 import pytest
 import ray
 
-from radixserve.engine import SamplingParams
+from radixserve.engine import Grammar, SamplingParams
 from radixserve.engine.cluster.messages import Generate, Lacking, NameLacking, Prefill, Prefilled
 from radixserve.engine.cluster.replica import Replica
 from radixserve.engine.data import TokenData
@@ -50,6 +52,15 @@ def test_a_failed_transfer_falls_back_to_local_prefill(tiny_model, replica, monk
         generate(alone, prompt).token_ids
     )
     assert stats["transfers"]["failed"] == 1
+
+
+def test_only_the_prompts_of_one_call_share_a_compiled_grammar(tiny_model):
+    front, params = make_engine(tiny_model), SamplingParams(grammar=Grammar("regex", "a+"))
+    first, stranger = (front.prepare(name, [TokenData([1])], params) for name in "ac")
+    sibling = front.prepare("b", [TokenData([2])], params, sibling=first)
+    adopt = make_engine(tiny_model).builder.adopt
+    matchers = [adopt(replace(each, matcher=None)).matcher for each in (first, sibling, stranger)]
+    assert matchers[0] is matchers[1] is not matchers[2]
 
 
 def refuse(*_arguments):
