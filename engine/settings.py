@@ -106,6 +106,8 @@ class Settings:
             raise StartupError(f"setting device: must be auto, cpu, cuda or cuda:N, not {self.device!r}")
         if self.ray_address is not None and not re.fullmatch(r"[^/\s]+:\d+", self.ray_address):
             raise StartupError(f"setting ray_address: must be HOST:PORT, not {self.ray_address!r}")
+        if self.uses_ray and self.device.startswith("cuda:"):
+            raise StartupError("setting device: Ray assigns the replicas' GPUs, so give cuda or auto")
         if self.page_size not in PAGE_SIZES:
             raise StartupError(f"setting page_size: must be one of {PAGE_SIZES}, not {self.page_size}")
         for name, (lowest, highest) in _RANGES.items():

@@ -8,10 +8,10 @@ import torch
 from radixserve.engine.errors import StartupError
 from radixserve.engine.runner import memory
 from radixserve.engine.runner.platform import Platform, choose_platform
+from radixserve.engine.runner.self_check import check_attention_shapes
 from radixserve.engine.settings import Settings
 from radixserve.handler.findings import Finding
 from radixserve.handler.model_size import ModelSize
-from radixserve.kernels.check import check_backend
 from radixserve.kernels.interface import AttentionSpec
 
 _TYPICAL_LAYER = AttentionSpec(num_heads=8, num_kv_heads=2, head_dim=64, scale=0.125)
@@ -26,6 +26,11 @@ def examine_device(settings: Settings, *, has_model: bool) -> Iterator[Finding]:
             yield _model(size)
     except StartupError as error:
         yield Finding("FAIL", "Model", str(error))
+    if settings.ray_address:
+        yield Finding(
+            "warn", "Device", "not checked on other machines", "run this on each, without ray_address"
+        )
+        return
     try:
         platform = choose_platform(settings, size.config.dtype if size else torch.bfloat16)
     except (StartupError, RuntimeError) as error:  # torch raises the second for a broken driver
@@ -52,7 +57,7 @@ def _num_processes(settings: Settings) -> int:
 def _device(device: torch.device, settings: Settings) -> Finding:
     if device.type == "cuda":
         needed, found = _num_processes(settings), torch.cuda.device_count()
-        if needed > found and not settings.ray_address:
+        if needed > found:
             text = f"the ranks and replicas need {needed} GPUs, and torch sees {found}"
             return Finding("FAIL", "Device", text, "lower tensor_parallel or replicas")
         return Finding("ok", "Device", f"{device}, {torch.cuda.get_device_name(device)}")
@@ -65,9 +70,6 @@ def _device(device: torch.device, settings: Settings) -> Finding:
 
 
 def _memory(size: ModelSize, platform: Platform, settings: Settings) -> Finding:
-    if settings.ray_address:
-        each = _in_units(size.weight_bytes(platform))
-        return Finding("warn", "Memory", f"not checked on other machines: each rank has {each} of weights")
     device = platform.backend.device
     weights, budget = size.weight_bytes(platform), memory.kv_budget_bytes(device)
     if device.type == "cuda":  # each process has a GPU, taken to be like this one
@@ -110,22 +112,14 @@ def _kernels(size: ModelSize | None, platform: Platform, settings: Settings) -> 
     backend = platform.backend
     try:
         layers = size.layers(backend.device) if size else [_TYPICAL_LAYER]
-        for layer in {id(layer): layer for layer in layers}.values():
-            check_backend(
-                backend,
-                layer,
-                platform.kv_dtype,
-                settings.page_size,
-                None if settings.quantization == "none" else settings.quantization,
-                activation=size.config.activation if size and size.config.family else "silu",
-                deterministic=settings.deterministic or backend.device.type == "cpu",
-                trees=settings.speculative.method != "none",
-            )
+        activation = size.config.activation if size and size.config.family else "silu"
+        check_attention_shapes(backend, layers, platform.kv_dtype, activation, settings)
     except Exception as error:  # a compiler's failure is a finding too
         fix = "upgrade numba, and delete its cached code (NUMBA_CACHE_DIR, or __pycache__ in radixserve)"
         if backend.device.type == "cuda":
             fix = "install the Triton that torch asks for and a C compiler, or set device=cpu"
-        return Finding("FAIL", "Kernels", f"{type(error).__name__}: {error}", fix)
+        cause = error.__cause__ if isinstance(error, StartupError) else error  # less the engine's advice
+        return Finding("FAIL", "Kernels", f"{type(cause).__name__}: {cause}", fix)
     return Finding("ok", "Kernels", "they match the reference")
 
 

@@ -15,6 +15,7 @@ from radixserve.engine.errors import StartupError
 from radixserve.engine.models.checkpoint import locate, weight_files
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.shard import check_divides
+from radixserve.engine.models.source import check_quantizable
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.settings import Settings
 from radixserve.kernels.interface import AttentionSpec, PoolSpec
@@ -44,11 +45,7 @@ class ModelSize:
         self._drafter_bytes = _drafter_bytes(settings.speculative.model) if settings.speculative.model else 0
         if settings.tensor_parallel > 1:
             check_divides(config, settings.tensor_parallel)
-        if config.family is None and settings.quantization != "none":
-            raise StartupError(
-                "setting quantization: needs the built-in decoder, "
-                f"but {config.pretrained.model_type} runs on transformers' modelling code"
-            )
+        check_quantizable(config, settings)
 
     def layers(self, device: torch.device) -> list[AttentionSpec]:
         if self.config.family:

@@ -36,8 +36,6 @@ class Share:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         num_replicas = settings.replicas + settings.prefill_replicas
         num_gpus = int(sum(node.get("GPU", 0) for node in nodes))
-        if settings.device.startswith("cuda:"):
-            raise StartupError("setting device: Ray assigns the replicas' GPUs, so give cuda or auto")
         if settings.device == "cuda" or (settings.device == "auto" and num_gpus):
             if (needed := num_replicas * settings.tensor_parallel) > num_gpus:
                 raise StartupError(f"setting replicas: they need {needed} GPUs, but Ray has {num_gpus}")

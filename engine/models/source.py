@@ -62,7 +62,7 @@ class ModelSource:
 
     def _load_decoder(self, backend: Backend[Any, Any], load_layers: LoadLayers) -> Decoder:
         logger.info("%s runs on the built-in decoder", self.config.pretrained.model_type)
-        quantization = None if self._settings.quantization == "none" else self._settings.quantization
+        quantization = quantization_of(self._settings)
         weights = open_weights(self.folder, self.config, self._weights)
         layers = load_layers(self.config, weights, backend, self.context_length, quantization)
         decoder = Decoder(self.config, weights, backend, layers, quantization)
@@ -77,10 +77,21 @@ class ModelSource:
         from radixserve.engine.models.transformers_decoder import TransformersDecoder
 
         path = f"{self.config.pretrained.model_type} runs on transformers' modelling code"
-        if self._settings.quantization != "none":
-            raise StartupError(f"setting quantization: needs the built-in decoder, but {path}")
+        check_quantizable(self.config, self._settings)
         logger.info("%s with paged attention: no CUDA graphs, and results may vary with the batch", path)
         return TransformersDecoder(self.config, self.folder, backend, self.context_length)
+
+
+def quantization_of(settings: Settings) -> Quantization | None:
+    return None if settings.quantization == "none" else settings.quantization
+
+
+def check_quantizable(config: ModelConfig, settings: Settings) -> None:
+    if config.family is None and quantization_of(settings):
+        raise StartupError(
+            "setting quantization: needs the built-in decoder, "
+            f"but {config.pretrained.model_type} runs on transformers' modelling code"
+        )
 
 
 def read_config(folder: Path, settings: Settings) -> ModelConfig:

@@ -7,7 +7,7 @@ import torch
 
 from radixserve.engine.cache.kv_cache import PageCopy
 from radixserve.engine.models.checkpoint import locate
-from radixserve.engine.models.source import open_weights, read_config
+from radixserve.engine.models.source import open_weights, quantization_of, read_config
 from radixserve.engine.offload.mover import PageMover
 from radixserve.engine.parallel.group import STOP
 from radixserve.engine.parallel.layers import ShardedLayers
@@ -39,7 +39,7 @@ class Follower:
         with joining(settings, config, platform, leads=False) as rank:
             self._group = group = rank.group
             self._backend = backend = rank.platform.backend
-            quantization = None if settings.quantization == "none" else settings.quantization
+            quantization = quantization_of(settings)
             weights = open_weights(folder, config)
             layers = ShardedLayers(group, config, weights, backend, context_length, quantization)
             specs, kv_dtype = layers.attention_specs, rank.platform.kv_dtype

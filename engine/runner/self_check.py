@@ -7,6 +7,7 @@ from typing import Any
 
 from radixserve.engine.errors import StartupError
 from radixserve.engine.models.decoder import Decoder
+from radixserve.engine.models.source import quantization_of
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence
@@ -43,9 +44,9 @@ def check_attention_shapes(
                 spec,
                 kv_dtype,
                 settings.page_size,
-                None if settings.quantization == "none" else settings.quantization,
+                quantization_of(settings),
                 activation=activation,
-                deterministic=settings.deterministic,
+                deterministic=settings.deterministic or backend.device.type == "cpu",
                 trees=settings.speculative.method not in ("none", "ngram", "draft"),
             )
         except KernelMismatch as error:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from radixserve.engine.engine import Engine
+from radixserve.engine.errors import StartupError
 from radixserve.engine.runner.platform import choose_platform
 from radixserve.engine.settings import parse_settings
 from radixserve.handler import doctor
@@ -116,6 +117,13 @@ def test_unusable_models_and_devices_are_findings(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "cut")
     (folder / "model.safetensors").write_text(json.dumps("not weights"))
     assert "can't read" in on_device("Model", folder).text
+
+
+def test_the_front_door_of_a_cluster_needs_no_device_of_its_own(tiny_model):
+    settings = settings_of(tiny_model, ray_address="head:6379", device="cuda", dtype="bfloat16")
+    assert [each.verdict for each in examine_device(settings, has_model=True)] == ["ok", "warn"]
+    with pytest.raises(StartupError, match="Ray assigns"):
+        settings_of(tiny_model, replicas=2, device="cuda:0")
 
 
 def test_a_wrong_kernel_is_named(tiny_model, monkeypatch):
