@@ -1,6 +1,5 @@
 """Runs the vision tower in the background, a tile at a time."""
 
-import logging
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +9,11 @@ import torch
 from torch import Tensor
 
 from radixserve.engine.data import ImageData
+from radixserve.engine.faults import attempt
 from radixserve.engine.vision.tower import VisionTower
 
 if TYPE_CHECKING:  # it needs Pillow, which the engine runs without
     from radixserve.engine.vision.reader import ImageReader
-
-logger = logging.getLogger(__name__)
 
 
 class Encoding:
@@ -51,12 +49,9 @@ class ImageEncoder:
 
     def _submit(self, task: Callable[..., None], reference: weakref.ref[Encoding], *arguments: int) -> None:
         def run() -> None:
-            try:
-                task(reference, *arguments)
-            except Exception as error:
-                logger.exception("Encoding an image failed")
-                if encoding := reference():
-                    encoding.failure = f"encoding an image failed: {type(error).__name__}: {error}"
+            fault = attempt("Encoding an image", lambda: task(reference, *arguments))
+            if fault and (encoding := reference()):
+                encoding.failure = f"encoding an image failed: {fault.reason}"
 
         self._workers.submit(run)
 

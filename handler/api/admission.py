@@ -20,7 +20,6 @@ class Admission:
         self._tenant_size = settings.queue.tenant_size
         self._num_tenants = num_tenants
         self._held: Counter[str] = Counter()  # only tenants that hold something
-        self._total = 0
         self.num_refused = 0
 
     def take(self, tenant: str, wanted: int) -> int:
@@ -36,26 +35,24 @@ class Admission:
             whose = "this tenant's share of the queue" if is_own_doing else "the server's queue"
             raise ApiError(429, f"{whose} is full: try again shortly", code="queue_full")
         self._held[tenant] += places
-        self._total += places
         return places
 
     def release(self, tenant: str, places: int) -> None:
-        self._total -= places
         self._held[tenant] -= places
         if not self._held[tenant]:
             del self._held[tenant]
 
     def _room(self, tenant: str) -> int:
-        held = self._held[tenant]
+        held, total = self._held[tenant], self._held.total()
         num_active = len(self._held) + (not held)
         kept_for_idle_tenants = min(self._num_tenants - num_active, self.capacity // 2)
-        free = self.capacity - self._total - kept_for_idle_tenants
+        free = self.capacity - total - kept_for_idle_tenants
         if self._tenant_size is not None:
             may_wait = self._tenant_size
         elif self._num_tenants > 1:
             may_wait = free  # so tenants that flood tend to equal shares, and leave as much again unused
         else:
             return free
-        may_run = max(self._running_places // num_active - held, self._running_places - self._total)
+        may_run = max(self._running_places // num_active - held, self._running_places - total)
         room = min(free, may_run + may_wait)
-        return room if held else max(room, min(1, self.capacity - self._total))
+        return room if held else max(room, min(1, self.capacity - total))

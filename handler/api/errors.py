@@ -1,12 +1,11 @@
 """Failures in the shape that OpenAI clients read."""
 
-import logging
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from radixserve.engine.errors import RequestError
+from radixserve.engine.faults import log_fault
 
 # Some messages quote what the client sent, and an error's status can't go with a reply in several pieces.
 _MAX_MESSAGE_CHARACTERS = 2000
@@ -16,8 +15,6 @@ _HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "5"},
 }
-
-logger = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
@@ -50,8 +47,7 @@ def to_api_error(error: BaseException) -> ApiError:
         return ApiError(400, str(error), error.field)
     if isinstance(error, RecursionError):
         return ApiError(400, "the request is nested too deeply")
-    frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-    logger.error("A request failed with %s, at:\n%s", type(error).__name__, frames)
+    log_fault("A request", error)
     return ApiError(500, "the server failed on this request; its log has the cause")
 
 

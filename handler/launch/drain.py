@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from radixserve.handler.client import Client, ClientError
-from radixserve.handler.launch.keeper import is_alive, signal_each
+from radixserve.handler.launch.processes import is_alive, signal_each
 
 _POLL_SECONDS = 0.1
 _QUIET_POLLS = 2

@@ -16,7 +16,7 @@ import psutil
 from radixserve.engine.errors import StartupError
 from radixserve.handler.launch.archive import PACKAGE_FILES
 from radixserve.handler.launch.java import choose_java
-from radixserve.handler.launch.keeper import is_alive, signal_each, with_descendants
+from radixserve.handler.launch.processes import is_alive, signal_each, with_descendants
 from radixserve.handler.torchserve.model_config import STARTUP_FAILURE
 
 HOST = "127.0.0.1"

@@ -12,35 +12,15 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 
 import psutil
 
+from radixserve.handler.launch.processes import is_alive, signal_each, with_descendants
+
 _POLL_SECONDS = 0.25
 _GRACE_SECONDS = 3
 _PR_SET_CHILD_SUBREAPER = 36
-
-
-def is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def with_descendants(roots: Iterable[psutil.Process]) -> set[psutil.Process]:
-    """Those that are still alive."""
-    found = set()
-    for root in roots:
-        with suppress(psutil.Error):
-            found |= {root, *root.children(recursive=True)}
-    return set(filter(is_alive, found))
-
-
-def signal_each(processes: Iterable[psutil.Process], number: int) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.send_signal(number)
 
 
 class _Keeper:

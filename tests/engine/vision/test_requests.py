@@ -112,7 +112,7 @@ def test_an_encoder_failure_ends_only_its_request(engine, tower):
     )
     drain(engine, completions)
     with_image, without = completions.values()
-    assert with_image.error == "encoding an image failed: RuntimeError: out of memory"
+    assert with_image.error == "encoding an image failed: the engine ran out of memory on this request"
     assert (without.error, len(without.token_ids)) == (None, 8)
     tower.error = None
     assert generate(engine, prompt(engine, image_part(noise()))).token_ids
