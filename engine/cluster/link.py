@@ -115,7 +115,7 @@ class Link:
             self._start()
             return None
         self.greeting, self.num_failed_starts = greeting, 0
-        # Less memory looks free once the others have filled their pools, and its next life needs this context.
+        # Less memory looks free once the others have filled their pools, yet its next life needs as much.
         kv = greeting.report.stats["kv"]
         self._settings = replace(self._settings, kv_cache_tokens=kv["total_pages"] * kv["page_size"])
         logger.info("Replica %s is ready, with a context of %d tokens", self.name, greeting.max_model_len)

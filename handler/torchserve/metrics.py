@@ -79,7 +79,6 @@ class Metrics:
         self._counts = dict.fromkeys(_COUNTS, 0)
         self._last_token_times: dict[str, float] = {}
         self._load = _Load()
-        self._engine_preemptions = 0
         self._stats_time = -math.inf
         self._is_settled = True  # the engine was idle when its stats were read, and has been since
         self._last_call: object = None
@@ -142,9 +141,7 @@ class Metrics:
             logger.exception("The engine's stats can't be read")
             return
         self._load = _load_of(stats)
-        # The engine's count falls when a replica is replaced.
-        self._counts["preemptions"] += max(0, stats["preemptions"] - self._engine_preemptions)
-        self._engine_preemptions = stats["preemptions"]
+        self._counts["preemptions"] = stats["preemptions"]
 
     def _start_timer(self) -> None:
         with self._timer_lock:

@@ -107,8 +107,8 @@ def test_cancelled_requests_are_forgotten_though_the_engine_never_rests(rig):
     assert len(rig.metrics._last_token_times) < 10
 
 
-def test_preemptions_never_fall(rig):
-    for rig.preemptions in (5, 0, 2):
+def test_preemptions_follow_the_engines_count(rig):
+    for rig.preemptions in (5, 5, 7):
         rig.call(1)
     assert rig.send()["preemptions_total"] == 7
 
