@@ -22,6 +22,7 @@ _PARENT_POLL_SECONDS = 0.5
 
 def start_engine(settings: Settings, gpu_id: int | None) -> AnyEngine | None:
     """None on a tensor-parallel rank other than 0, which follows rank 0 and answers nobody."""
+    gc.freeze()  # the libraries so far are here to stay, and walking them once would take 0.2 s
     if settings.uses_ray:
         return create_engine(settings)
     if settings.tensor_parallel == 1:
