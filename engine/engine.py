@@ -78,14 +78,14 @@ class Engine:
     def cancel(self, request_id: str) -> None:
         """Stop every choice of a request, which then gives no more output. Unknown ids are ignored."""
         self._requests.forget(request_id, keep_kv=True)
-        self._stepper.save()
+        self.offloader.saver.save()
 
     def step(self) -> list[RequestStreamOutput]:
         """Run one forward pass. With overlap, what it returns is the output of the pass before.
 
         A pass that fails is tried again by later calls. Raises only EngineFailure.
         """
-        if fault := attempt("Ending pins", self.pins.expire) or attempt("Recovery", self._stepper.step):
+        if fault := attempt("Recovery", self._step):
             raise EngineFailure(f"the engine's books are beyond repair ({fault.kind})")
         return self._requests.take_outputs()
 
@@ -107,3 +107,7 @@ class Engine:
     def cache_events(self, cursor: str | None = None) -> dict[str, Any]:
         """The blocks stored and removed since `cursor`, which an earlier call gave."""
         return self.scheduler.cache.ledger.feed.read(cursor)
+
+    def _step(self) -> None:
+        self.pins.expire()
+        self._stepper.step()

@@ -32,19 +32,13 @@ class Stepper:
         self._scheduler, self._runner, self._speculator = parts.scheduler, parts.runner, parts.speculator
         self._requests = requests
         self._builder = builder
-        self._kv_store = store = parts.runner.forward.kv_store
+        self._kv_store = parts.runner.forward.kv_store
         self._collector = Collector(parts, requests)
         self._isolation = Isolation(self._scheduler)
         self._overlap = parts.platform.overlap and self._speculator.drafter is None
         self._in_flight: LaunchedStep | None = None
         self._num_tokens = 0  # of the step under way
         self._num_fruitless_faults = self._num_restore_faults = 0
-        before_writing = store.before_writing
-
-        def save_before_writing() -> None:
-            attempt("Saving to a tier", before_writing)
-
-        store.before_writing = save_before_writing
 
     def step(self) -> None:
         """Leaves its output with the requests."""
@@ -52,11 +46,7 @@ class Stepper:
             self._restart()
         elif fault := attempt("A step", self._step):
             self._recover(fault)
-        self.save()
-
-    def save(self) -> None:
-        """A block that can't be saved is only a later miss."""
-        attempt("Saving to a tier", self._parts.offloader.saver.save)
+        self._parts.offloader.saver.save()
 
     def probe(self) -> None:
         """Run a trivial request while nothing else runs, and leave nothing of it behind."""

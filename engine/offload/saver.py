@@ -3,6 +3,7 @@
 from radixserve.engine.cache.block_table import CacheEntry
 from radixserve.engine.cache.blocks import BlockRange
 from radixserve.engine.cache.ledger import BlockLedger
+from radixserve.engine.faults import attempt
 from radixserve.engine.offload.disk import DiskTier
 from radixserve.engine.offload.host import HostTier
 from radixserve.engine.offload.mover import PageMover
@@ -26,14 +27,8 @@ class Saver:
 
     def save(self) -> None:
         """Copy out the blocks reported since the last call. Call it before any KV is next written."""
-        evicted, completed, self._evicted, self._completed = self._evicted, self._completed, [], []
-        for pool in range(len(self._mover.pools)):
-            if self._host and evicted:
-                self._send(self._host, [blocks.in_pool(pool) for blocks in evicted])
-            if self._disk and completed:
-                self._send(self._disk, [blocks.in_pool(pool) for blocks in completed])
-        while self._disk and self._used:
-            self._disk.refresh(self._used.pop(0))
+        if self._evicted or self._completed or self._used:
+            attempt("Saving to a tier", self._save)  # a block that can't be saved is only a later miss
 
     def forget_completed(self) -> None:
         """A step has broken off, so the blocks that it completed may be half written."""
@@ -47,6 +42,16 @@ class Saver:
         if self._disk:
             pools = range(len(self._mover.pools))
             self._used.append([BlockKey(block, pool) for block in entry.hashes for pool in pools])
+
+    def _save(self) -> None:
+        evicted, completed, self._evicted, self._completed = self._evicted, self._completed, [], []
+        for pool in range(len(self._mover.pools)):
+            if self._host and evicted:
+                self._send(self._host, [blocks.in_pool(pool) for blocks in evicted])
+            if self._disk and completed:
+                self._send(self._disk, [blocks.in_pool(pool) for blocks in completed])
+        while self._disk and self._used:
+            self._disk.refresh(self._used.pop(0))
 
     def _range(self, entry: CacheEntry, first: int) -> BlockRange:
         return BlockRange.of(entry, self._mover.pools, first)

@@ -82,15 +82,8 @@ class Scheduler(Generic[S]):
     def schedule(self) -> ScheduledRequests[S]:
         plan = Plan(self.max_batch_tokens, Shares(self.running, self.cache, self._num_slots))
         self._give_each_a_token(plan)
-        # Tenants with prompts split the rest equally, and then whoever can use it gets what they leave.
-        tenants = self.waiting.lines
-        num_tenants = len(tenants) + len(
-            {each.tenant for each in plan.prefilling if each.tenant not in tenants}
-        )
-        if num_tenants > 1:
-            self._spend_on_prompts(plan, plan.budget // num_tenants)
-        if num_tenants == 1 or (num_tenants and plan.budget):
-            self._spend_on_prompts(plan, self.max_batch_tokens)
+        if plan.prefilling or self.waiting:
+            self._share_out(plan)
         # Their KV stays in the prefix cache, so they resume from whatever hasn't been evicted by then.
         for sequence in plan.preempted:
             self.waiting.add(sequence, first=True)
@@ -130,6 +123,17 @@ class Scheduler(Generic[S]):
                 plan.budget -= 1
                 if start + 1 < length or start < sequence.num_prompt_tokens:
                     plan.prefilling.append(sequence)
+
+    def _share_out(self, plan: Plan[S]) -> None:
+        """Tenants with prompts split the budget equally, and then whoever can use it gets what they leave."""
+        tenants = self.waiting.lines
+        num_tenants = len(tenants) + len(
+            {each.tenant for each in plan.prefilling if each.tenant not in tenants}
+        )
+        if num_tenants > 1:
+            self._spend_on_prompts(plan, plan.budget // num_tenants)
+        if num_tenants == 1 or plan.budget:
+            self._spend_on_prompts(plan, self.max_batch_tokens)
 
     def _spend_on_prompts(self, plan: Plan[S], portion: int) -> None:
         plan.portion = portion
