@@ -38,8 +38,6 @@ _MAX_LEFTOVER_BYTES = 2**30
 
 class Rig:
     def __init__(self, tiny: bool, scratch: Path) -> None:
-        if not tiny and not torch.cuda.is_available():
-            raise RuntimeError("torch sees no GPU; --tiny rehearses without one")
         self.tiny = tiny
         self.scratch = scratch
         self.sizes = _TINY if tiny else Sizes()

@@ -86,8 +86,12 @@ def _serve(connection: Connection, tiny: bool, scratch: Path) -> None:
     sys.stdout = sys.stderr  # the table is the only output
     _import_from_checkout()
     try:
+        import torch
+
         from .rig import Rig
 
+        if not tiny and not torch.cuda.is_available():
+            return connection.send("torch sees no GPU; --tiny rehearses without one")
         rig = Rig(tiny, scratch)
         connection.send(rig.describe())
         while True:
