@@ -43,7 +43,7 @@ class Request:
     ending_token_ids: frozenset[int]
     rules: LogitRules
     grammar_definition: str | None
-    family: str  # the same for the prompts of one call, which share a matcher and its allowance of time
+    family: str  # the same for the prompts of one call, so that a replica can reuse their matcher
     matcher: Matcher | None  # at the grammar's start; each choice follows a copy
     predicted_ids: list[int]  # the caller's prediction or draft
     has_rules: bool  # whether anything edits this request's logits

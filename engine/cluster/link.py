@@ -117,7 +117,8 @@ class Link:
         self.greeting, self.num_failed_starts = greeting, 0
         # Less memory looks free once the others have filled their pools, yet its next life needs as much.
         kv = greeting.report.stats["kv"]
-        self._settings = replace(self._settings, kv_cache_tokens=kv["total_pages"] * kv["page_size"])
+        num_tokens = kv["pools"][0]["total_pages"] * kv["page_size"]  # the other pools' sizes follow from it
+        self._settings = replace(self._settings, kv_cache_tokens=num_tokens)
         logger.info("Replica %s is ready, with a context of %d tokens", self.name, greeting.max_model_len)
         return greeting.report
 
