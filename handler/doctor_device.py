@@ -27,9 +27,8 @@ def examine_device(settings: Settings, *, has_model: bool) -> Iterator[Finding]:
     except StartupError as error:
         yield Finding("FAIL", "Model", str(error))
     if settings.ray_address:
-        yield Finding(
-            "warn", "Device", "not checked on other machines", "run this on each, without ray_address"
-        )
+        fix = "run this on each, without ray_address and with the replicas that it will hold"
+        yield Finding("warn", "Device", "not checked on other machines", fix)
         return
     try:
         platform = choose_platform(settings, size.config.dtype if size else torch.bfloat16)

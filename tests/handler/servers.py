@@ -28,7 +28,7 @@ STARTUP_SECONDS = 400  # the first start compiles the kernels
 def free_ports():
     """The first of five free ports in a row, below the range that outgoing connections draw from."""
     # A server binds them seconds later, so each of pytest's processes has a range of its own.
-    lowest = 15000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 5)
+    lowest = 15000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 15)
     while True:
         first = SystemRandom().randrange(lowest, lowest + 995)
         with suppress(OSError), ExitStack() as sockets:
