@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -67,6 +68,8 @@ class Group:
                 yield
             except BaseException as error:
                 reason = f"the tensor-parallel group broke at rank {self.rank}: {error!r}"
+                # In torch 2.11, the sends that these frames hold would keep the connections open.
+                traceback.clear_frames(error.__traceback__)
                 self.disconnect(reason)
                 if isinstance(error, Exception):
                     raise EngineFailure(reason) from error
