@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 from radixserve.kernels.cpu.compiler import CPU_FEATURES
 from radixserve.kernels.cpu.elements import emit_load
-from radixserve.kernels.cpu.instructions import INT8, INT16, INT32, call_external
+from radixserve.kernels.cpu.instructions import INT8, INT16, INT32, call_external, emit_settle
 from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, WORDS_IR, shuffle
 from radixserve.kernels.quantize import GROUP_SIZE
 
@@ -58,8 +58,7 @@ def _halves(builder: Any, vector: Any) -> list[Any]:
 
 def _x86(builder: Any, name: str, factors: Any, pairs: Any, sums: Any) -> Any:
     sums = builder.add(sums, call_external(builder, name, sums.type, factors, pairs))
-    # The empty assembly keeps LLVM from putting off the additions, which would spill every product.
-    return builder.asm(ir.FunctionType(sums.type, [sums.type]), "", "=v,0", [sums], side_effect=True)
+    return emit_settle(builder, sums)  # LLVM would put off the additions, and spill every product
 
 
 def _load_member(_: Any, pointer: Any, member: Any) -> Any:

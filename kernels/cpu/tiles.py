@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 
 from radixserve.kernels.cpu.compiler import CPU_FEATURES, compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import emit_load, is_quantized, load, store, vector_bytes
-from radixserve.kernels.cpu.instructions import INT8, INT64, Emit
+from radixserve.kernels.cpu.instructions import INT8, INT64, Emit, emit_settle
 from radixserve.kernels.cpu.integers import GROUP_STEPS, emit_load_pairs, emit_multiply_add_pairs
 from radixserve.kernels.cpu.memory import (
     STREAMS,
@@ -35,8 +35,9 @@ PLANES = STREAMS // 2
 PLANE_STEPS = 2
 ROUND = PLANES * PLANE_STEPS
 TILE_ROWS = 6
+_HAS_AVX512 = "avx512f" in CPU_FEATURES
 # Tiles up to this height have the registers to take both panels at once.
-_WIDE_ROWS = TILE_ROWS if "avx512f" in CPU_FEATURES else 2
+_WIDE_ROWS = TILE_ROWS if _HAS_AVX512 else 2
 
 
 class Rows(NamedTuple):
@@ -113,6 +114,9 @@ def _steps(height: int, width: int, count: int) -> Any:
                     factor = splat(builder, builder.load(builder.gep(move(x, x_stride, row), [INT64(step)])))
                     for index, vector in enumerate(vectors, row * width):
                         sums[index] = emit_product(builder, factor, vector, sums[index])
+                if _HAS_AVX512:
+                    # LLVM would otherwise load the factors of later steps now, and spill them.
+                    sums = [emit_settle(builder, vector) for vector in sums]
             for place, vector in zip(places, sums, strict=True):
                 builder.store(vector, builder.bitcast(place, vector.type.as_pointer()))
 

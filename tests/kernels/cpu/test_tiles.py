@@ -9,15 +9,19 @@ import pytest
 import torch
 from llvmlite import ir
 
-from radixserve.kernels.cpu import compiler, integers, tiles
+from radixserve.kernels.cpu import compiler, instructions, integers, tiles
 from radixserve.kernels.cpu.backend import CpuBackend
 from radixserve.kernels.cpu.vector import FLOATS_IR
+
+HOST_HAS_AVX512 = "avx512f" in compiler.CPU_FEATURES
 
 
 def compile_tiles(avx512):
     """`multiply_strip` for bfloat16, with the tile shapes of a host with or without AVX-512."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "CPU_FEATURES", {"avx512f"} if avx512 else set())
+        if not HOST_HAS_AVX512:  # no register of this host holds a whole vector
+            patch.setattr(instructions, "emit_settle", lambda _, vector: vector)
         kernel = runpy.run_path(tiles.__file__, run_name=tiles.__name__)["multiply_strip"]
     return kernel.compile("bfloat16_pairs", cache=False)
 
@@ -59,6 +63,13 @@ def test_tile_shapes_agree(compiled, rows):
 def test_products_use_the_full_vector_width(compiled, triple, processor, avx512, instruction):
     assembly = assemble(compiled[avx512].inspect_llvm(), triple, processor)
     assert len(re.findall(instruction, assembly)) >= tiles.ROUND * sum(range(tiles.TILE_ROWS + 1))
+
+
+@pytest.mark.skipif(not HOST_HAS_AVX512, reason="needs AVX-512")
+@pytest.mark.parametrize("processor", ["icelake-server", "znver4"])
+def test_avx512_tiles_spill_no_vector(compiled, processor):
+    assembly = assemble(compiled[True].inspect_llvm(), "x86_64-unknown-linux-gnu", processor)
+    assert re.findall(r"%zmm\d+, -?\d*\(%rsp\)", assembly) == []
 
 
 def test_portable_integer_products_equal_the_hosts(monkeypatch):
