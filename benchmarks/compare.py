@@ -30,7 +30,7 @@ def parse_options() -> argparse.Namespace:
     )
     add("--rounds", type=int, default=3)
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a further setting for radixserve")
-    add("--transformers-dtype", choices=("float32", "bfloat16"), help="default: its faster one on AVX2")
+    add("--transformers-dtype", choices=("float32", "bfloat16"), help="default: its faster one on this CPU")
     add("--output", type=Path, help="the JSON file; the .md and .png go beside it")
     add("--peers-venv", type=Path, default=BUILD / "peers")
     add("--transformers-venv", type=Path, default=BUILD / "transformers")
