@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from comparison.results import describe_hardware
+from comparison.hardware import describe_hardware
 
 from radixserve.engine import SamplingParams
 from radixserve.engine.data import Data

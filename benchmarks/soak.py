@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from comparison.results import describe_hardware
+from comparison.hardware import describe_hardware
 from measuring import SMALL_MODEL
 from soaking.jobs import solve_jobs
 from soaking.run import Load, Observations, soak

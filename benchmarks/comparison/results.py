@@ -1,6 +1,5 @@
 """The JSON file of results. Each entry says where it was measured, since entries are replaced one by one."""
 
-import os
 import platform
 import subprocess
 from datetime import UTC, datetime
@@ -8,10 +7,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
-import psutil
 
 from radixserve.handler.bench.errors import BenchError
 from radixserve.handler.bench.metrics import Run, Summary, summarize
+
+from .hardware import describe_hardware
 
 _PACKAGES = ("radixserve", "torch", "transformers", "numba", "torchserve")
 
@@ -110,13 +110,3 @@ def describe_environment(settings: list[str], other_versions: dict[str, str]) ->
         versions=versions | other_versions,
         settings=settings,
     )
-
-
-def describe_hardware() -> str:
-    lines = [line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines()]
-    fields = {name.strip(): value.strip() for name, _, value in lines}
-    flags = (fields.get("flags") or fields.get("Features", "")).split()
-    vectors = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
-    widest = next((name for flag, name in vectors.items() if flag in flags), platform.machine())
-    cores, gibibytes = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
-    return f"{fields.get('model name', platform.machine())}, {cores} cores, {widest}, {gibibytes:.0f} GiB"

@@ -1,7 +1,8 @@
 """The rows of the CPU table, and what each must reach with SmolLM2-135M on two AVX2 cores."""
 
 from dataclasses import dataclass
-from pathlib import Path
+
+from .hardware import cpu_flags
 
 FRONT_DOOR_TARGET = 0.9  # speed through TorchServe, over the bare engine's
 STARTUP_TARGET = 0.5  # start to first token, over that of `transformers serve`
@@ -28,8 +29,7 @@ class Row:
     @property
     def transformers_dtype(self) -> str:
         """Its faster one. With no instructions for bfloat16, torch's wins only at one row at a time."""
-        has_instructions = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-        return "bfloat16" if has_instructions or self.workload == "single" else "float32"
+        return "bfloat16" if "avx512_bf16" in cpu_flags() or self.workload == "single" else "float32"
 
     @property
     def settings(self) -> list[str]:
