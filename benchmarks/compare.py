@@ -15,7 +15,7 @@ from comparison.sections import SECTIONS, Comparison
 from comparison.tables import find_failures, to_markdown
 from comparison.workspace import Workspace
 
-from radixserve.handler.bench.errors import BenchError
+from radixserve.handler.cli.bench.errors import BenchError
 
 BUILD = Path(__file__).resolve().parents[1] / "build" / "compare"
 

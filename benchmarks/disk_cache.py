@@ -9,8 +9,8 @@ from pathlib import Path
 from measuring import SMALL_MODEL, Job, print_table, start_engine, time_jobs
 
 from radixserve.engine import SamplingParams
-from radixserve.engine.data import TokenData
-from radixserve.handler.bench.workloads import STANDARD_WORKLOADS, RandomWorkload, Vocabulary
+from radixserve.engine.types.data import TokenData
+from radixserve.handler.cli.bench.workloads import STANDARD_WORKLOADS, RandomWorkload, Vocabulary
 
 LONG_PREFIX = RandomWorkload("long prefix", 1, 2, unique_tokens=16, output_tokens=1, prefix_tokens=4096)
 

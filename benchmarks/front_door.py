@@ -13,8 +13,8 @@ from measuring import print_table
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from radixserve.handler.bench.runner import time_workload
-from radixserve.handler.bench.workloads import Pace, RandomWorkload, Vocabulary
+from radixserve.handler.cli.bench.runner import time_workload
+from radixserve.handler.cli.bench.workloads import Pace, RandomWorkload, Vocabulary
 
 VOCAB_SIZE = 64
 PROMPT_TOKENS, OUTPUT_TOKENS = 32, 256

@@ -10,11 +10,11 @@ from typing import Any
 from comparison.hardware import describe_hardware
 
 from radixserve.engine import SamplingParams
-from radixserve.engine.data import Data
-from radixserve.engine.engine import Engine
-from radixserve.engine.interface import AnyEngine
-from radixserve.engine.outputs import Usage
-from radixserve.engine.settings import parse_settings
+from radixserve.engine.core.engine import Engine
+from radixserve.engine.distributed.interface import AnyEngine
+from radixserve.engine.types.data import Data
+from radixserve.engine.types.outputs import Usage
+from radixserve.engine.types.settings import parse_settings
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Job = tuple[Sequence[Data], SamplingParams]

@@ -11,9 +11,9 @@ from measuring import SMALL_MODEL, print_table, start_engine, time_jobs
 from radixserve.engine import Grammar, SamplingParams
 from radixserve.engine.cache.kv_cache import KVCache
 from radixserve.engine.cache.page_pool import PagePool
-from radixserve.engine.data import TokenData
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence
+from radixserve.engine.types.data import TokenData
 from radixserve.kernels.cpu.team import Team
 
 PERSON = {

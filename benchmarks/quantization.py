@@ -10,7 +10,7 @@ import torch
 from measuring import SMALL_MODEL, print_table, start_engine
 from torch import Tensor
 
-from radixserve.engine.engine import Engine
+from radixserve.engine.core.engine import Engine
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence
 

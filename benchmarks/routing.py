@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from measuring import SMALL_MODEL, Job, print_table, time_jobs
 
 from radixserve.engine import SamplingParams
-from radixserve.engine.cluster import runtime
-from radixserve.engine.cluster.router import Demand, Router
-from radixserve.engine.data import TokenData
-from radixserve.engine.settings import parse_settings
+from radixserve.engine.distributed.replicas import runtime
+from radixserve.engine.distributed.replicas.router import Demand, Router
+from radixserve.engine.types.data import TokenData
+from radixserve.engine.types.settings import parse_settings
 
 PAGE_SIZE = 16
 UNIQUE_TOKENS = 16
@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     runtime.connect(None)
-    from radixserve.engine.cluster.cluster import Cluster
+    from radixserve.engine.distributed.replicas.cluster import Cluster
 
     jobs = shuffled_jobs(options.prefixes, options.prefix_tokens, options.uses, options.seed)
     prompt_tokens = options.prefix_tokens + UNIQUE_TOKENS

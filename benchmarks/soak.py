@@ -14,10 +14,10 @@ from soaking.jobs import solve_jobs
 from soaking.run import Load, Observations, soak
 from soaking.verdict import judge, summarize
 
-from radixserve.engine.errors import StartupError
 from radixserve.engine.models.checkpoint import locate
-from radixserve.engine.settings import parse_settings
-from radixserve.handler.bench.errors import BenchError
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import parse_settings
+from radixserve.handler.cli.bench.errors import BenchError
 
 # A pool for about two dozen requests, and drafts in every step even where they don't pay.
 SETTINGS = {

@@ -15,7 +15,7 @@ from dataclasses import replace
 from measuring import SMALL_MODEL, Job, Timed, print_table, start_engine, time_in_turns
 
 from radixserve.engine import SamplingParams
-from radixserve.engine.engine import Engine
+from radixserve.engine.core.engine import Engine
 
 QUESTIONS = [
     "Why does bread rise, and what goes wrong when it doesn't?",

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import Any
 
 from radixserve.engine.cache.radix_tree import PagedRadixTree
-from radixserve.engine.errors import EngineFailure, RequestError, StartupError
-from radixserve.engine.params import Draft, Grammar, SamplingParams
+from radixserve.engine.types.errors import EngineFailure, RequestError, StartupError
+from radixserve.engine.types.params import Draft, Grammar, SamplingParams
 
 __all__ = [
     "LLM",

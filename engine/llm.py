@@ -9,12 +9,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-from radixserve.engine.data import Data, TextData, TokenData
-from radixserve.engine.errors import RequestError
-from radixserve.engine.interface import create_engine
-from radixserve.engine.outputs import FinishReason, RequestStreamOutput, TokenLogprob, Usage
-from radixserve.engine.params import SamplingParams
-from radixserve.engine.settings import parse_settings
+from radixserve.engine.distributed.interface import create_engine
+from radixserve.engine.types.data import Data, TextData, TokenData
+from radixserve.engine.types.errors import RequestError
+from radixserve.engine.types.outputs import FinishReason, RequestStreamOutput, TokenLogprob, Usage
+from radixserve.engine.types.params import SamplingParams
+from radixserve.engine.types.settings import parse_settings
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]

@@ -11,13 +11,13 @@ from itertools import islice
 
 import msgspec
 
-from radixserve.engine.data import TokenData
-from radixserve.engine.engine import Engine
-from radixserve.engine.params import SamplingParams
-from radixserve.engine.settings import parse_settings
-from radixserve.handler.bench.metrics import measure
-from radixserve.handler.bench.replies import Reply, find_shortfall
-from radixserve.handler.bench.workloads import STANDARD_WORKLOADS, Request, Vocabulary
+from radixserve.engine.core.engine import Engine
+from radixserve.engine.types.data import TokenData
+from radixserve.engine.types.params import SamplingParams
+from radixserve.engine.types.settings import parse_settings
+from radixserve.handler.cli.bench.metrics import measure
+from radixserve.handler.cli.bench.replies import Reply, find_shortfall
+from radixserve.handler.cli.bench.workloads import STANDARD_WORKLOADS, Request, Vocabulary
 
 
 def drive(engine: Engine, requests: Sequence[Request], clients: int) -> list[Reply]:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from radixserve.handler.bench.plot import COLORS, Bar, draw_bars
-from radixserve.handler.bench.report import format_throughput
+from radixserve.handler.cli.bench.plot import COLORS, Bar, draw_bars
+from radixserve.handler.cli.bench.report import format_throughput
 
 from .contenders import OURS, TRANSFORMERS
 from .results import Results

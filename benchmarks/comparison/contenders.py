@@ -10,10 +10,16 @@ from pathlib import Path
 
 import msgspec
 
-from radixserve.handler.bench.client import Server, send_one
-from radixserve.handler.bench.metrics import Run, first_token_at
-from radixserve.handler.bench.runner import time_workload
-from radixserve.handler.bench.workloads import STANDARD_WORKLOADS, Pace, RandomWorkload, Request, Vocabulary
+from radixserve.handler.cli.bench.client import Server, send_one
+from radixserve.handler.cli.bench.metrics import Run, first_token_at
+from radixserve.handler.cli.bench.runner import time_workload
+from radixserve.handler.cli.bench.workloads import (
+    STANDARD_WORKLOADS,
+    Pace,
+    RandomWorkload,
+    Request,
+    Vocabulary,
+)
 
 from .processes import ProcessTree, find_free_ports
 from .rows import LLAMA, Row

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from radixserve.handler.bench.errors import BenchError
+from radixserve.handler.cli.bench.errors import BenchError
 
 
 class ProcessTree:

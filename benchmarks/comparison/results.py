@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from radixserve.handler.bench.errors import BenchError
-from radixserve.handler.bench.metrics import Run, Summary, summarize
+from radixserve.handler.cli.bench.errors import BenchError
+from radixserve.handler.cli.bench.metrics import Run, Summary, summarize
 
 from .hardware import describe_hardware
 

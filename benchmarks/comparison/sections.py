@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from radixserve.handler.bench.client import get
-from radixserve.handler.bench.errors import BenchError
-from radixserve.handler.bench.report import format_number
+from radixserve.handler.cli.bench.client import get
+from radixserve.handler.cli.bench.errors import BenchError
+from radixserve.handler.cli.bench.report import format_number
 
 from . import contenders
 from .contenders import BareEngine, HttpContender

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from radixserve.handler.bench.metrics import Summary
-from radixserve.handler.bench.report import (
+from radixserve.handler.cli.bench.metrics import Summary
+from radixserve.handler.cli.bench.report import (
     describe_failures,
     format_latency,
     format_number,

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from radixserve.handler.bench.errors import BenchError
+from radixserve.handler.cli.bench.errors import BenchError
 
 PEERS_FOLDER = Path(__file__).resolve().parents[1] / "peers"
 _PEER_CACHE_TOKENS = 20_480  # room for every running request of any workload, with nothing shared

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from radixserve.kernels import reference
 from radixserve.kernels.interface import AttentionSpec, Batch, LayerCache, PoolSpec
-from radixserve.kernels.synthetic import Chunk, batch_of, poisoned_pool
+from radixserve.kernels.testing import reference
+from radixserve.kernels.testing.synthetic import Chunk, batch_of, poisoned_pool
 from radixserve.kernels.triton import attention, pages
 from radixserve.kernels.triton.backend import TritonBackend
 

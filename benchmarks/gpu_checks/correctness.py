@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from radixserve.engine.runner.self_check import replay_error, replay_tolerance
-from radixserve.kernels import reference
-from radixserve.kernels.check import KernelMismatch, check_backend
 from radixserve.kernels.interface import AttentionSpec, KVPool, LayerCache, PoolSpec
-from radixserve.kernels.synthetic import Chunk, batch_of, indices
+from radixserve.kernels.testing import reference
+from radixserve.kernels.testing.check import KernelMismatch, check_backend
+from radixserve.kernels.testing.synthetic import Chunk, batch_of, indices
 from radixserve.kernels.triton.backend import TritonBackend
 
 from .models import build_engine

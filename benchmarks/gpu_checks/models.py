@@ -9,10 +9,10 @@ from tokenizers.models import BPE
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from radixserve.engine.engine import Engine
+from radixserve.engine.core.engine import Engine
 from radixserve.engine.models.weights import Shapes
 from radixserve.engine.runner.platform import Platform
-from radixserve.engine.settings import Settings
+from radixserve.engine.types.settings import Settings
 from radixserve.kernels.triton.backend import TritonBackend
 
 from .plan import LARGE, SMALL

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from radixserve.engine.engine import Engine
+from radixserve.engine.core.engine import Engine
 
 from .attention import READ_BANDWIDTH
 from .models import build_engine, model_config

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from uuid import uuid4
 
-from radixserve.engine.data import TokenData
-from radixserve.engine.engine import Engine
-from radixserve.engine.outputs import RequestStreamOutput
-from radixserve.engine.params import SamplingParams
+from radixserve.engine.core.engine import Engine
+from radixserve.engine.types.data import TokenData
+from radixserve.engine.types.outputs import RequestStreamOutput
+from radixserve.engine.types.params import SamplingParams
 
 from .rig import Rig
 

@@ -11,8 +11,8 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from radixserve.handler.bench.client import Server
-from radixserve.handler.bench.replies import excerpt
+from radixserve.handler.cli.bench.client import Server
+from radixserve.handler.cli.bench.replies import excerpt
 
 from .jobs import BAD_REQUESTS, Job
 

@@ -16,9 +16,9 @@ import psutil
 from comparison.contenders import start_server
 from comparison.processes import ProcessTree, find_free_ports
 
-from radixserve.handler.bench.client import Server, get, send_one
-from radixserve.handler.bench.errors import BenchError
-from radixserve.handler.bench.workloads import Request, Vocabulary
+from radixserve.handler.cli.bench.client import Server, get, send_one
+from radixserve.handler.cli.bench.errors import BenchError
+from radixserve.handler.cli.bench.workloads import Request, Vocabulary
 
 from .clients import Client, Record
 from .jobs import Job

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from radixserve.engine.errors import StartupError
+from radixserve.engine.types.errors import StartupError
 from radixserve.kernels.interface import AttentionSpec
 
 _PROBING, _SERVING = "radixserve_probe", "radixserve"

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from radixserve.engine.errors import StartupError
 from radixserve.engine.models.families import find_family
+from radixserve.engine.types.errors import StartupError
 
 _SUPPORT_FILES = ("*.json", "*.jinja", "*.model", "merges.txt")
 _INDEX = "model.safetensors.index.json"

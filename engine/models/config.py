@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from radixserve.engine.errors import StartupError
 from radixserve.engine.models.checkpoint import read_json
 from radixserve.engine.models.families import ACTIVATIONS, Family, find_family
 from radixserve.engine.models.rope import exact_context_length, rope_table
+from radixserve.engine.types.errors import StartupError
 from radixserve.kernels.interface import Activation, AttentionSpec
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")

@@ -10,7 +10,7 @@ from torch import Tensor
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.layers import Layers
 from radixserve.engine.models.weights import Weights
-from radixserve.engine.vision.encoder import ImageEncoder
+from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.kernels.interface import Backend, Batch, LayerCache, LayerStack, Quantization
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from radixserve.engine.errors import StartupError
-from radixserve.engine.vision.architectures import VISION_ARCHITECTURES
+from radixserve.engine.multimodal.architectures import VISION_ARCHITECTURES
+from radixserve.engine.types.errors import StartupError
 
 # Fields of LayerWeights, and where a layer of the checkpoint keeps them. Fields that name one tensor
 # are its consecutive rows.

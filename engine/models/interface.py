@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from radixserve.engine.models.config import ModelConfig
-from radixserve.engine.vision.encoder import ImageEncoder
+from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.kernels.interface import AttentionSpec, Backend, Batch, LayerCache
 
 

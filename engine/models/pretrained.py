@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.utils import logging as transformers_logging
 
-from radixserve.engine.errors import StartupError
+from radixserve.engine.types.errors import StartupError
 
 
 def load_pretrained(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from radixserve.engine.errors import StartupError
+from radixserve.engine.types.errors import StartupError
 
 
 def exact_context_length(config: Any) -> int | None:

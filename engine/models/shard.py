@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from radixserve.engine.errors import StartupError
 from radixserve.engine.models.config import ModelConfig
+from radixserve.engine.types.errors import StartupError
 from radixserve.kernels.interface import AttentionSpec, LayerWeights
 
 

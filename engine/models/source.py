@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from radixserve.engine.errors import StartupError
 from radixserve.engine.models.checkpoint import locate, weight_files
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.decoder import Decoder
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.models.layers import Layers, WholeLayers
 from radixserve.engine.models.weights import LanguageWeights, SafetensorsWeights, Weights, stored_dtype
-from radixserve.engine.settings import Settings
+from radixserve.engine.multimodal.architectures import VISION_ARCHITECTURES
+from radixserve.engine.multimodal.encoder import ImageEncoder
+from radixserve.engine.multimodal.tower import VisionTower
 from radixserve.engine.text.tokenizer import Tokenizer
-from radixserve.engine.vision.architectures import VISION_ARCHITECTURES
-from radixserve.engine.vision.encoder import ImageEncoder
-from radixserve.engine.vision.tower import VisionTower
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import Settings
 from radixserve.kernels.interface import Backend, Quantization
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class ModelSource:
         self.context_length = self.config.context_length(settings.max_model_len)
         self._images = None
         if (whole := self.config.multimodal) and whole.model_type in VISION_ARCHITECTURES:
-            from radixserve.engine.vision.reader import ImageReader  # only a vision model needs Pillow
+            from radixserve.engine.multimodal.reader import ImageReader  # only a vision model needs Pillow
 
             self._images = ImageReader(self.folder, whole, self.context_length, settings.prefix_cache)
         self.tokenizer = Tokenizer(

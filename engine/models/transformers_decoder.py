@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from radixserve.engine.errors import StartupError
 from radixserve.engine.models.attention_plugin import describe_layers, run_with
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.pretrained import load_pretrained
-from radixserve.engine.vision.encoder import ImageEncoder
+from radixserve.engine.multimodal.encoder import ImageEncoder
+from radixserve.engine.types.errors import StartupError
 from radixserve.kernels.interface import AttentionSpec, Backend, Batch, KVDtype, KVPool, LayerCache, PoolSpec
 
 # The start-up check feeds two texts side by side, in two steps: (start, stop) of each text in each step.

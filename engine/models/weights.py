@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from radixserve.engine.errors import StartupError
+from radixserve.engine.types.errors import StartupError
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from radixserve.engine.choice import Choice
+from radixserve.engine.core.choice import Choice
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.runner.graphs import MAX_GRAPH_TOKENS, Capture, GraphCache
 from radixserve.engine.runner.inputs import pack_inputs, unpack_inputs

@@ -9,12 +9,12 @@ import torch
 from radixserve.engine.cache.block_table import DROPPED
 from radixserve.engine.cache.kv_cache import KVCache, PageCopy
 from radixserve.engine.cache.page_pool import PagePool
-from radixserve.engine.errors import StartupError
 from radixserve.engine.runner.memory import kv_budget_bytes
 from radixserve.engine.runner.transfer import upload_indices
 from radixserve.engine.scheduler.batch import ScheduledRequests
 from radixserve.engine.scheduler.sequence import S
-from radixserve.engine.settings import Settings
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import Settings
 from radixserve.kernels.interface import AttentionSpec, Backend, KVDtype, KVPool, LayerCache, PoolSpec
 
 # A sequence may roll back this far (after a jump, or a rejected draft), and must find its window intact.

@@ -5,9 +5,9 @@ from typing import Any, cast
 
 import torch
 
-from radixserve.engine.errors import StartupError
 from radixserve.engine.runner.graphs import Capture, cuda_capture
-from radixserve.engine.settings import Settings
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import Settings
 from radixserve.kernels.backends import create_backend
 from radixserve.kernels.interface import Backend, KVDtype
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from radixserve.engine.choice import Choice
+from radixserve.engine.core.choice import Choice
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.sampler import PendingSamples, Sampler, SampleRow
 from radixserve.engine.runner.transfer import upload_indices

@@ -5,16 +5,16 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from radixserve.engine.errors import StartupError
 from radixserve.engine.models.decoder import Decoder
 from radixserve.engine.models.source import quantization_of
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence
-from radixserve.engine.settings import Settings
-from radixserve.kernels import reference
-from radixserve.kernels.check import TOKEN_COUNTS, KernelMismatch, check_backend
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import Settings
 from radixserve.kernels.interface import Activation, AttentionSpec, Backend, KVDtype
+from radixserve.kernels.testing import reference
+from radixserve.kernels.testing.check import TOKEN_COUNTS, KernelMismatch, check_backend
 
 logger = logging.getLogger(__name__)
 

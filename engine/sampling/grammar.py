@@ -8,11 +8,11 @@ import threading
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from radixserve.engine.errors import RequestError
-from radixserve.engine.params import Grammar
 from radixserve.engine.sampling import grammar_trial
 from radixserve.engine.sampling.matcher import Matcher
 from radixserve.engine.text.tokenizer import Tokenizer
+from radixserve.engine.types.errors import RequestError
+from radixserve.engine.types.params import Grammar
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer

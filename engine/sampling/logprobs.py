@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from radixserve.engine.outputs import TokenLogprob
-from radixserve.engine.params import MAX_LOGPROBS
+from radixserve.engine.types.outputs import TokenLogprob
+from radixserve.engine.types.params import MAX_LOGPROBS
 
 _LOWEST_LOGPROB = -9999.0
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from radixserve.engine.params import MIN_TEMPERATURE, Draft, SamplingParams
+from radixserve.engine.types.params import MIN_TEMPERATURE, Draft, SamplingParams
 
 
 def judge_draft(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from radixserve.engine.choice import Choice
+from radixserve.engine.core.choice import Choice
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.scheduler.batch import ScheduledRequests
 from radixserve.engine.scheduler.draft_tree import DraftTree

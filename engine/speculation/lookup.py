@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from weakref import WeakKeyDictionary
 
-from radixserve.engine.choice import Choice
-from radixserve.engine.request import Request
+from radixserve.engine.core.choice import Choice
+from radixserve.engine.core.request import Request
 from radixserve.engine.scheduler.draft_tree import DraftTree
 from radixserve.engine.speculation.drafter import Drafter
 

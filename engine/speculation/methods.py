@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from radixserve.engine.errors import StartupError
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.models.source import ModelSource
 from radixserve.engine.runner.forward import ForwardPass
@@ -10,11 +9,12 @@ from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.runner.sampler import Sampler
 from radixserve.engine.runner.self_check import check_graphs, check_kernels
-from radixserve.engine.settings import Settings, SpeculativeSettings
 from radixserve.engine.speculation.draft_model import DraftModelDrafter
 from radixserve.engine.speculation.drafter import Drafter
 from radixserve.engine.speculation.lookahead import LookaheadDrafter
 from radixserve.engine.speculation.lookup import NgramDrafter
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import Settings, SpeculativeSettings
 
 _DRAFT_KV_SHARE = 0.15
 

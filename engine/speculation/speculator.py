@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from radixserve.engine.choice import Choice
-from radixserve.engine.faults import attempt
+from radixserve.engine.core.choice import Choice
+from radixserve.engine.core.faults import attempt
 from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
 from radixserve.engine.scheduler.draft_tree import DraftTree

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from radixserve.engine.choice import Choice
+from radixserve.engine.core.choice import Choice
 from radixserve.engine.runner.sampler import Sample
 from radixserve.engine.scheduler.draft_tree import ROOT, DraftTree
 

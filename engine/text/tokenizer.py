@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import AutoTokenizer
 
-from radixserve.engine.data import Data, ImageData, ImageFile, SizedData, TextData, TokenData
-from radixserve.engine.errors import RequestError, StartupError
+from radixserve.engine.types.data import Data, ImageData, ImageFile, SizedData, TextData, TokenData
+from radixserve.engine.types.errors import RequestError, StartupError
 
 if TYPE_CHECKING:  # the vision modules need Pillow, which the engine runs without
-    from radixserve.engine.vision.reader import ImageReader
+    from radixserve.engine.multimodal.reader import ImageReader
 
 # Byte-level BPE spells a printable byte as itself, and the others with characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -141,7 +141,7 @@ class Tokenizer:
         reserved = {"messages", *inspect.signature(self.pretrained.apply_chat_template).parameters}
         if clash := (reserved - {"documents"}) & set(template_kwargs or ()):
             raise RequestError("chat_template_kwargs", f"can't set {', '.join(sorted(clash))}")
-        from radixserve.engine.vision.parts import take_images, with_string
+        from radixserve.engine.multimodal.parts import take_images, with_string
 
         messages, files = take_images(messages)
         options = {"tools": tools, "add_generation_prompt": add_generation_prompt, **(template_kwargs or {})}
@@ -159,7 +159,7 @@ class Tokenizer:
         placeholder: str,
         options: Mapping[str, Any],
     ) -> list[Data]:
-        from radixserve.engine.vision.parts import PlaceholderGuard, with_parts, with_string
+        from radixserve.engine.multimodal.parts import PlaceholderGuard, with_parts, with_string
 
         guard = PlaceholderGuard(placeholder)
         messages = [

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from radixserve.engine.data import TokenData
-from radixserve.engine.engine import Engine
-from radixserve.engine.params import SamplingParams
+from radixserve.engine.core.engine import Engine
+from radixserve.engine.types.data import TokenData
+from radixserve.engine.types.params import SamplingParams
 
 REPLY_TOKENS = 128
 

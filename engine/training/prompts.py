@@ -4,7 +4,7 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from radixserve.engine.errors import StartupError
+from radixserve.engine.types.errors import StartupError
 
 # Text to continue, token ids, or a conversation.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]

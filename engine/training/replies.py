@@ -10,8 +10,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from radixserve.engine.errors import StartupError
 from radixserve.engine.runner.memory import available_host_bytes
+from radixserve.engine.types.errors import StartupError
 
 _SHARD_BYTES = 2**28
 _SHARE_OF_ROOM = 0.4

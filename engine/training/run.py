@@ -10,9 +10,7 @@ from typing import Literal, Protocol
 
 import torch
 
-from radixserve.engine.engine import Engine
-from radixserve.engine.errors import StartupError
-from radixserve.engine.settings import Settings, SpeculativeSettings
+from radixserve.engine.core.engine import Engine
 from radixserve.engine.speculation.heads.checkpoint import FORMAT_VERSION
 from radixserve.engine.training.acceptance import REPLY_TOKENS, Acceptance, measure_acceptance
 from radixserve.engine.training.budget import Deadline, Laps
@@ -21,6 +19,8 @@ from radixserve.engine.training.prompts import Prompt, choose_prompts
 from radixserve.engine.training.replies import ReplyStore
 from radixserve.engine.training.teacher import Target, Teacher
 from radixserve.engine.training.trainer import Trainer, read_history
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import Settings, SpeculativeSettings
 from radixserve.kernels.cpu.cores import usable_cores
 
 _GENERATING_SHARE = 0.5  # of the time of all runs together

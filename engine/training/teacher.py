@@ -9,7 +9,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from radixserve.engine.errors import RequestError, StartupError
 from radixserve.engine.models.checkpoint import weight_files
 from radixserve.engine.models.source import ModelSource
 from radixserve.engine.runner.forward import ForwardPass
@@ -19,11 +18,12 @@ from radixserve.engine.runner.transfer import upload_indices
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence as ScheduledSequence
-from radixserve.engine.settings import Settings
 from radixserve.engine.speculation.heads.eagle_network import default_taps
 from radixserve.engine.speculation.heads.loading import require_decoder
 from radixserve.engine.training.prompts import Prompt
 from radixserve.engine.training.replies import Reply
+from radixserve.engine.types.errors import RequestError, StartupError
+from radixserve.engine.types.settings import Settings
 from radixserve.kernels.interface import SamplingState
 
 _CONTEXT_LENGTH = 2048

@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
-from radixserve.engine.errors import StartupError
 from radixserve.engine.speculation.heads.checkpoint import FORMAT_KEY, FORMAT_VERSION
 from radixserve.engine.training.eagle import EagleStudent
 from radixserve.engine.training.examples import DEPTH, Examples, count_roots
@@ -22,6 +21,7 @@ from radixserve.engine.training.redrafter import ReDrafterStudent
 from radixserve.engine.training.replies import Reply
 from radixserve.engine.training.student import TEMPERATURE, Student
 from radixserve.engine.training.teacher import Target
+from radixserve.engine.types.errors import StartupError
 
 STUDENTS: dict[str, Callable[[Target], Student]] = {
     "medusa": MedusaStudent,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from radixserve.engine.settings import Settings
+from radixserve.engine.types.settings import Settings
 from radixserve.handler.api.errors import ApiError
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from radixserve.engine.errors import RequestError
+from radixserve.engine.types.errors import RequestError
 from radixserve.handler.api.errors import ApiError
 from radixserve.handler.api.json_text import decode_json
 

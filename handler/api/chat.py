@@ -3,11 +3,11 @@
 import secrets
 from collections.abc import Sequence
 
-from radixserve.engine.data import Data, TextData
-from radixserve.engine.errors import RequestError
-from radixserve.engine.interface import AnyEngine
-from radixserve.engine.outputs import ChoiceDelta, TokenLogprob
-from radixserve.engine.params import Grammar
+from radixserve.engine.distributed.interface import AnyEngine
+from radixserve.engine.types.data import Data, TextData
+from radixserve.engine.types.errors import RequestError
+from radixserve.engine.types.outputs import ChoiceDelta, TokenLogprob
+from radixserve.engine.types.params import Grammar
 from radixserve.handler.api.conversation import ChatRenderer
 from radixserve.handler.api.errors import renamed_fields
 from radixserve.handler.api.generation import Generation, ReplyKind

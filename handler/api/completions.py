@@ -3,10 +3,10 @@
 import codecs
 from collections.abc import Sequence
 
-from radixserve.engine.data import TextData, TokenData
-from radixserve.engine.errors import RequestError
-from radixserve.engine.interface import AnyEngine
-from radixserve.engine.outputs import ChoiceDelta, TokenLogprob
+from radixserve.engine.distributed.interface import AnyEngine
+from radixserve.engine.types.data import TextData, TokenData
+from radixserve.engine.types.errors import RequestError
+from radixserve.engine.types.outputs import ChoiceDelta, TokenLogprob
 from radixserve.handler.api.errors import renamed_fields
 from radixserve.handler.api.generation import Generation, ReplyKind
 from radixserve.handler.api.sampling import max_tokens_field, requested_grammar, sampling_params

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from radixserve.engine.errors import RequestError
+from radixserve.engine.types.errors import RequestError
 from radixserve.handler.api.errors import renamed_fields
 from radixserve.handler.api.images import load_image_url
 from radixserve.handler.api.schema import ContentPart, ImageUrl, JsonObject

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from radixserve.engine.data import Data, TextData
-from radixserve.engine.errors import RequestError
-from radixserve.engine.vision.reader import MAX_IMAGES
+from radixserve.engine.multimodal.reader import MAX_IMAGES
+from radixserve.engine.types.data import Data, TextData
+from radixserve.engine.types.errors import RequestError
 from radixserve.handler.api.content import content_text, content_with_images
 from radixserve.handler.api.json_text import MAX_KEYS, decode_json
 from radixserve.handler.api.schema import ChatBody, JsonObject, Message, ToolCall

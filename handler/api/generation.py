@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from radixserve.engine.outputs import (
+from radixserve.engine.types.outputs import (
     GRAMMAR_FAILURE,
     ChoiceDelta,
     FinishReason,
@@ -19,7 +19,7 @@ from radixserve.handler.api.reply import Reply
 from radixserve.handler.api.schema import GenerationBody, JsonObject
 
 if TYPE_CHECKING:
-    from radixserve.engine.request import Request
+    from radixserve.engine.core.request import Request
 
 _HELD_LOGPROB_BYTES = 128  # about what one takes in memory, which is more than it takes as JSON
 _QUICKLY_SPELLED_BYTES = 2**20

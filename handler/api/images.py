@@ -9,8 +9,8 @@ from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
-from radixserve.engine.errors import RequestError
-from radixserve.engine.vision.decoding import read_data_url
+from radixserve.engine.multimodal.decoding import read_data_url
+from radixserve.engine.types.errors import RequestError
 
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_FETCH_SECONDS = 10.0

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from radixserve.engine.errors import StartupError
+from radixserve.engine.types.errors import StartupError
 
 KEYS_VARIABLE = "RADIXSERVE_API_KEYS"
 MIN_KEY_LENGTH = 16

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from radixserve.engine.errors import RequestError
-from radixserve.engine.interface import AnyEngine
+from radixserve.engine.distributed.interface import AnyEngine
+from radixserve.engine.types.errors import RequestError
 from radixserve.handler.api.body import HttpRequest, parse, read_json, read_text
 from radixserve.handler.api.chat import ChatEndpoint
 from radixserve.handler.api.completions import split_prompts, start_completion

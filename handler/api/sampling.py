@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from radixserve.engine.errors import RequestError
-from radixserve.engine.params import Draft, Grammar, SamplingParams
+from radixserve.engine.types.errors import RequestError
+from radixserve.engine.types.params import Draft, Grammar, SamplingParams
 from radixserve.handler.api.content import content_text
 from radixserve.handler.api.json_text import decode_json
 from radixserve.handler.api.schema import GenerationBody, JsonObject, SamplingFields, StructuredOutputs

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from radixserve.engine.params import MAX_CHOICES
+from radixserve.engine.types.params import MAX_CHOICES
 
 JsonObject = dict[str, Any]
 

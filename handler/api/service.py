@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
-from radixserve.engine.errors import EngineFailure
-from radixserve.engine.interface import AnyEngine
-from radixserve.engine.outputs import RequestStreamOutput
+from radixserve.engine.distributed.interface import AnyEngine
+from radixserve.engine.types.errors import EngineFailure
+from radixserve.engine.types.outputs import RequestStreamOutput
 from radixserve.handler.api.access import Access
 from radixserve.handler.api.admission import Admission
 from radixserve.handler.api.body import HttpRequest

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from radixserve.engine.data import Data, TextData
-from radixserve.engine.interface import AnyEngine
-from radixserve.engine.request import salt_of
+from radixserve.engine.core.request import salt_of
+from radixserve.engine.distributed.interface import AnyEngine
+from radixserve.engine.types.data import Data, TextData
 from radixserve.handler.api.conversation import ChatRenderer
 from radixserve.handler.api.errors import renamed_fields
 from radixserve.handler.api.reply import Reply

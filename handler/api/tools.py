@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from radixserve.engine.errors import RequestError
-from radixserve.engine.params import Grammar
 from radixserve.engine.sampling.grammar import JSON_LAYOUT
+from radixserve.engine.types.errors import RequestError
+from radixserve.engine.types.params import Grammar
 from radixserve.handler.api.schema import ChatBody, Function, JsonObject, Tool, ToolChoice
 
 MAX_TOOLS = 128

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from radixserve.engine.errors import StartupError
+from radixserve.engine.types.errors import StartupError
 from radixserve.handler.torchserve.model_config import build_model_config
 
 MODEL_VERSION = "1.0"

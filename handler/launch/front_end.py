@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from radixserve.engine.errors import StartupError
+from radixserve.engine.types.errors import StartupError
 from radixserve.handler.launch.archive import PACKAGE_FILES
 from radixserve.handler.launch.java import choose_java
 from radixserve.handler.launch.processes import is_alive, signal_each, with_descendants

@@ -11,9 +11,9 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from radixserve.engine.errors import StartupError
+from radixserve.engine.types.errors import StartupError
 from radixserve.handler.api.keys import read_keys
-from radixserve.handler.client import Client, ClientError
+from radixserve.handler.cli.client import Client, ClientError
 from radixserve.handler.launch.archive import MODEL_VERSION, write_archive
 from radixserve.handler.launch.drain import drain
 from radixserve.handler.launch.front_end import HOST, FrontEnd, write_log

@@ -14,8 +14,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from radixserve.engine.interface import AnyEngine
-from radixserve.engine.outputs import RequestStreamOutput, Usage
+from radixserve.engine.distributed.interface import AnyEngine
+from radixserve.engine.types.outputs import RequestStreamOutput, Usage
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from radixserve.engine.errors import StartupError
-from radixserve.engine.settings import SETTING_TYPES, Settings, flatten_keys, parse_settings
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import SETTING_TYPES, Settings, flatten_keys, parse_settings
 
 logger = logging.getLogger(__name__)
 

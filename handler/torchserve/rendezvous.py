@@ -32,7 +32,7 @@ class LoopbackRendezvous(RendezvousHandler):
 
     def next_rendezvous(self) -> RendezvousInfo:
         # Not at the top: any program that imports torchrun's rendezvous package loads this module.
-        from radixserve.engine.parallel.group import host_store
+        from radixserve.engine.distributed.tensor_parallel.group import host_store
 
         if self.is_closed():  # TorchServe never connects to ranks that torchrun has restarted
             raise RendezvousClosedError("a rank has failed, and TorchServe will start another group")

@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from radixserve.engine.errors import EngineFailure, StartupError
-from radixserve.engine.interface import AnyEngine, create_engine
-from radixserve.engine.settings import Settings
+from radixserve.engine.distributed.interface import AnyEngine, create_engine
+from radixserve.engine.types.errors import EngineFailure, StartupError
+from radixserve.engine.types.settings import Settings
 from radixserve.handler.torchserve.model_config import STARTUP_FAILURE
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ def starting() -> Iterator[None]:
 
 
 def _start_following(settings: Settings) -> None:
-    from radixserve.engine.parallel.follower import Follower
+    from radixserve.engine.distributed.tensor_parallel.follower import Follower
 
     _exit_after(Follower(settings).run)
     atexit.register(os._exit, 0)  # an orderly exit would pull the interpreter from under that thread

@@ -15,7 +15,7 @@ from radixserve.kernels.cpu.compiler import CPU_FEATURES
 from radixserve.kernels.cpu.elements import emit_load
 from radixserve.kernels.cpu.instructions import INT8, INT16, INT32, call_external, emit_settle
 from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, WORDS_IR, shuffle
-from radixserve.kernels.quantize import GROUP_SIZE
+from radixserve.kernels.formats.quantize import GROUP_SIZE
 
 GROUP_STEPS = GROUP_SIZE // 2
 _PAIRS = ir.VectorType(INT16, 2 * LANES)

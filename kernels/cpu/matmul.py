@@ -32,7 +32,7 @@ from radixserve.kernels.cpu.tiles import (
     step_offset,
 )
 from radixserve.kernels.cpu.vector import LANES, broadcast, lane, multiply_add
-from radixserve.kernels.quantize import GROUP_SIZE
+from radixserve.kernels.formats.quantize import GROUP_SIZE
 
 # What becomes of a product. The gated ones take each strip as a panel of gates and a panel of values.
 ASSIGN, ADD, SILU_GATED, GELU_GATED = range(4)

@@ -18,8 +18,8 @@ from radixserve.kernels.cpu.rounding import round_rows
 from radixserve.kernels.cpu.tensors import prefer_huge_pages
 from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, multiply_strip
 from radixserve.kernels.cpu.vector import LANES
+from radixserve.kernels.formats.quantize import GROUP_SIZE, quantize
 from radixserve.kernels.interface import Quantization
-from radixserve.kernels.quantize import GROUP_SIZE, quantize
 
 _ELEMENTS = {torch.bfloat16: "bfloat16_pairs", torch.float16: "float16", torch.float32: "float32"}
 _SLICE_WEIGHTS = 2**17  # packed at a time, so temporaries are small and stay in the cache

@@ -9,7 +9,7 @@ from radixserve.kernels.cpu.integers import GROUP_STEPS
 from radixserve.kernels.cpu.memory import Pointer, cast
 from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import LANES, lane, largest_lane, maximum
-from radixserve.kernels.quantize import GROUP_SIZE
+from radixserve.kernels.formats.quantize import GROUP_SIZE
 
 _TASK_ROWS = 8
 _LARGEST_CODE = 32767

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from radixserve.kernels.formats.quantize import GROUP_SIZE, quantize
 from radixserve.kernels.interface import Quantization
-from radixserve.kernels.quantize import GROUP_SIZE, quantize
 from radixserve.kernels.triton.tiles import UNFUSED, product_tile
 
 _GROUP_SIZE = tl.constexpr(GROUP_SIZE)

@@ -7,11 +7,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from radixserve.engine import SamplingParams
-from radixserve.engine.data import TextData, TokenData
-from radixserve.engine.engine import Engine
+from radixserve.engine.core.engine import Engine
 from radixserve.engine.llm import Completion, Reply, gather
 from radixserve.engine.runner.platform import Platform
-from radixserve.engine.settings import parse_settings
+from radixserve.engine.types.data import TextData, TokenData
+from radixserve.engine.types.settings import parse_settings
 from radixserve.kernels.backends import create_backend
 
 _request_ids = map(str, itertools.count())

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from radixserve.engine import LLM, RequestError, SamplingParams
-from radixserve.engine.data import TokenData
+from radixserve.engine.types.data import TokenData
 from tests.engine.helpers import (
     drain,
     generate,
@@ -143,8 +143,8 @@ import sys
 import radixserve.engine.scheduler.scheduler
 assert "torch" not in sys.modules
 sys.modules.update(dict.fromkeys(["msgspec", "llguidance", "ts", "psutil", "PIL"]))
-from radixserve.engine.engine import Engine
-from radixserve.engine.settings import Settings
+from radixserve.engine.core.engine import Engine
+from radixserve.engine.types.settings import Settings
 Engine(Settings({tiny_model!r}, device="cpu", kv_cache_tokens=256))
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from radixserve.engine import SamplingParams
-from radixserve.engine.engine import Engine
+from radixserve.engine.core.engine import Engine
 from radixserve.engine.runner.graphs import GraphCache, cuda_capture
 from radixserve.engine.runner.self_check import compile_tiles
 from radixserve.engine.scheduler.batch import BatchState
-from radixserve.engine.settings import OffloadSettings, Settings, SpeculativeSettings
-from radixserve.kernels.check import TOKEN_COUNTS
+from radixserve.engine.types.settings import OffloadSettings, Settings, SpeculativeSettings
+from radixserve.kernels.testing.check import TOKEN_COUNTS
 from tests.engine.helpers import generate, gpu_style_platform, random_prompt, record_logits, run, submit
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from radixserve.engine import Draft, Grammar, SamplingParams
-from radixserve.engine.data import TokenData
 from radixserve.engine.llm import Completion, Reply, gather
+from radixserve.engine.types.data import TokenData
 from tests.engine.helpers import gpu_style_platform, make_engine, random_prompt, run
 from tests.engine.speculation.heads import formats
 from tests.engine.speculation.test_methods import Oracle
@@ -98,7 +98,7 @@ def test_a_random_crowd_changes_no_reply_and_leaks_nothing(model, tmp_path, monk
             oracle.attention_specs = tuple(target.attention_specs[-1:]) if "KV" in method else ()
             return oracle
 
-        monkeypatch.setattr("radixserve.engine.loading.create_drafter", create_oracle)
+        monkeypatch.setattr("radixserve.engine.core.loading.create_drafter", create_oracle)
         speculative["method"] = "none"
     engine = make_engine(folder, speculative=speculative, **random_settings(generator, tmp_path))
 

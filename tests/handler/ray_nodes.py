@@ -2,7 +2,7 @@
 
 import sys
 
-from radixserve.engine.cluster.runtime import on_loopback_alone
+from radixserve.engine.distributed.replicas.runtime import on_loopback_alone
 
 QUICK_HEALTH_CHECKS = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
 

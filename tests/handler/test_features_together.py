@@ -12,7 +12,7 @@ import yaml
 
 from radixserve.handler.torchserve.model_config import read_settings
 from tests.engine.helpers import generate, make_engine
-from tests.engine.vision.pictures import noise, saved
+from tests.engine.multimodal.pictures import noise, saved
 from tests.handler.servers import BIN, serving, wait_for
 from tests.tiny_models import save_tiny_vision_model
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from radixserve.engine.outputs import ChoiceDelta, RequestStreamOutput, Usage
+from radixserve.engine.types.outputs import ChoiceDelta, RequestStreamOutput, Usage
 from radixserve.handler.launch.archive import PACKAGE_FILES
 from radixserve.handler.torchserve import metrics
 from tests.handler.servers import wait_for

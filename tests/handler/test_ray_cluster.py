@@ -7,7 +7,7 @@ import sys
 import tempfile
 from contextlib import contextmanager
 
-from radixserve.engine.cluster.runtime import LOCAL_ENVIRONMENT
+from radixserve.engine.distributed.replicas.runtime import LOCAL_ENVIRONMENT
 from tests.engine.helpers import random_prompt
 from tests.handler.replica_tools import LONG_REPLY, complete, replicas, stream_through_loss
 from tests.handler.servers import ROOT, serving

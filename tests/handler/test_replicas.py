@@ -9,7 +9,7 @@ import pytest
 
 from radixserve.engine import Grammar
 from tests.engine.helpers import generate, make_engine, random_prompt
-from tests.engine.vision.pictures import noise, saved
+from tests.engine.multimodal.pictures import noise, saved
 from tests.handler.replica_tools import LONG_REPLY, complete, replicas, stream_through_loss
 from tests.handler.servers import has_ended, serving, wait_for
 from tests.tiny_models import save_tiny_vision_model

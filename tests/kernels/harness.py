@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from radixserve.kernels import reference
 from radixserve.kernels.interface import AttentionSpec, LayerCache, PoolSpec, TreeMask
-from radixserve.kernels.synthetic import batch_of, indices, poisoned_pool, rows_of
+from radixserve.kernels.testing import reference
+from radixserve.kernels.testing.synthetic import batch_of, indices, poisoned_pool, rows_of
 
 TRITON_DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

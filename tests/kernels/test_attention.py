@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from radixserve.kernels import reference
-from radixserve.kernels.synthetic import Chunk
+from radixserve.kernels.testing import reference
+from radixserve.kernels.testing.synthetic import Chunk
 from tests.kernels.harness import Sequences, assert_close, attention_spec, tree_fields, tree_paths
 
 EMPTY = Chunk(0, 0, 0)

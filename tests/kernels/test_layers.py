@@ -3,9 +3,16 @@ from dataclasses import fields, replace
 import pytest
 import torch
 
-from radixserve.kernels import reference
 from radixserve.kernels.interface import LayerCache, LayerWeights, PoolSpec
-from radixserve.kernels.synthetic import Chunk, batch_of, indices, poisoned_pool, random_layer, rows_of
+from radixserve.kernels.testing import reference
+from radixserve.kernels.testing.synthetic import (
+    Chunk,
+    batch_of,
+    indices,
+    poisoned_pool,
+    random_layer,
+    rows_of,
+)
 from tests.kernels.harness import activations, assert_close, attention_spec, tree_fields, tree_paths
 
 OPTIONAL_PARTS = [field.name for field in fields(LayerWeights) if field.default is None]

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from radixserve.kernels import reference
-from radixserve.kernels.synthetic import indices
+from radixserve.kernels.testing import reference
+from radixserve.kernels.testing.synthetic import indices
 from tests.kernels.harness import activations, assert_close
 
 FORMATS = [

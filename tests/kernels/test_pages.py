@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from radixserve.kernels.interface import PoolSpec
-from radixserve.kernels.synthetic import Chunk, indices, poisoned_pool
+from radixserve.kernels.testing.synthetic import Chunk, indices, poisoned_pool
 from tests.kernels.harness import Sequences, attention_spec
 
 

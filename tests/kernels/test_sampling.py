@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from radixserve.kernels import reference
-from radixserve.kernels.synthetic import indices, sampling_state
+from radixserve.kernels.testing import reference
+from radixserve.kernels.testing.synthetic import indices, sampling_state
 
 DRAWS = 2000
 FILTERS = [

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from radixserve.engine.errors import StartupError
 from radixserve.engine.models.checkpoint import read_json
+from radixserve.engine.types.errors import StartupError
 
 # Heads from `train-drafter` name their format in their config. Published ones don't.
 FORMAT_KEY, FORMAT_VERSION = "radixserve_format", 1

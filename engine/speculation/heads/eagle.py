@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from radixserve.engine.choice import Choice
+from radixserve.engine.core.choice import Choice
 from radixserve.engine.models.decoder import Decoder
 from radixserve.engine.runner.transfer import upload_indices
 from radixserve.engine.speculation.drafter import Verified

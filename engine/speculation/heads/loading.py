@@ -1,14 +1,14 @@
 """Builds the head that the settings name."""
 
-from radixserve.engine.errors import StartupError
 from radixserve.engine.models.decoder import Decoder
-from radixserve.engine.settings import SpeculativeSettings
 from radixserve.engine.speculation.drafter import Drafter
 from radixserve.engine.speculation.heads.checkpoint import HeadCheckpoint
 from radixserve.engine.speculation.heads.eagle import Eagle
 from radixserve.engine.speculation.heads.layers import LayerLoader
 from radixserve.engine.speculation.heads.medusa import Medusa
 from radixserve.engine.speculation.heads.redrafter import ReDrafter
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import SpeculativeSettings
 from radixserve.kernels.interface import Quantization
 
 # On CPU a draft takes as long as its weights take to read, and rounding them can't change a reply.

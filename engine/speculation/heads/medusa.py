@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from radixserve.engine.choice import Choice
+from radixserve.engine.core.choice import Choice
 from radixserve.engine.models.decoder import Decoder
 from radixserve.engine.speculation.heads.head import Head
 from radixserve.engine.speculation.heads.layers import Guesses, Layer, LayerLoader, Readout

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from radixserve.engine.choice import Choice
+from radixserve.engine.core.choice import Choice
 from radixserve.engine.models.decoder import Decoder
 from radixserve.engine.runner.transfer import upload_indices
 from radixserve.engine.speculation.heads.head import Head

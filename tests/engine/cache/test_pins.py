@@ -7,7 +7,7 @@ from radixserve.engine import SamplingParams, StartupError
 from radixserve.engine.cache.kv_cache import KVCache
 from radixserve.engine.cache.page_pool import PagePool
 from radixserve.engine.cache.pins import Pins
-from radixserve.engine.data import TokenData
+from radixserve.engine.types.data import TokenData
 from tests.engine.helpers import generate, make_engine, random_prompt
 
 PROMPT = random_prompt(60)

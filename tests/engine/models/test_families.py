@@ -8,7 +8,7 @@ from transformers import AutoModelForImageTextToText
 from radixserve.engine import RequestError, SamplingParams
 from radixserve.engine.models.decoder import Decoder
 from radixserve.engine.models.source import ModelSource
-from radixserve.engine.settings import Settings
+from radixserve.engine.types.settings import Settings
 from radixserve.kernels.triton.backend import TritonBackend
 from tests.engine.helpers import assert_logits_match, load_reference, make_engine, random_prompt, submit
 from tests.engine.models.checks import TOLERANCE, assert_chunked_and_cached_match, edit_config, exact_engine

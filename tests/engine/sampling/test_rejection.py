@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from radixserve.engine import Draft, RequestError, SamplingParams
-from radixserve.kernels.reference import sampling_distribution
+from radixserve.kernels.testing.reference import sampling_distribution
 from tests.engine.helpers import generate, make_engine, random_prompt, record_logits, run
 
 PROMPT = random_prompt(6)

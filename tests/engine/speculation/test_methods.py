@@ -120,7 +120,7 @@ class Oracle(Drafter):
 
 
 def with_oracle(monkeypatch, completions):
-    monkeypatch.setattr("radixserve.engine.loading.create_drafter", lambda *_: Oracle(completions))
+    monkeypatch.setattr("radixserve.engine.core.loading.create_drafter", lambda *_: Oracle(completions))
 
 
 @pytest.mark.parametrize("kv_dtype", ["float16", "int8"])

@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radixserve.engine import RequestError, StartupError
-from radixserve.engine.data import TextData
 from radixserve.engine.text.text_stream import TextStream
 from radixserve.engine.text.tokenizer import Tokenizer
+from radixserve.engine.types.data import TextData
 from tests.tiny_models import VOCAB_SIZE, byte_level_tokenizer, sentencepiece_tokenizer
 
 HELLO = [{"role": "user", "content": "hello"}]

@@ -6,9 +6,9 @@ from unittest import mock
 
 from safetensors.torch import load_file, save_file
 
-from radixserve.engine.settings import Settings
 from radixserve.engine.training import budget
 from radixserve.engine.training.run import Job, train_head
+from radixserve.engine.types.settings import Settings
 from tests.tiny_models import save_tiny_model
 
 METHODS = ["medusa", "redrafter", "eagle"]

@@ -3,14 +3,14 @@ import json
 import pytest
 import torch
 
-from radixserve.engine.errors import StartupError
-from radixserve.engine.settings import Settings
 from radixserve.engine.training.examples import DEPTH, Examples
 from radixserve.engine.training.prompts import choose_prompts
 from radixserve.engine.training.replies import Reply
 from radixserve.engine.training.student import TEMPERATURE
 from radixserve.engine.training.teacher import Teacher
 from radixserve.engine.training.trainer import STUDENTS, read_history
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import Settings
 from tests.engine.helpers import generate, load_reference, make_engine, random_prompt
 from tests.engine.speculation.heads import formats
 from tests.engine.training.helpers import METHODS, predictable_model, train, trained_head

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from radixserve.engine.engine import Engine
-from radixserve.engine.settings import Settings
+from radixserve.engine.core.engine import Engine
+from radixserve.engine.types.settings import Settings
 from tests.handler.api.host import Host
 
 

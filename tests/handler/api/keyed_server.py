@@ -21,11 +21,11 @@ _SABOTAGE = """
 import signal, sys, threading
 
 def fail(engine):
-    raise sys.modules["radixserve.engine.errors"].EngineFailure("sabotage")
+    raise sys.modules["radixserve.engine.types.errors"].EngineFailure("sabotage")
 
 def sabotage(*_):
     threading.Thread(target=threading.Event().wait).start()  # it would hang an orderly exit
-    sys.modules["radixserve.engine.engine"].Engine.step = fail
+    sys.modules["radixserve.engine.core.engine"].Engine.step = fail
 
 signal.signal(signal.SIGUSR2, sabotage)
 """

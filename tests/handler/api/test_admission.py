@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from radixserve.engine.settings import QueueSettings, Settings
+from radixserve.engine.types.settings import QueueSettings, Settings
 from radixserve.handler.api.admission import Admission
 from radixserve.handler.api.background import FairPool
 from radixserve.handler.api.errors import ApiError

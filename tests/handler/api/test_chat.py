@@ -4,9 +4,9 @@ import jsonschema
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from radixserve.engine.engine import Engine
-from radixserve.engine.outputs import ChoiceDelta
-from radixserve.engine.settings import Settings
+from radixserve.engine.core.engine import Engine
+from radixserve.engine.types.outputs import ChoiceDelta
+from radixserve.engine.types.settings import Settings
 from radixserve.handler.api.chat import ChatChoice
 from radixserve.handler.api.reasoning import ReasoningParser
 from radixserve.handler.api.schema import Function

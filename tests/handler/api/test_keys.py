@@ -1,6 +1,6 @@
 import pytest
 
-from radixserve.engine.errors import StartupError
+from radixserve.engine.types.errors import StartupError
 from radixserve.handler.api.keys import KEYS_VARIABLE, read_keys
 
 FIRST, SECOND = "sk-0123456789abcdef", "c2VjcmV0IHNlY3JldA/+=="

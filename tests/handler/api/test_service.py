@@ -2,9 +2,9 @@ import threading
 
 import pytest
 
-from radixserve.engine.errors import EngineFailure
 from radixserve.engine.sampling.matcher import Matcher
-from radixserve.engine.settings import QueueSettings
+from radixserve.engine.types.errors import EngineFailure
+from radixserve.engine.types.settings import QueueSettings
 from radixserve.handler.api import service, tasks
 from radixserve.handler.api.reply import MAX_PIECE_BYTES, Reply
 from tests.handler.api.host import Host

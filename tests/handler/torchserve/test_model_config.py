@@ -2,7 +2,7 @@ import pytest
 import yaml
 from ts.utils.util import get_yaml_config
 
-from radixserve.engine.errors import StartupError
+from radixserve.engine.types.errors import StartupError
 from radixserve.handler.torchserve.model_config import build_model_config, read_settings
 from tests.handler.servers import ROOT
 

@@ -5,7 +5,7 @@ import torch
 
 from radixserve.kernels.cpu.backend import CpuBackend
 from radixserve.kernels.cpu.team import Team
-from radixserve.kernels.synthetic import indices
+from radixserve.kernels.testing.synthetic import indices
 
 
 @pytest.mark.parametrize("token_id", [-1, 10])

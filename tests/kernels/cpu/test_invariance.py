@@ -9,7 +9,14 @@ import torch
 from radixserve.kernels.cpu.backend import CpuBackend
 from radixserve.kernels.cpu.team import Team
 from radixserve.kernels.interface import LayerCache, PoolSpec
-from radixserve.kernels.synthetic import Chunk, batch_of, indices, poisoned_pool, random_layer, rows_of
+from radixserve.kernels.testing.synthetic import (
+    Chunk,
+    batch_of,
+    indices,
+    poisoned_pool,
+    random_layer,
+    rows_of,
+)
 from tests.kernels.harness import attention_spec
 
 HIDDEN_SIZE, LENGTH, PREFIX, NUM_SLOTS = 77, 230, 144, 5

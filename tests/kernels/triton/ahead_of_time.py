@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from radixserve.kernels.interface import KVPool, LayerCache, LayerWeights, PoolSpec
-from radixserve.kernels.synthetic import Chunk, batch_of, sampling_state
+from radixserve.kernels.testing.synthetic import Chunk, batch_of, sampling_state
 from radixserve.kernels.triton.backend import TritonBackend
 from tests.kernels.harness import attention_spec, tree_fields
 

@@ -5,9 +5,9 @@ import huggingface_hub
 import pytest
 import torch
 
-from radixserve.engine.errors import StartupError
-from radixserve.engine.settings import SpeculativeSettings
 from radixserve.engine.speculation.heads.loading import load_head
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import SpeculativeSettings
 from tests.engine.helpers import make_engine
 from tests.engine.speculation.heads import formats
 

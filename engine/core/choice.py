@@ -1,0 +1,171 @@
+"""One reply to a request: its tokens, its text and how it ends."""
+
+import hashlib
+from collections import deque
+
+from radixserve.engine.core.request import ReplySoFar, Request
+from radixserve.engine.multimodal.prompt_images import PromptImages, mark_images
+from radixserve.engine.sampling.logprobs import Scores
+from radixserve.engine.sampling.matcher import MAX_RESPELLED_TOKENS, Jump, Matcher
+from radixserve.engine.scheduler.sequence import Sequence
+from radixserve.engine.text.text_stream import TextStream
+from radixserve.engine.text.tokenizer import Tokenizer
+from radixserve.engine.types.outputs import ChoiceDelta, FinishReason, TokenLogprob
+
+_MAX_CHARACTER_BYTES = 4
+
+
+class Choice(Sequence):
+    def __init__(self, request: Request, index: int, tokenizer: Tokenizer) -> None:
+        super().__init__(
+            list(request.prompt_ids),
+            request.max_length,
+            request.salt,
+            request.tenant,
+            request.params.priority,
+        )
+        self.request = request
+        self.index = index
+        self.images: PromptImages | None = None
+        if request.images and request.image_encoder:
+            self.images = PromptImages(request.images, request.image_encoder, request.salt)
+            self.has_slow_inputs = True
+        key = hashlib.blake2b(f"{request.params.seed} {index}".encode(), digest_size=8)
+        self.seed = int.from_bytes(key.digest(), signed=True)
+        self.matcher = request.matcher.copy() if request.matcher else None
+        self.finish_reason: FinishReason | None = None
+        self.num_accepted_drafts = self.num_rejected_drafts = 0
+        self.prompt_logprobs: list[TokenLogprob] | None = None
+        if index == 0 and request.params.prompt_logprobs is not None:
+            first = self.token_ids[0]
+            self.prompt_logprobs = [TokenLogprob(first, tokenizer.token_bytes(first), None)]
+            self.record_prompt_scores(0, [])
+        self._tokenizer = tokenizer
+        prompt_tail = b"" if self.matcher else tokenizer.join_bytes(self.token_ids[-_MAX_CHARACTER_BYTES:])
+        self._text = TextStream(request.params.stop, prompt_tail)
+        self._delta = ChoiceDelta(index)
+        # Logprobs wait, with the offset of their token's text, until it is known that no stop trims it.
+        self._held_logprobs: deque[tuple[int, TokenLogprob]] = deque()
+        self._num_repeated_characters = 0  # that an earlier engine has sent already
+        if request.replies_so_far:
+            self._replay(request.replies_so_far[index])
+
+    @property
+    def num_generated_tokens(self) -> int:
+        return len(self.token_ids) - self.num_prompt_tokens
+
+    def is_ready(self, num_cached: int) -> bool:
+        if self.images is None or self.images.request(num_cached):
+            return True
+        self.failure = self.images.failure
+        return False
+
+    def cache_keys(self, start: int, stop: int) -> list[int]:
+        keys = self.token_ids[start:stop]
+        if self.images and start < self.num_prompt_tokens:
+            mark_images(keys, start, self.request.images)
+        return keys
+
+    def record_prompt_scores(self, start: int, scores: list[Scores]) -> None:
+        """Take the scores of the prompt tokens that follow positions `start` onwards."""
+        assert self.prompt_logprobs is not None
+        count = self.request.params.prompt_logprobs or 0
+        for each in scores[len(self.prompt_logprobs) - 1 - start :]:  # a preemption repeats some
+            self.prompt_logprobs.append(each.entry(count, self._tokenizer.token_bytes))
+        is_done = len(self.prompt_logprobs) == self.num_prompt_tokens
+        self.num_scored_tokens = None if is_done else len(self.prompt_logprobs) - 1
+
+    def accept(self, token_id: int, scores: Scores | None) -> int | None:
+        """Append a sampled token, and any that a grammar then forces.
+
+        If that respells tokens, returns the position of the first that changed.
+        """
+        if len(self.token_ids) >= self.max_length:  # only the prompt was asked about
+            self._finish("length")
+            return None
+        if scores and token_id not in self.request.ending_token_ids:
+            entry = scores.entry(self.request.params.logprobs or 0, self._tokenizer.token_bytes)
+            self._held_logprobs.append((self._text.num_decoded, entry))
+        self._append(token_id, self._bytes_shown(token_id))
+        # Forced tokens have no logprobs, so a request that wants them takes each token at a step.
+        if self.matcher and not self.finish_reason and not scores:
+            return self._jump_forward(self.matcher)
+        return None
+
+    def take_delta(self) -> ChoiceDelta:
+        delta, self._delta = self._delta, ChoiceDelta(self.index)
+        if num_repeated := self._num_repeated_characters:
+            text, delta.extra_prefix = delta.text, ""
+            delta.decoded_text = text[num_repeated:]
+            self._num_repeated_characters = max(0, num_repeated - len(text))
+        if self.request.params.logprobs is not None:
+            delta.logprobs = []
+            release_all = self.finish_reason and not self._text.stopped
+            held = self._held_logprobs
+            while held and (release_all or held[0][0] < self._text.num_released):
+                delta.logprobs.append(held.popleft()[1])
+        return delta
+
+    def _replay(self, reply: ReplySoFar) -> None:
+        self.token_ids += reply.token_ids
+        self.finish_reason = reply.finish_reason
+        if self.finish_reason:
+            return
+        for token_id in reply.token_ids:
+            self._delta.decoded_text += self._text.push(self._bytes_shown(token_id), may_stop=False)
+            if self.matcher:
+                self.matcher.consume(token_id)
+        self._delta.num_replaced_tokens = reply.num_withdrawn_tokens
+        self._num_repeated_characters = reply.num_sent_characters
+
+    def _bytes_shown(self, token_id: int) -> bytes:
+        is_hidden = self.request.params.skip_special_tokens and token_id in self._tokenizer.special_ids
+        return b"" if is_hidden else self._tokenizer.token_bytes(token_id)
+
+    def _append(self, token_id: int, new_bytes: bytes) -> None:
+        self.token_ids.append(token_id)
+        self._delta.token_ids.append(token_id)
+        if self.matcher:
+            self.matcher.consume(token_id)
+        if token_id in self.request.ending_token_ids:
+            self._finish("stop")
+            return
+        may_stop = self.num_generated_tokens > self.request.params.min_tokens
+        self._delta.decoded_text += self._text.push(new_bytes, may_stop)
+        if self._text.stopped or (self.matcher and self.matcher.is_complete):
+            self._finish("stop")
+        elif len(self.token_ids) >= self.max_length:
+            self._finish("length")
+
+    def _jump_forward(self, matcher: Matcher) -> int | None:
+        tail_start = max(self.num_prompt_tokens, len(self.token_ids) - MAX_RESPELLED_TOKENS)
+        jump = matcher.find_jump(self.token_ids[tail_start:])
+        first_changed = len(self.token_ids) - jump.num_replaced
+        if jump.num_replaced and first_changed + len(jump.token_ids) > self.max_length:
+            # A new spelling that is cut short might not even cover the text already sent.
+            jump = matcher.find_jump([])
+        num_seen_bytes = self._retract(matcher, jump)
+        for token_id in jump.token_ids:
+            shown = self._bytes_shown(token_id)
+            self._append(token_id, shown[num_seen_bytes:])
+            if num_seen_bytes:
+                self._delta.extra_prefix, self._delta.decoded_text = self._delta.text, ""
+            num_seen_bytes = max(0, num_seen_bytes - len(shown))
+            if self.finish_reason:
+                break
+        return first_changed if jump.num_replaced else None
+
+    def _retract(self, matcher: Matcher, jump: Jump) -> int:
+        """Take back the tokens that a jump respells, and return the size of their text."""
+        if not jump.num_replaced:
+            return 0
+        replaced = self.token_ids[-jump.num_replaced :]
+        del self.token_ids[-jump.num_replaced :]
+        matcher.roll_back(jump.num_replaced)
+        self._delta.num_replaced_tokens += max(0, jump.num_replaced - len(self._delta.token_ids))
+        del self._delta.token_ids[-jump.num_replaced :]
+        return len(self._tokenizer.join_bytes(replaced))
+
+    def _finish(self, reason: FinishReason) -> None:
+        self.finish_reason = self._delta.finish_reason = reason
+        self._delta.decoded_text += self._text.flush()

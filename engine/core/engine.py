@@ -1,0 +1,113 @@
+"""The engine: requests go in, and each step gives their new output."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from radixserve.engine.cache.pins import Pins
+from radixserve.engine.core.engine_core import Stepper
+from radixserve.engine.core.faults import attempt
+from radixserve.engine.core.live_requests import LiveRequests
+from radixserve.engine.core.loading import load_parts
+from radixserve.engine.core.progress import RequestProgress
+from radixserve.engine.core.request import Request, RequestBuilder
+from radixserve.engine.core.warm_prompts import warm_cache
+from radixserve.engine.models.weights import Weights
+from radixserve.engine.runner.platform import Platform
+from radixserve.engine.types.data import Data
+from radixserve.engine.types.errors import EngineFailure
+from radixserve.engine.types.outputs import RequestStreamOutput
+from radixserve.engine.types.params import SamplingParams
+from radixserve.engine.types.settings import Settings
+from radixserve.engine.types.stats import TOTALS, kv_stats, tier_stats
+
+
+class Engine:
+    """Use it from one thread. Only `prepare`, `cache_events` and the tokenizer may be used from others.
+
+    `platform` and `weights` replace those that the settings lead to, for tests and benchmarks.
+    `memory_share` is the part of the device that is this engine's to size its KV cache from.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        platform: Platform | None = None,
+        weights: Weights | None = None,
+        memory_share: float = 1.0,
+    ) -> None:
+        parts = load_parts(settings, platform, weights, memory_share)
+        self.settings = settings
+        self.tokenizer = parts.source.tokenizer
+        self.max_model_len = parts.max_model_len
+        self.vocab_size = parts.source.config.vocab_size
+        self.runner = parts.runner
+        self.scheduler = parts.scheduler
+        self.speculator = parts.speculator
+        self.offloader = parts.offloader
+        self.pins = Pins(self.scheduler.cache, settings.pinning.share)
+        self.builder = RequestBuilder(
+            parts.source, self.max_model_len, self.runner.forward.model.image_encoder
+        )
+        self._requests = LiveRequests(self.scheduler, self.pins, self.offloader.saver.mark_used)
+        self._stepper = Stepper(parts, self._requests, self.builder)
+        self._stepper.probe()  # compiles the kernels before the first request
+        if settings.pinning.warm_prompts:
+            warm_cache(Path(settings.pinning.warm_prompts).expanduser(), self, self.pins)
+        self._requests.totals.clear()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._requests.by_id)
+
+    def prepare(
+        self,
+        request_id: str,
+        prompt: Sequence[Data],
+        params: SamplingParams,
+        cache_salt: str | None = None,
+        tenant: str = "",
+        sibling: Request | None = None,
+    ) -> Request:
+        """Tokenize and check a request, raising RequestError if it can't be served."""
+        return self.builder.build(request_id, prompt, params, cache_salt, tenant, sibling)
+
+    def add(self, request: Request) -> None:
+        self._requests.add(RequestProgress(request, self.tokenizer))
+
+    def cancel(self, request_id: str) -> None:
+        """Stop every choice of a request, which then gives no more output. Unknown ids are ignored."""
+        self._requests.forget(request_id, keep_kv=True)
+        self.offloader.saver.save()
+
+    def step(self) -> list[RequestStreamOutput]:
+        """Run one forward pass. With overlap, what it returns is the output of the pass before.
+
+        A pass that fails is tried again by later calls. Raises only EngineFailure.
+        """
+        if fault := attempt("Recovery", self._step):
+            raise EngineFailure(f"the engine's books are beyond repair ({fault.kind})")
+        return self._requests.take_outputs()
+
+    def stats(self) -> dict[str, Any]:
+        self.pins.expire()
+        kv = kv_stats(self.scheduler.cache, self.runner.forward.kv_store)
+        return {
+            "running": len(self.scheduler.running),
+            "waiting": len(self.scheduler.waiting),
+            "preemptions": self.scheduler.num_preemptions,
+            "kv": {**kv, "pinned_pages": self.pins.num_pages, "pin_quota_pages": self.pins.quota_pages},
+            "tiers": tier_stats(
+                self.scheduler.cache, kv, self.offloader.tiers, self._requests.totals["cached_tokens"]
+            ),
+            "weight_bytes": self.runner.forward.model.weight_bytes,
+            "totals": {name: self._requests.totals[name] for name in TOTALS},
+        }
+
+    def cache_events(self, cursor: str | None = None) -> dict[str, Any]:
+        """The blocks stored and removed since `cursor`, which an earlier call gave."""
+        return self.scheduler.cache.ledger.feed.read(cursor)
+
+    def _step(self) -> None:
+        self.pins.expire()
+        self._stepper.step()

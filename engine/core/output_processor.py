@@ -1,0 +1,99 @@
+"""Applies the tokens of a launched step to its choices, their KV and the drafter."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from torch import Tensor
+
+from radixserve.engine.core.choice import Choice
+from radixserve.engine.core.faults import DrafterFault, Fault, result_or_fault
+from radixserve.engine.core.live_requests import LiveRequests
+from radixserve.engine.core.loading import EngineParts
+from radixserve.engine.runner.kv_store import TokenMove
+from radixserve.engine.runner.runner import LaunchedStep
+from radixserve.engine.runner.sampler import Sample
+from radixserve.engine.runner.transfer import upload_indices
+from radixserve.engine.scheduler.batch import Chunk
+from radixserve.engine.speculation.drafter import Verified
+from radixserve.engine.speculation.verifier import accept_path
+
+
+class Collector:
+    def __init__(self, parts: EngineParts, requests: LiveRequests) -> None:
+        self._scheduler = parts.scheduler
+        self._kv_store = parts.runner.forward.kv_store
+        self._speculator = speculator = parts.speculator
+        self._saver = parts.offloader.saver
+        self._requests = requests
+        self._pages_need_drafter = bool(speculator.drafter and speculator.drafter.attention_specs)
+
+    def collect(self, launched: LaunchedStep) -> None:
+        """Choices that have ended since the launch are passed over."""
+        samples = iter(launched.samples.read())
+        self._speculator.record_step(launched.step)
+        drafter = self._speculator.drafter
+        moves: list[TokenMove] = []
+        results: list[Verified] = []
+        for chunk, rows in zip(launched.step.chunks, launched.rows, strict=True):
+            path: list[int] = []
+            drawn: list[Sample] = []
+            for choice in chunk.samplers:
+                drawn = list(islice(samples, 1 + len(chunk.draft)))
+                if self._requests.is_live(choice):
+                    path = self._accept(choice, chunk, drawn)
+                    moves += [
+                        TokenMove(choice.slot, chunk.stop + node, chunk.stop + depth)
+                        for depth, node in enumerate(path)
+                        if node != depth
+                    ]
+            if drafter:
+                for choice in chunk.samplers or [chunk.sequence]:
+                    if choice.cache_entry:
+                        results.append(self._result(launched, choice, chunk, rows, path, drawn))
+        self._kv_store.move_tokens(moves)
+        if drafter and not self._speculator.observe(drafter, results) and drafter.attention_specs:
+            raise DrafterFault
+        if self._pages_need_drafter and drafter is None:  # its part of every page now stays unwritten
+            self._saver.stop_saving_completed()
+            self._pages_need_drafter = False
+            raise DrafterFault  # so that the blocks which this step completed aren't saved either
+
+    def _accept(self, choice: Choice, chunk: Chunk[Choice], samples: Sequence[Sample]) -> list[int]:
+        choice.num_pending_tokens -= 1
+        outcome = result_or_fault("Taking a token", lambda: accept_path(choice, chunk.draft, samples))
+        if isinstance(outcome, Fault):  # its reply is in an unknown state, but nobody else's is
+            self._requests.record_failure(choice.request.request_id, outcome.reason)
+            return []
+        path, respelled_from = outcome
+        self._requests.record_tokens(choice)
+        choice.num_computed_tokens += len(path)
+        self._speculator.record_path(choice, chunk.draft, path)
+        if respelled_from is not None:
+            self._scheduler.roll_back(choice, respelled_from - self._scheduler.cache.lookback)
+        return path
+
+    def _result(
+        self,
+        launched: LaunchedStep,
+        choice: Choice,
+        chunk: Chunk[Choice],
+        rows: range,
+        path: Sequence[int],
+        samples: Sequence[Sample],
+    ) -> Verified:
+        wanted = self._speculator.drafter and self._speculator.drafter.hidden_states
+        num_known = len(rows) - len(chunk.draft)
+        start = chunk.stop - num_known
+        standing = [*rows[:num_known], *(rows[num_known + node] for node in path)]
+        standing = standing[: max(0, choice.num_computed_tokens - start)]
+        if wanted == "last":
+            start, standing = start + len(standing) - 1, standing[-1:]
+        hidden = _select_rows(launched.hidden, standing) if standing and wanted != "none" else None
+        return Verified(choice, hidden, start, chunk.draft, [sample.token_id for sample in samples[1:]])
+
+
+def _select_rows(hidden: Tensor, rows: Sequence[int]) -> Tensor:
+    """`rows` ascend, and unless a tree was accepted they are a slice, which costs far less than a gather."""
+    if rows[-1] - rows[0] + 1 == len(rows):
+        return hidden[rows[0] : rows[-1] + 1]
+    return hidden[upload_indices(rows, hidden.device)]

@@ -1,0 +1,1 @@
+"""Several devices: one model split over ranks, or many replicas behind a router."""

@@ -1,0 +1,182 @@
+"""One engine, as a Ray actor runs it."""
+
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import ray
+
+from radixserve.engine.core.engine import Engine
+from radixserve.engine.core.faults import attempt
+from radixserve.engine.core.request import Request
+from radixserve.engine.distributed.replicas.handover import Handover
+from radixserve.engine.distributed.replicas.messages import (
+    Answer,
+    Cancel,
+    Generate,
+    Greeting,
+    Lacking,
+    NameLacking,
+    Order,
+    Prefill,
+    Prefilled,
+    Report,
+)
+from radixserve.engine.kv_transfer.tier import BlockKey, Page
+from radixserve.engine.types.outputs import RequestStreamOutput
+from radixserve.engine.types.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+# A call through Ray costs about a millisecond, so quick steps share one.
+_SLICE_SECONDS = 0.02
+_TRANSFER_SECONDS = 30
+_BACKGROUND_THREADS = 4
+
+_Arrival = tuple[Request, dict[BlockKey, Page]]
+
+
+class Replica:
+    """It works only during `exchange`, so a front door that has gone leaves nothing running."""
+
+    def set_up(self, environment: Mapping[str, str]) -> None:
+        os.environ.update(environment)
+        logging.basicConfig(level=logging.WARNING, format="%(message)s")
+
+    def name_gpus(self) -> str:
+        return os.environ.get("CUDA_VISIBLE_DEVICES", "")
+
+    def find_free_port(self) -> int:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            return int(server.getsockname()[1])
+
+    def follow(self, settings: Settings, memory_share: float) -> None:
+        """Be a tensor-parallel rank of another actor's engine."""
+        from radixserve.engine.distributed.tensor_parallel.follower import follow
+
+        follow(settings, memory_share)
+
+    def start(self, settings: Settings, memory_share: float) -> Greeting:
+        self._engine = Engine(settings, memory_share=memory_share)
+        self._handover = Handover(self._engine) if settings.prefill_replicas else None
+        self._compilers = ThreadPoolExecutor(_BACKGROUND_THREADS, "radixserve-grammars")
+        self._carriers = ThreadPoolExecutor(_BACKGROUND_THREADS, "radixserve-transfers")
+        self._arriving: dict[str, Future[_Arrival]] = {}
+        self._prefilling: dict[str, Prefill] = {}
+        self._shipping: dict[str, Future[Prefilled]] = {}
+        self._answers: list[Answer] = []
+        self._cursor: str | None = None
+        node = ray.get_runtime_context().get_node_id()
+        return Greeting(node, os.getpid(), self._engine.max_model_len, self._report())
+
+    def exchange(self, orders: Sequence[Order]) -> Report:
+        """Take orders, and work for a slice of time or until a request has something final to say."""
+        deadline = time.perf_counter() + _SLICE_SECONDS
+        for order in orders:
+            self._take(order)
+        if not self._engine.has_work and not self._answers:
+            wait(self._in_background(), _SLICE_SECONDS, FIRST_COMPLETED)
+        self._collect_background()
+        while self._engine.has_work:
+            if self._step() or time.perf_counter() >= deadline:
+                break
+        return self._report()
+
+    def _take(self, order: Order) -> None:
+        match order:
+            case Generate(request, shipment) if shipment is not None or request.params.grammar:
+                pool = self._compilers if request.params.grammar else self._carriers
+                self._arriving[request.request_id] = pool.submit(self._receive, request, shipment)
+            case Generate(request):
+                self._add(request.request_id, lambda: self._receive(request, None))
+            case NameLacking(request):
+                lacking = Lacking(request.request_id, [])  # after a fault, the prompt is computed here
+                if handover := self._handover:
+                    attempt("Naming blocks", lambda: lacking.hashes.extend(handover.name_lacking(request)))
+                self._answers.append(lacking)
+            case Prefill(request):
+                self._take(Cancel(request.request_id))  # it may be here for a decoder that has since died
+                self._prefilling[request.request_id] = order
+                self._add(request.request_id, lambda: self._receive(request, None))
+            case Cancel(request_id):
+                self._engine.cancel(request_id)
+                self._prefilling.pop(request_id, None)
+                self._release_pages(request_id)
+                for futures in (self._arriving, self._shipping):
+                    if future := futures.pop(request_id, None):
+                        future.cancel()
+
+    def _receive(self, request: Request, shipment: Any) -> _Arrival:
+        request = self._engine.builder.adopt(request)
+        if shipment is None or self._handover is None:
+            return request, {}
+        try:
+            return request, self._handover.unpack(request, ray.get(shipment, timeout=_TRANSFER_SECONDS))
+        except (ValueError, ray.exceptions.RayError) as error:
+            logger.warning("A KV transfer failed, so its prompt is computed here: %s", error)
+            self._handover.inbox.counts["failed"] += 1
+            return request, {}
+
+    def _add(self, request_id: str, receive: Callable[[], _Arrival]) -> None:
+        def add() -> None:
+            request, pages = receive()
+            if self._handover and pages:
+                self._handover.inbox.hold(request_id, pages)
+            self._engine.add(request)
+
+        if fault := attempt("Taking a request", add):
+            self._pass_on(RequestStreamOutput(request_id, error=fault.reason))
+
+    def _in_background(self) -> list[Future[Any]]:
+        return [*self._arriving.values(), *self._shipping.values()]
+
+    def _collect_background(self) -> None:
+        for request_id in [key for key, future in self._arriving.items() if future.done()]:
+            self._add(request_id, self._arriving.pop(request_id).result)
+        for request_id in [key for key, future in self._shipping.items() if future.done()]:
+            shipping = self._shipping.pop(request_id)
+            if error := shipping.exception():
+                logger.warning("A prompt's KV couldn't be shipped: %r", error)
+            self._answers.append(Prefilled(request_id) if error else shipping.result())
+
+    def _step(self) -> bool:
+        """True if a request has ended."""
+        outputs = self._engine.step()
+        for output in outputs:
+            self._pass_on(output)
+        return any(not output.choices for output in outputs)
+
+    def _pass_on(self, output: RequestStreamOutput) -> None:
+        self._release_pages(output.request_id)
+        if output.request_id not in self._prefilling:
+            self._answers.append(output)
+        elif not output.choices:
+            order = self._prefilling.pop(output.request_id)
+            if output.error is not None or attempt("Packing KV", lambda: self._ship(order, output)):
+                self._answers.append(Prefilled(output.request_id))
+
+    def _ship(self, order: Prefill, last: RequestStreamOutput) -> None:
+        """Call it before the next step, which may evict the prompt."""
+        assert self._handover
+        finish = self._handover.pack(order.request, order.wanted)
+        self._shipping[last.request_id] = self._carriers.submit(
+            lambda: Prefilled(last.request_id, ray.put(finish()), last.usage)
+        )
+
+    def _release_pages(self, request_id: str) -> None:
+        if self._handover:
+            self._handover.inbox.release(request_id)
+
+    def _report(self) -> Report:
+        self._collect_background()
+        answers, self._answers = self._answers, []
+        events = self._engine.cache_events(self._cursor)
+        self._cursor = events["cursor"]
+        stats = self._engine.stats()
+        if self._handover:
+            stats["transfers"] = self._handover.inbox.stats()
+        return Report(answers, self._engine.has_work or bool(self._in_background()), stats, events)

@@ -1,0 +1,94 @@
+"""A rank other than 0: it holds a shard of the layers and of the KV, and does as rank 0 says."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from radixserve.engine.cache.kv_cache import PageCopy
+from radixserve.engine.distributed.tensor_parallel.group import STOP
+from radixserve.engine.distributed.tensor_parallel.layers import ShardedLayers
+from radixserve.engine.distributed.tensor_parallel.rank import joining
+from radixserve.engine.kv_transfer.mover import PageMover
+from radixserve.engine.models.checkpoint import locate
+from radixserve.engine.models.source import open_weights, quantization_of, read_config
+from radixserve.engine.runner.inputs import unpack_inputs
+from radixserve.engine.runner.kv_store import KVStore, TableEntry, TokenMove
+from radixserve.engine.runner.memory import kv_budget_bytes
+from radixserve.engine.runner.platform import Platform
+from radixserve.engine.runner.self_check import check_attention_shapes
+from radixserve.engine.scheduler.batch import BatchState
+from radixserve.engine.types.settings import Settings
+
+
+def follow(settings: Settings, memory_share: float = 1.0) -> None:
+    """Load this rank's shard and serve rank 0 until the group ends, or breaks with an EngineFailure."""
+    Follower(settings, memory_share=memory_share).run()
+
+
+class Follower:
+    """Loads on construction. The arguments are those of `Engine`."""
+
+    def __init__(
+        self, settings: Settings, platform: Platform | None = None, memory_share: float = 1.0
+    ) -> None:
+        folder = locate(settings.model)
+        config = read_config(folder, settings)
+        context_length = config.context_length(settings.max_model_len)
+        self._hidden_size = config.pretrained.hidden_size
+        with joining(settings, config, platform, leads=False) as rank:
+            self._group = group = rank.group
+            self._backend = backend = rank.platform.backend
+            quantization = quantization_of(settings)
+            weights = open_weights(folder, config)
+            layers = ShardedLayers(group, config, weights, backend, context_length, quantization)
+            specs, kv_dtype = layers.attention_specs, rank.platform.kv_dtype
+            if rank.platform.self_check:
+                check_attention_shapes(backend, specs, kv_dtype, config.activation, settings)
+            budget_bytes = kv_budget_bytes(backend.device) * memory_share * rank.memory_share
+            with group.collective():
+                group.report({"layout": rank.layout, "budget_bytes": budget_bytes})
+                num_slots, page_counts = group.hear_leader()
+            settings = replace(settings, max_running=num_slots)
+            self._store = KVStore(backend, specs, kv_dtype, settings, context_length, page_counts=page_counts)
+            self._mover = PageMover([pool.pages for pool in self._store.pools])
+            self._stack = layers.stack(0, len(specs), self._store.layer_caches)
+            with group.collective():
+                group.report([pages.shape[1] for pages in self._mover.pools])
+
+    def run(self) -> None:
+        with self._group.collective():
+            if self._backend.device.type == "cuda":
+                torch.cuda.set_device(self._backend.device)  # this may be a new thread
+            while True:
+                for name, *arguments in self._group.hear_leader():
+                    if name == STOP:
+                        return self._group.disconnect()
+                    getattr(self, f"_{name}")(*arguments)
+
+    def _copy_pages(self, copies: Sequence[Sequence[int]]) -> None:
+        self._store.copy_pages([PageCopy(*copy) for copy in copies])
+
+    def _write_block_tables(self, pool: int, entries: Sequence[TableEntry]) -> None:
+        self._store.write_block_tables(pool, entries)
+
+    def _move_tokens(self, moves: Sequence[Sequence[int]]) -> None:
+        self._store.move_tokens([TokenMove(*move) for move in moves])
+
+    def _forward(self, sizes: Sequence[int], num_inputs: int, num_rows: int) -> None:
+        shape = BatchState(*sizes)
+        indices = self._group.broadcast(self._empty(torch.int32, num_inputs + num_rows))
+        embeddings = self._group.broadcast(
+            self._empty(self._backend.dtype, shape.num_tokens, self._hidden_size)
+        )
+        self._stack(embeddings, unpack_inputs(indices[:num_inputs], shape)[1], indices[num_inputs:])
+
+    def _send_pages(self, pool: int, ids: Sequence[int]) -> None:
+        self._group.send(self._mover.read_pages(pool, ids), 0)
+
+    def _receive_pages(self, pool: int, ids: Sequence[int]) -> None:
+        pages = self._empty(torch.uint8, len(ids), self._mover.pools[pool].shape[1])
+        self._mover.write_pages(pool, ids, self._group.receive(pages, 0))
+
+    def _empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._backend.device)

@@ -1,0 +1,132 @@
+"""Rank 0's KV store, forward pass and page mover, which have the followers do the same to their shards.
+
+Each command here is a method of `Follower`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import astuple
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from radixserve.engine.cache.kv_cache import PageCopy
+from radixserve.engine.distributed.tensor_parallel.rank import Rank
+from radixserve.engine.kv_transfer.mover import PageMover
+from radixserve.engine.models.interface import LanguageModel
+from radixserve.engine.runner.forward import ForwardPass
+from radixserve.engine.runner.kv_store import KVStore, TableEntry, TokenMove
+from radixserve.engine.scheduler.batch import BatchState
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import Settings
+from radixserve.kernels.interface import AttentionSpec, Batch
+
+
+class LeadingStore(KVStore):
+    """A drafter's layers are on this rank alone, so it may have larger pages, or a pool more."""
+
+    def __init__(
+        self,
+        rank: Rank,
+        layers: Sequence[AttentionSpec],
+        drafter_layers: Sequence[AttentionSpec],
+        settings: Settings,
+        context_length: int,
+        memory_share: float,
+    ) -> None:
+        self.group = rank.group
+        with self.group.collective():
+            self._reports = self.group.collect_reports()
+        _check_layouts(rank.layout, [report["layout"] for report in self._reports])
+        backend, kv_dtype = rank.platform.backend, rank.platform.kv_dtype
+        super().__init__(
+            backend, [*layers, *drafter_layers], kv_dtype, settings, context_length, memory_share
+        )
+        shared = {id(cache.pool) for cache in self.layer_caches[: len(layers)]}
+        indices = [index for index, pool in enumerate(self.pools) if id(pool) in shared]
+        self.follower_pools = {index: theirs for theirs, index in enumerate(indices)}
+        with self.group.collective():
+            self.group.tell_followers([self.num_slots, [len(self.pools[index].pages) for index in indices]])
+            self.follower_page_bytes: list[int] = self.group.collect_reports()[0]
+
+    def copy_pages(self, copies: Sequence[PageCopy]) -> None:
+        super().copy_pages(copies)
+        pools = self.follower_pools
+        if theirs := [(pools[each.pool], each.source, each.target) for each in copies if each.pool in pools]:
+            self.group.post("copy_pages", theirs)
+
+    def write_block_tables(self, pool: int, entries: Sequence[TableEntry]) -> None:
+        super().write_block_tables(pool, entries)
+        if pool in self.follower_pools:
+            self.group.post("write_block_tables", self.follower_pools[pool], entries)
+
+    def move_tokens(self, moves: Sequence[TokenMove]) -> None:
+        super().move_tokens(moves)
+        if moves:
+            self.group.post("move_tokens", list(moves))
+
+    def _budget_bytes(self, memory_share: float) -> float:
+        budgets: list[float] = [report["budget_bytes"] for report in self._reports]
+        return min(super()._budget_bytes(memory_share), *budgets)
+
+
+class LeadingForwardPass(ForwardPass):
+    """The followers get embeddings, so they need neither the table, nor images, nor the sampled tokens."""
+
+    def __init__(self, model: LanguageModel, kv_store: LeadingStore, last_tokens: Tensor | None) -> None:
+        super().__init__(model, kv_store, None, last_tokens)
+        self._group = kv_store.group
+
+    def _run_model(
+        self, embeddings: Tensor, batch: Batch, rows: Tensor | None, inputs: Tensor, shape: BatchState
+    ) -> Tensor:
+        assert rows is not None  # only a graph asks for none
+        indices = torch.cat([inputs, rows])
+        with self._group.collective():
+            self._group.command("forward", astuple(shape), len(inputs), len(rows))
+            self._group.broadcast(indices)
+            return self.model.forward(self._group.broadcast(embeddings), batch, rows)
+
+
+class LeadingMover(PageMover):
+    """A page is every rank's part of it, end to end. `pools` have only the shapes of such pages."""
+
+    def __init__(self, store: LeadingStore) -> None:
+        super().__init__([pool.pages for pool in store.pools])
+        self._group, self._follower_pools = store.group, store.follower_pools
+        self._part_bytes = [[pages.shape[1]] for pages in self.pools]
+        for index, theirs in store.follower_pools.items():
+            self._part_bytes[index] += [store.follower_page_bytes[theirs]] * (store.group.size - 1)
+        self.pools = [
+            torch.empty((len(pages), sum(sizes)), dtype=torch.uint8, device="meta")
+            for pages, sizes in zip(self.pools, self._part_bytes, strict=True)
+        ]
+
+    def read_pages(self, pool: int, ids: Sequence[int]) -> Tensor:
+        if not ids:
+            return torch.empty_like(self.pools[pool][:0], device=self._device)
+        own = super().read_pages(pool, ids)
+        if pool not in self._follower_pools:
+            return own
+        parts = [own.new_empty(len(ids), size) for size in self._part_bytes[pool][1:]]
+        with self._group.collective():
+            self._group.command("send_pages", self._follower_pools[pool], ids)
+            for rank, part in enumerate(parts, 1):
+                self._group.receive(part, rank)
+        return torch.cat([own, *parts], dim=1)
+
+    def write_pages(self, pool: int, ids: Sequence[int], pages: Tensor) -> None:
+        own, *parts = pages.split(self._part_bytes[pool], dim=1)
+        super().write_pages(pool, ids, own.contiguous())
+        if ids and parts:
+            with self._group.collective():
+                self._group.command("receive_pages", self._follower_pools[pool], ids)
+                for rank, part in enumerate(parts, 1):
+                    self._group.send(part, rank)
+
+
+def _check_layouts(own: dict[str, Any], others: Sequence[dict[str, Any]]) -> None:
+    for rank, other in enumerate(others, 1):
+        for name, value in own.items():
+            if other[name] != value:
+                raise StartupError(f"setting {name}: is {value} on rank 0, but {other[name]} on rank {rank}")

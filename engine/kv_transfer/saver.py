@@ -1,0 +1,71 @@
+"""Sends blocks down: evicted ones to the host, and every completed one to disk."""
+
+from radixserve.engine.cache.block_table import CacheEntry
+from radixserve.engine.cache.blocks import BlockRange
+from radixserve.engine.cache.ledger import BlockLedger
+from radixserve.engine.core.faults import attempt
+from radixserve.engine.kv_transfer.disk import DiskTier
+from radixserve.engine.kv_transfer.host import HostTier
+from radixserve.engine.kv_transfer.mover import PageMover
+from radixserve.engine.kv_transfer.tier import BaseTier, BlockKey
+
+
+class Saver:
+    def __init__(
+        self, ledger: BlockLedger, mover: PageMover, host: HostTier | None, disk: DiskTier | None
+    ) -> None:
+        self._ledger = ledger
+        self._mover = mover
+        self._host, self._disk = host, disk
+        self._evicted: list[BlockRange] = []
+        self._completed: list[BlockRange] = []
+        self._used: list[list[BlockKey]] = []
+        if host:
+            ledger.on_evicted = lambda entry, first: self._evicted.append(self._range(entry, first))
+        if disk:
+            ledger.on_completed = lambda entry, first: self._completed.append(self._range(entry, first))
+
+    def save(self) -> None:
+        """Copy out the blocks reported since the last call. Call it before any KV is next written."""
+        if self._evicted or self._completed or self._used:
+            attempt("Saving to a tier", self._save)  # a block that can't be saved is only a later miss
+
+    def forget_completed(self) -> None:
+        """A step has broken off, so the blocks that it completed may be half written."""
+        self._completed.clear()
+
+    def stop_saving_completed(self) -> None:
+        self._ledger.on_completed = lambda entry, first: None
+
+    def mark_used(self, entry: CacheEntry) -> None:
+        """A prefix that always hits on the device must not age out of the disk meanwhile."""
+        if self._disk:
+            pools = range(len(self._mover.pools))
+            self._used.append([BlockKey(block, pool) for block in entry.hashes for pool in pools])
+
+    def _save(self) -> None:
+        evicted, completed, self._evicted, self._completed = self._evicted, self._completed, [], []
+        for pool in range(len(self._mover.pools)):
+            if self._host and evicted:
+                self._send(self._host, [blocks.in_pool(pool) for blocks in evicted])
+            if self._disk and completed:
+                self._send(self._disk, [blocks.in_pool(pool) for blocks in completed])
+        while self._disk and self._used:
+            self._disk.refresh(self._used.pop(0))
+
+    def _range(self, entry: CacheEntry, first: int) -> BlockRange:
+        return BlockRange.of(entry, self._mover.pools, first)
+
+    def _send(self, tier: BaseTier, ranges: list[BlockRange]) -> None:
+        """The tier names the blocks that it lacks, and only those are copied."""
+        pool = ranges[0].pool
+        offered = [BlockKey(block, pool) for blocks in ranges for block in blocks.hashes]
+        if isinstance(tier, HostTier):
+            for key in offered:
+                tier.refresh(key)
+        lacking = {key.hash for key in offered if key not in tier} if tier.enabled else set()
+        ranges = [blocks.select(lacking) for blocks in ranges]
+        keys = [BlockKey(block, pool) for blocks in ranges for block in blocks.hashes]
+        num_bytes = len(keys) * self._mover.pools[pool].shape[1]
+        if keys and tier.has_room_for(len(keys), num_bytes):
+            tier.put(keys, num_bytes, self._mover.gather(ranges))

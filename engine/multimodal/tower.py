@@ -1,0 +1,48 @@
+"""transformers' vision tower and projector, without the language model that comes with them."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from radixserve.engine.models.pretrained import load_pretrained
+from radixserve.engine.multimodal.architectures import VISION_ARCHITECTURES
+
+
+class VisionTower:
+    def __init__(self, folder: Path, config: Any, device: torch.device, dtype: torch.dtype) -> None:
+        architecture = VISION_ARCHITECTURES[config.model_type]
+        model_class = _without(getattr(transformers, architecture.model), architecture.language_model)
+        self.device = device
+        self._model = load_pretrained(model_class, folder, device, dtype)
+        self._takes_tiles = bool(architecture.single_tile_options)
+        self.weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
+        # On the engine's stream, steps would queue behind an image.
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    @torch.inference_mode()
+    def embed(self, tile: Tensor) -> Tensor:
+        """A row, in host memory, for each placeholder. A tile goes alone, so no neighbour can change it."""
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            pixels = tile.to(self.device, self._model.dtype)[None]
+            output = self._model.get_image_features(pixels[None] if self._takes_tiles else pixels)
+            embeddings: Tensor = output.pooler_output[0].flatten(0, -2).cpu()
+        return embeddings
+
+
+def _without(model_class: Any, attribute: str) -> Any:
+    """transformers builds a model without memory and then loads what it has, so this part costs nothing."""
+
+    def initialize(self: Any, config: Any) -> None:
+        model_class.__init__(self, config)
+        delattr(self, attribute)
+
+    members = {
+        "__init__": initialize,
+        "__module__": model_class.__module__,  # transformers renames old tensors only for its own classes
+        "_keys_to_ignore_on_load_unexpected": [attribute, "lm_head"],
+    }
+    return type(model_class.__name__, (model_class,), members)

@@ -1,0 +1,5 @@
+"""The `radixserve` command: serve, archive, doctor, chat, bench and train-drafter."""
+
+from radixserve.handler.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,147 @@
+"""The memory that a model will take, from its config and its files' headers. No weight is read."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from huggingface_hub import get_safetensors_metadata, snapshot_download
+from safetensors import SafetensorError, safe_open
+
+from radixserve.engine.models.checkpoint import locate, weight_files
+from radixserve.engine.models.config import ModelConfig
+from radixserve.engine.models.shard import check_divides
+from radixserve.engine.models.source import check_quantizable
+from radixserve.engine.runner.platform import Platform
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import Settings
+from radixserve.kernels.formats.quantize import GROUP_SIZE
+from radixserve.kernels.interface import AttentionSpec, PoolSpec
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+_QUANTIZED_BYTES = {"int8": 1 + 2 / GROUP_SIZE, "int4": 0.5 + 2 / GROUP_SIZE}  # a code, and a group's scale
+_TABLES = ("embed_tokens.weight", "lm_head.weight")
+
+
+class _Header(NamedTuple):
+    name: str
+    shape: list[int]
+    dtype: str
+
+
+class ModelSize:
+    """Sizes are for one process: one tensor-parallel rank of one replica."""
+
+    def __init__(self, settings: Settings) -> None:
+        folder, self._headers = _survey(settings.model)
+        config = ModelConfig.read(folder, settings.trust_remote_code)
+        largest = max(self._headers, key=lambda header: math.prod(header.shape))
+        self.config = replace(config, stored_dtype=_DTYPES.get(largest.dtype, torch.float32))
+        self.context_length = config.context_length(settings.max_model_len)
+        self._settings = settings
+        self._drafter_bytes = _drafter_bytes(settings.speculative.model) if settings.speculative.model else 0
+        if settings.tensor_parallel > 1:
+            check_divides(config, settings.tensor_parallel)
+        check_quantizable(config, settings)
+
+    def layers(self, device: torch.device) -> list[AttentionSpec]:
+        if self.config.family:
+            return self.config.attention_specs(self.context_length, device)
+        config = self.config.pretrained
+        num_heads = config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+        num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
+        return [AttentionSpec(num_heads, num_kv_heads, head_dim, head_dim**-0.5)] * int(
+            config.num_hidden_layers
+        )
+
+    def weight_bytes(self, platform: Platform) -> int:
+        return round(sum(self._tensor_bytes(platform))) + self._drafter_bytes
+
+    def kv_bytes(self, platform: Platform, num_tokens: int) -> int:
+        settings, layers = self._settings, self.layers(torch.device("cpu"))
+        has_full_layers = any(layer.window is None for layer in layers)
+        total = 0
+        for layer in layers:
+            kept_tokens = num_tokens
+            if layer.window and has_full_layers:
+                kept_tokens = min(num_tokens, max(self.context_length, settings.max_running * layer.window))
+            num_kv_heads = math.ceil(layer.num_kv_heads / settings.tensor_parallel)
+            spec = PoolSpec(1, num_kv_heads, layer.head_dim, settings.page_size, platform.kv_dtype)
+            total += platform.backend.page_bytes(spec) * math.ceil(kept_tokens / settings.page_size)
+        return total
+
+    def _tensor_bytes(self, platform: Platform) -> Iterator[float]:
+        backend, quantization = platform.backend, self._settings.quantization
+        for name, shape, _ in self._headers:
+            if name.endswith("lm_head.weight") and self.config.ties_embeddings:
+                continue
+            is_table = name.endswith(_TABLES)
+            # Vision towers and transformers' own models load at the width of the activations.
+            is_packed = self.config.family is not None and len(shape) == 2 and "vision" not in name
+            width: float = backend.dtype.itemsize
+            if is_packed and quantization != "none":
+                width = _QUANTIZED_BYTES["int8" if is_table else quantization]
+            elif is_packed and backend.device.type == "cpu":
+                width = self.config.dtype.itemsize
+            num_shards = self._settings.tensor_parallel if is_packed and not is_table else 1
+            yield math.prod(shape) * width / num_shards
+
+
+def _survey(model: str) -> tuple[Path, list[_Header]]:
+    """The folder with the config, and the tensors. From the hub, only the config and the headers come."""
+    if _is_local(model):
+        folder = locate(model)
+        return folder, _local_headers(folder)
+    with suppress(OSError, ValueError, StartupError):
+        folder = Path(snapshot_download(model, allow_patterns="config.json", local_files_only=True))
+        return folder, _local_headers(folder)
+    try:
+        folder = Path(
+            snapshot_download(model, allow_patterns=["*config.json", "*.py"], ignore_patterns="*/*")
+        )
+        files = get_safetensors_metadata(model).files_metadata.values()
+    except Exception as error:  # the hub's errors share no base class
+        reason = str(error).strip().partition("\n")[0] or repr(error)
+        raise StartupError(
+            f"model {model!r} is not a folder, and the hub can't describe it: {reason}"
+        ) from None
+    return folder, [_Header(name, t.shape, t.dtype) for file in files for name, t in file.tensors.items()]
+
+
+def _is_local(model: str) -> bool:
+    return model.startswith(("/", ".", "~")) or Path(model).is_dir()
+
+
+def _local_headers(folder: Path) -> list[_Header]:
+    headers = []
+    for path in weight_files(folder):
+        try:
+            with safe_open(path, framework="pt") as file:
+                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                headers += [
+                    _Header(name, each.get_shape(), each.get_dtype()) for name, each in slices.items()
+                ]
+        except (OSError, SafetensorError) as error:
+            raise StartupError(f"can't read {path}: {error}") from None
+    if not headers:
+        raise StartupError(f"the weight files in {folder} hold no tensor")
+    return headers
+
+
+def _drafter_bytes(model: str) -> int:
+    """As its files store it."""
+    if _is_local(model):
+        if not (folder := Path(model)).is_dir():
+            raise StartupError(f"setting speculative.model: there is no folder {folder}")
+        paths = list(folder.glob("*.safetensors")) or [*folder.glob("*.bin"), *folder.glob("*.pt")]
+        return sum(path.stat().st_size for path in paths)
+    with suppress(StartupError):  # many published heads aren't safetensors, and heads are small
+        headers = _survey(model)[1]
+        return sum(
+            math.prod(shape) * _DTYPES.get(dtype, torch.float32).itemsize for _, shape, dtype in headers
+        )
+    return 0

@@ -1,0 +1,1 @@
+"""Weight formats: how matrices are quantized and stored, for every back end."""

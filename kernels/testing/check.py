@@ -1,0 +1,199 @@
+"""A short comparison of a back end with the reference, for a server to run before it trusts a GPU."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from radixserve.kernels.interface import (
+    Activation,
+    AttentionSpec,
+    Backend,
+    KVDtype,
+    LayerCache,
+    PoolSpec,
+    Quantization,
+    TreeMask,
+)
+from radixserve.kernels.testing import reference
+from radixserve.kernels.testing.synthetic import (
+    Chunk,
+    batch_of,
+    indices,
+    poisoned_pool,
+    random_layer,
+    rows_of,
+    sampling_state,
+)
+
+# A name, the error found and the error allowed.
+Finding = tuple[str, float, float]
+
+_WIDTH = 256
+TOKEN_COUNTS = (3, 40, 260)  # few, some and many take different tiles
+_VOCABULARY = 9000
+
+
+class KernelMismatch(RuntimeError):
+    """A kernel's result is further from the reference than rounding explains."""
+
+
+def check_backend(
+    backend: Backend[Any, Any],
+    attention: AttentionSpec,
+    kv_dtype: KVDtype,
+    page_size: int,
+    quantization: Quantization | None = None,
+    *,
+    activation: Activation = "silu",
+    deterministic: bool = False,
+    trees: bool = False,
+) -> dict[str, float]:
+    """Return each kernel's error on random data, or raise `KernelMismatch` for the first that is wrong.
+
+    `deterministic` also requires results that don't depend on the batch, and `trees` adds draft trees.
+    """
+    checks = _Checks(backend, attention, kv_dtype, page_size, quantization, deterministic)
+    errors: dict[str, float] = {}
+    for findings in (checks.matrices(), checks.attention(trees), checks.layer(activation), checks.sampling()):
+        for name, error, allowed in findings:
+            if not error <= allowed:
+                raise KernelMismatch(
+                    f"The {name} kernel gives wrong results on {backend.device} in {backend.dtype}: "
+                    f"its error is {error:.3g}, and at most {allowed:.3g} is allowed"
+                )
+            errors[name] = max(error, errors.get(name, 0.0))
+    return errors
+
+
+def _identical(name: str, actual: Tensor, expected: Tensor) -> Finding:
+    return name, float((actual.cpu() != expected.cpu()).double().mean()), 0.0
+
+
+class _Checks:
+    def __init__(
+        self,
+        backend: Backend[Any, Any],
+        spec: AttentionSpec,
+        kv_dtype: KVDtype,
+        page_size: int,
+        quantization: Quantization | None,
+        deterministic: bool,
+    ) -> None:
+        self.backend, self.device, self.spec = backend, backend.device, spec
+        self.kv_dtype, self.quantization, self.deterministic = kv_dtype, quantization, deterministic
+        self.pool_spec = PoolSpec(2, spec.num_kv_heads, spec.head_dim, page_size, kv_dtype)
+        self.generator = torch.Generator().manual_seed(0)
+        # Keeps scores near 1 whatever the model's scale, as the tolerances assume.
+        self.query_factor = spec.head_dim**-0.5 / spec.scale
+        # Past two blocks of keys, if the model has that many positions.
+        self.length = 140 if spec.rope is None else min(140, len(spec.rope))
+
+    def _random(self, rows: int, width: int) -> Tensor:
+        return torch.randn(rows, width, generator=self.generator).to(self.backend.dtype)
+
+    def _close(self, name: str, actual: Tensor, expected: Tensor, kv_dtype: KVDtype = "float32") -> Finding:
+        return (
+            name,
+            reference.relative_error(actual, expected),
+            reference.tolerance(self.backend.dtype, kv_dtype, self.quantization),
+        )
+
+    def _cache(self) -> LayerCache:
+        return LayerCache(poisoned_pool(self.backend, self.pool_spec, 2, self.length), layer=1)
+
+    def matrices(self) -> Iterator[Finding]:
+        backend, weight, x = (
+            self.backend,
+            self._random(_WIDTH, _WIDTH),
+            self._random(TOKEN_COUNTS[-1], _WIDTH),
+        )
+        matrix, exact = (
+            backend.pack_matrix(weight, self.quantization),
+            reference.dequantized(weight, self.quantization),
+        )
+        token_ids = [_WIDTH - 1, 0, 17]
+        yield self._close(
+            "embedding", backend.embed(indices(token_ids, self.device), matrix), exact[token_ids]
+        )
+        for name, product in (("linear", backend.linear), ("logits", backend.logits)):
+            results = [product(x[-count:].to(self.device), matrix) for count in TOKEN_COUNTS]
+            for result in results:
+                yield self._close(name, result, reference.linear(x[-len(result) :], exact))
+                if self.deterministic:
+                    yield _identical(f"batch-invariant {name}", result, results[-1][-len(result) :])
+        scales = weight[0].float()
+        normed = backend.rms_norm(x[:3].to(self.device), scales.to(self.device), 1e-5)
+        yield self._close("RMSNorm", normed, reference.rms_norm(x[:3], scales, 1e-5))
+
+    def attention(self, trees: bool) -> Iterator[Finding]:
+        backend, spec, cache, length = self.backend, self.spec, self._cache(), self.length
+        sequences = [
+            self._random(length, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim) for _ in range(2)
+        ]
+        for qkv in sequences:
+            qkv[:, : spec.num_heads * spec.head_dim] *= self.query_factor
+        expected = [reference.attend(qkv, spec, self.kv_dtype) for qkv in sequences]
+
+        def attend(chunks: list[Chunk], num_generation: int = 0) -> Tensor:
+            batch = batch_of(chunks, self.device, num_generation)
+            return backend.attend(rows_of(sequences, chunks).to(self.device), spec, cache, batch)
+
+        chunks = [Chunk(0, 0, length), Chunk(1, 0, min(5, length))]
+        prefilled = attend(chunks)
+        yield self._close("prefill attention", prefilled, rows_of(expected, chunks), self.kv_dtype)
+
+        chunks = [Chunk(0, length - 1, length), Chunk(1, 0, 1), Chunk(0, 0, 0)]
+        decoded = attend(chunks, num_generation=3)
+        yield self._close("decode attention", decoded, rows_of(expected, chunks), self.kv_dtype)
+        if self.deterministic:
+            yield _identical("batch-invariant attention", decoded, prefilled[length - 1 : length + 1])
+
+        if trees and length >= 3:
+            # The sequence's third-last token, as the second child of the text before it.
+            start = length - 3
+            tree = TreeMask(indices([start], self.device), indices([[0], [1]], self.device))
+            batch = batch_of([Chunk(0, start, start + 2)], self.device)
+            batch = replace(batch, positions=indices([start, start], self.device), tree=tree)
+            node = backend.attend(sequences[0][[start + 1, start]].to(self.device), spec, cache, batch)[1:]
+            yield self._close("tree attention", node, expected[0][start : start + 1], self.kv_dtype)
+            if self.deterministic:
+                yield _identical("batch-invariant tree attention", node, prefilled[start : start + 1])
+
+        pages = cache.pool.pages
+        first = int(cache.pool.block_tables[0, 0])
+        source, other = pages[first].clone(), int(cache.pool.block_tables[1, 0])
+        backend.copy_pages(cache.pool, indices([first, 0], self.device), indices([0, other], self.device))
+        yield _identical("page copy", pages[other], source)
+
+    def layer(self, activation: Activation) -> Iterator[Finding]:
+        parts = ["qkv_bias", "output_bias", "key_norm", "attention_output_norm", "mlp_output_norm"]
+        weights = random_layer(self.spec, _WIDTH, _WIDTH, self.generator, activation, parts)
+        weights = replace(weights, query_norm=torch.full((self.spec.head_dim,), self.query_factor))
+        stack = self.backend.stack([self.backend.pack_layer(weights, self.quantization)], [self._cache()])
+        hidden = self._random(min(5, self.length), _WIDTH)
+        expected = reference.layer(hidden, weights, self.kv_dtype, self.quantization)
+        actual = stack(hidden.to(self.device), batch_of([Chunk(0, 0, len(hidden))], self.device))
+        yield self._close("fused layer (norms, biases or activation)", actual, expected, self.kv_dtype)
+
+    def sampling(self) -> Iterator[Finding]:
+        def draw(logits: Tensor, settings: list[dict[str, Any]]) -> Tensor:
+            rows = indices(range(len(settings)), self.device)
+            return self.backend.sample(
+                logits.to(self.device), sampling_state(settings, self.device), rows, rows
+            )
+
+        # Filtering must equal removing the other tokens beforehand, as the noise stays the same.
+        filters: list[dict[str, Any]] = [{"temperature": 0.0}, {"top_k": 20}, {"top_p": 0.1}, {"min_p": 0.3}]
+        logits = torch.randn(len(filters), _VOCABULARY, generator=self.generator)
+        kept = torch.stack(
+            [reference.sampling_distribution(logits[row], **filters[row]) > 0 for row in range(4)]
+        )
+        unfiltered = draw(logits.masked_fill(~kept, -torch.inf), [{}] * len(filters))
+        yield _identical("sampling", draw(logits, filters), unfiltered)
+
+        # Draws from a flat row seldom coincide, unless the noise is missing.
+        tokens = draw(torch.zeros(8, _VOCABULARY), [{}] * 8)
+        yield "sampling noise", 1 - len(tokens.cpu().unique()) / len(tokens), 0.25
