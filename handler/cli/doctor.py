@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
-from radixserve.handler.api.keys import read_keys
+from radixserve.handler.api.server.keys import read_keys
 from radixserve.handler.cli.findings import Finding
 from radixserve.handler.launch.front_end import NUM_PORTS, check_ports
 from radixserve.handler.launch.java import choose_java, find_java

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from radixserve.engine.types.errors import StartupError
-from radixserve.handler.api.keys import read_keys
+from radixserve.handler.api.server.keys import read_keys
 from radixserve.handler.cli.client import Client, ClientError
 from radixserve.handler.launch.archive import MODEL_VERSION, write_archive
 from radixserve.handler.launch.drain import drain

@@ -9,15 +9,15 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from radixserve.handler.api.body import HttpRequest
-from radixserve.handler.api.keys import read_keys
+from radixserve.handler.api.core.transport import HttpRequest
+from radixserve.handler.api.server.keys import read_keys
 from radixserve.handler.torchserve import fast_reader
 from radixserve.handler.torchserve.metrics import Metrics
 from radixserve.handler.torchserve.model_config import read_settings
 from radixserve.handler.torchserve.startup import start_engine, starting
 
 if TYPE_CHECKING:
-    from radixserve.handler.api.service import Service
+    from radixserve.handler.api.server.service import Service
 
 # TorchServe asks one such callable per request how its item ends.
 _Criterion = Callable[[bytes], bool | None]
@@ -54,7 +54,7 @@ class Handler:
         signal.signal(signal.SIGUSR1, self._drain)  # first, and on every rank: by default it kills
         with starting():
             # Imported here because TorchServe reports an ImportError at load time as a missing handler.
-            from radixserve.handler.api.service import Service
+            from radixserve.handler.api.server.service import Service
 
             properties = context.system_properties
             settings = read_settings(context.model_yaml_config, Path(properties["model_dir"]))

@@ -5,7 +5,7 @@ import json
 
 from hypothesis import strategies as st
 
-from radixserve.handler.api import schema
+from radixserve.handler.api.openai import schema
 
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": _SCHEMA}}

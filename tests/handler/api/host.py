@@ -3,8 +3,8 @@
 import json
 import uuid
 
-from radixserve.handler.api.body import HttpRequest
-from radixserve.handler.api.service import Service
+from radixserve.handler.api.core.transport import HttpRequest
+from radixserve.handler.api.server.service import Service
 
 
 class Host:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radixserve.engine.multimodal.decoding import read_data_url
-from radixserve.handler.api import json_text
+from radixserve.handler.api.core import json_text
 from tests.handler.api.host import Host
 
 HELLO = {"role": "user", "content": "hello"}

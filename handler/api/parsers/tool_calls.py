@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from radixserve.handler.api.tags import END_TOOL_CALL, PYTHON_TAG, TOOL_CALL, split_before_partial_tag
+from radixserve.handler.api.parsers.tags import END_TOOL_CALL, PYTHON_TAG, TOOL_CALL, split_before_partial_tag
 
 _BEFORE_CALL = re.compile(rf"(?:{TOOL_CALL}|{re.escape(PYTHON_TAG)}|[\s\[])*")
 _AFTER_CALL = re.compile(rf"(?:{END_TOOL_CALL}|[\s\],;])*")

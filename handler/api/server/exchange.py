@@ -4,9 +4,9 @@ import logging
 import time
 from dataclasses import dataclass, field
 
-from radixserve.handler.api.errors import ApiError
-from radixserve.handler.api.generation import Generation
-from radixserve.handler.api.reply import Reply
+from radixserve.handler.api.core.errors import ApiError
+from radixserve.handler.api.core.generation import Generation
+from radixserve.handler.api.core.transport import HttpReply
 
 logger = logging.getLogger(__name__)
 
@@ -20,16 +20,16 @@ class Exchange:
     tenant: str = ""
     places: int = 0  # in the queue
     generation: Generation | None = None
-    reply: Reply | None = None
+    reply: HttpReply | None = None
     holds_status_until: float = 0.0
     error: ApiError | None = None
 
-    def answer(self, reply: Reply) -> None:
+    def answer(self, reply: HttpReply) -> None:
         reply.has_started = self.reply is not None and self.reply.has_started
         self.reply = reply
 
     def fail(self, error: ApiError) -> None:
-        self.reply = self.reply or Reply()
+        self.reply = self.reply or HttpReply()
         if not self.reply.is_complete:
             self.error = error
             self.reply.fail(error)

@@ -7,9 +7,9 @@ import msgspec
 
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.params import Draft, Grammar, SamplingParams
-from radixserve.handler.api.content import content_text
-from radixserve.handler.api.json_text import decode_json
-from radixserve.handler.api.schema import GenerationBody, JsonObject, SamplingFields, StructuredOutputs
+from radixserve.handler.api.core.json_text import decode_json
+from radixserve.handler.api.openai.content import content_text
+from radixserve.handler.api.openai.schema import GenerationBody, JsonObject, SamplingFields, StructuredOutputs
 
 _PREDICTION_CHARACTERS_PER_TOKEN = 16
 

@@ -8,8 +8,8 @@ from urllib.parse import unquote
 import pytest
 
 from radixserve.engine import RequestError
-from radixserve.handler.api import images
-from radixserve.handler.api.images import load_image_url
+from radixserve.handler.api.core import images
+from radixserve.handler.api.core.images import load_image_url
 
 CONTENT = bytes(range(256))
 

@@ -8,14 +8,14 @@ from typing import Literal
 
 from radixserve.engine.distributed.interface import AnyEngine
 from radixserve.engine.types.errors import RequestError
-from radixserve.handler.api.body import HttpRequest, parse, read_json, read_text
-from radixserve.handler.api.chat import ChatEndpoint
-from radixserve.handler.api.completions import split_prompts, start_completion
-from radixserve.handler.api.errors import ApiError
-from radixserve.handler.api.generation import Generation
-from radixserve.handler.api.reply import Reply
-from radixserve.handler.api.sampling import requested_grammar
-from radixserve.handler.api.schema import (
+from radixserve.handler.api.core.body import parse, read_json, read_text
+from radixserve.handler.api.core.errors import ApiError
+from radixserve.handler.api.core.generation import Generation
+from radixserve.handler.api.core.transport import HttpReply, HttpRequest
+from radixserve.handler.api.openai.chat import ChatEndpoint
+from radixserve.handler.api.openai.completions import split_prompts, start_completion
+from radixserve.handler.api.openai.sampling import requested_grammar
+from radixserve.handler.api.openai.schema import (
     CacheEventsBody,
     ChatBody,
     CompletionBody,
@@ -23,7 +23,7 @@ from radixserve.handler.api.schema import (
     JsonObject,
     TokenizeBody,
 )
-from radixserve.handler.api.tokens import detokenize, tokenize_chat, tokenize_text
+from radixserve.handler.api.openai.tokens import detokenize, tokenize_chat, tokenize_text
 
 GENERATING_ROUTES = ("", "completions", "chat/completions")
 PLAIN_TEXT_MAX_TOKENS = 128
@@ -44,7 +44,7 @@ class Task:
     deadline_seconds: float | None = None
 
 
-Routed = Reply | Generation | Task
+Routed = HttpReply | Generation | Task
 
 
 @dataclass(frozen=True)
@@ -86,12 +86,12 @@ class Router:
         route = f"{path.strip('/')}/".removeprefix("v1/").rstrip("/")
         return route if not route or route in self._queries or route in self._actions else None
 
-    def start(self, route: str | None, request: HttpRequest, tenant: str) -> Reply | Task:
+    def start(self, route: str | None, request: HttpRequest, tenant: str) -> HttpReply | Task:
         if route is None:
             known = ", ".join(f"/v1/{name}" for name in (*self._actions, *self._queries))
             raise ApiError(404, f"unknown path {request.path[:100]!r}: the paths are {known}")
         if route in self._queries:
-            return Reply.whole(self._queries[route]())
+            return HttpReply.whole(self._queries[route]())
         if route == "cache/events" and self._has_several_tenants:
             reason = "its hashes would let a tenant test guesses at the others' prompts"
             raise ApiError(403, f"a server with several tenants has no /cache/events: {reason}")
@@ -136,7 +136,7 @@ class Router:
     def _cache_events(self, fields: JsonObject, caller: _Caller) -> Task:
         cursor = parse(fields, CacheEventsBody).cursor
         # A reset lists every block.
-        return Task(lambda: Reply.whole(self._engine.cache_events(cursor)), is_quick=False)
+        return Task(lambda: HttpReply.whole(self._engine.cache_events(cursor)), is_quick=False)
 
     def _tokenize(self, fields: JsonObject, caller: _Caller) -> Task:
         if fields.get("messages") is None:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from radixserve.handler.api.tags import END_THINK, THINK, split_before_partial_tag
+from radixserve.handler.api.parsers.tags import END_THINK, THINK, split_before_partial_tag
 
 
 class ReasoningParser:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from radixserve.handler.api.schema import CompletionBody
+from radixserve.handler.api.openai.schema import CompletionBody
 
 HELLO = [{"role": "user", "content": "hello"}]
 TOOL = {"type": "function", "function": {"name": "look"}}

@@ -3,14 +3,13 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import msgspec
 
 from radixserve.engine.types.errors import RequestError
-from radixserve.handler.api.errors import ApiError
-from radixserve.handler.api.json_text import decode_json
+from radixserve.handler.api.core.errors import ApiError
+from radixserve.handler.api.core.json_text import decode_json
 
 Body = TypeVar("Body")
 
@@ -41,14 +40,6 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-
-
-@dataclass(frozen=True)
-class HttpRequest:
-    path: str  # what follows the model's version in the URL
-    content_type: str
-    body: bytes | None = field(repr=False)  # None if it came as a form, which the host has taken apart
-    authorization: str = field(default="", repr=False)
 
 
 def read_text(body: bytes | None) -> str:

@@ -14,9 +14,9 @@ from radixserve.engine.types.outputs import (
     TokenLogprob,
     Usage,
 )
-from radixserve.handler.api.errors import ApiError
-from radixserve.handler.api.reply import Reply
-from radixserve.handler.api.schema import GenerationBody, JsonObject
+from radixserve.handler.api.core.errors import ApiError
+from radixserve.handler.api.core.transport import HttpReply
+from radixserve.handler.api.openai.schema import GenerationBody, JsonObject
 
 if TYPE_CHECKING:
     from radixserve.engine.core.request import Request
@@ -65,7 +65,7 @@ class Generation:
 
     def __init__(self, kind: ReplyKind, model_name: str, body: GenerationBody, max_reply_bytes: int) -> None:
         self.reply_id = f"{kind.id_prefix}-{uuid.uuid4().hex}"
-        self.reply = Reply(is_event_stream=body.stream, max_bytes=max_reply_bytes)
+        self.reply = HttpReply(is_event_stream=body.stream, max_bytes=max_reply_bytes)
         self.requests: dict[str, Request] = {}
         self.usages: list[Usage] = []
         self.finish_reasons: set[FinishReason] = set()
@@ -127,7 +127,7 @@ class Generation:
             return self._streams or self.is_finished
         return self.is_finished
 
-    def whole_reply(self) -> Reply:
+    def whole_reply(self) -> HttpReply:
         """Takes the place of `reply` if that isn't a stream. Safe to call from another thread."""
         choices = [
             {"index": prompt.first_index + index, **spelling.whole(total.as_delta(index), prompt.logprobs)}
@@ -135,7 +135,7 @@ class Generation:
             for index, (spelling, total) in enumerate(zip(prompt.formats, prompt.totals, strict=True))
         ]
         message = {**self._envelope, "choices": choices, "usage": _usage_json(self.usages)}
-        return Reply.whole(message, self._max_reply_bytes)
+        return HttpReply.whole(message, self._max_reply_bytes)
 
     def token_counts(self) -> dict[str, int]:
         """So far. How much of a prompt was cached is known only once it has finished."""

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from radixserve.engine.types.settings import Settings
-from radixserve.handler.api.errors import ApiError
+from radixserve.handler.api.core.errors import ApiError
 
 
 class Admission:

@@ -10,10 +10,10 @@ import msgspec
 from radixserve.engine.multimodal.reader import MAX_IMAGES
 from radixserve.engine.types.data import Data, TextData
 from radixserve.engine.types.errors import RequestError
-from radixserve.handler.api.content import content_text, content_with_images
-from radixserve.handler.api.json_text import MAX_KEYS, decode_json
-from radixserve.handler.api.schema import ChatBody, JsonObject, Message, ToolCall
-from radixserve.handler.api.tags import END_TOOL_CALL, TOOL_CALL
+from radixserve.handler.api.core.json_text import MAX_KEYS, decode_json
+from radixserve.handler.api.openai.content import content_text, content_with_images
+from radixserve.handler.api.openai.schema import ChatBody, JsonObject, Message, ToolCall
+from radixserve.handler.api.parsers.tags import END_TOOL_CALL, TOOL_CALL
 
 if TYPE_CHECKING:
     from radixserve.engine.text.tokenizer import Tokenizer

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from radixserve.handler.api.reasoning import ReasoningParser
-from radixserve.handler.api.tool_parser import ToolCallParser
+from radixserve.handler.api.parsers.reasoning import ReasoningParser
+from radixserve.handler.api.parsers.tool_calls import ToolCallParser
 
 CALL = '{"name": "f", "arguments": {"a": "}\\"{"}}'
 PARSED = ("f", '{"a": "}\\"{"}')

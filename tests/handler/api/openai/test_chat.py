@@ -7,10 +7,10 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from radixserve.engine.core.engine import Engine
 from radixserve.engine.types.outputs import ChoiceDelta
 from radixserve.engine.types.settings import Settings
-from radixserve.handler.api.chat import ChatChoice
-from radixserve.handler.api.reasoning import ReasoningParser
-from radixserve.handler.api.schema import Function
-from radixserve.handler.api.tools import ToolPolicy
+from radixserve.handler.api.core.tools import ToolPolicy
+from radixserve.handler.api.openai.chat import ChatChoice
+from radixserve.handler.api.openai.schema import Function
+from radixserve.handler.api.parsers.reasoning import ReasoningParser
 from tests.handler.api.host import Host
 from tests.tiny_models import SPECIAL_TOKENS
 

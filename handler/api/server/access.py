@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-from radixserve.handler.api.errors import ApiError
+from radixserve.handler.api.core.errors import ApiError
 
 # The other figures count tokens, and would give away the exact lengths of other tenants' prompts.
 _SHARED_STATS = ("running", "waiting", "preemptions", "kv", "weight_bytes")

@@ -9,16 +9,15 @@ from functools import partial
 from radixserve.engine.distributed.interface import AnyEngine
 from radixserve.engine.types.errors import EngineFailure
 from radixserve.engine.types.outputs import RequestStreamOutput
-from radixserve.handler.api.access import Access
-from radixserve.handler.api.admission import Admission
-from radixserve.handler.api.body import HttpRequest
-from radixserve.handler.api.errors import ApiError, to_api_error
-from radixserve.handler.api.exchange import Exchange
-from radixserve.handler.api.generation import Generation
-from radixserve.handler.api.reply import Reply
-from radixserve.handler.api.routes import GENERATING_ROUTES, QUICK_BODY_BYTES, Routed, Router, Task
-from radixserve.handler.api.schema import JsonObject
-from radixserve.handler.api.tasks import Tasks
+from radixserve.handler.api.core.errors import ApiError, to_api_error
+from radixserve.handler.api.core.generation import Generation
+from radixserve.handler.api.core.transport import HttpReply, HttpRequest
+from radixserve.handler.api.openai.schema import JsonObject
+from radixserve.handler.api.server.access import Access
+from radixserve.handler.api.server.admission import Admission
+from radixserve.handler.api.server.exchange import Exchange
+from radixserve.handler.api.server.routes import GENERATING_ROUTES, QUICK_BODY_BYTES, Routed, Router, Task
+from radixserve.handler.api.server.tasks import Tasks
 
 # A trip through the host costs one or two milliseconds, so quick steps share one. This is also the
 # longest that a token waits to be sent, or a new request to be seen, beyond the step in progress.
@@ -76,7 +75,7 @@ class Service:
         for request_id in self._open.keys() - live_ids:
             self.close(request_id)
 
-    def reply(self, request_id: str) -> Reply | None:
+    def reply(self, request_id: str) -> HttpReply | None:
         """None while the request's status isn't known."""
         exchange = self._open[request_id]
         if exchange.holds_status_until and exchange.reply:

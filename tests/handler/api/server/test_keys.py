@@ -1,7 +1,7 @@
 import pytest
 
 from radixserve.engine.types.errors import StartupError
-from radixserve.handler.api.keys import KEYS_VARIABLE, read_keys
+from radixserve.handler.api.server.keys import KEYS_VARIABLE, read_keys
 
 FIRST, SECOND = "sk-0123456789abcdef", "c2VjcmV0IHNlY3JldA/+=="
 

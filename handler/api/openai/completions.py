@@ -7,10 +7,10 @@ from radixserve.engine.distributed.interface import AnyEngine
 from radixserve.engine.types.data import TextData, TokenData
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.outputs import ChoiceDelta, TokenLogprob
-from radixserve.handler.api.errors import renamed_fields
-from radixserve.handler.api.generation import Generation, ReplyKind
-from radixserve.handler.api.sampling import max_tokens_field, requested_grammar, sampling_params
-from radixserve.handler.api.schema import CompletionBody, JsonObject
+from radixserve.handler.api.core.errors import renamed_fields
+from radixserve.handler.api.core.generation import Generation, ReplyKind
+from radixserve.handler.api.openai.sampling import max_tokens_field, requested_grammar, sampling_params
+from radixserve.handler.api.openai.schema import CompletionBody, JsonObject
 
 DEFAULT_MAX_TOKENS = 16  # as at OpenAI
 MAX_TOTAL_CHOICES = 1024

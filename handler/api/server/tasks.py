@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 
-from radixserve.handler.api.background import FairPool
-from radixserve.handler.api.exchange import Exchange
-from radixserve.handler.api.routes import Routed, Task
+from radixserve.handler.api.server.background import FairPool
+from radixserve.handler.api.server.exchange import Exchange
+from radixserve.handler.api.server.routes import Routed, Task
 
 # Quick tasks add up in a flood. Past this much between two slices, they too go to the background.
 QUICK_TASKS_SECONDS = 0.25

@@ -1,17 +1,26 @@
-"""A reply on its way to the client."""
+"""What a transport hands to the API, and what it takes back."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import msgspec
 
-from radixserve.handler.api.errors import ApiError
+from radixserve.handler.api.core.errors import ApiError
 
 # TorchServe drops the worker's connection if one reply hands it more than max_response_size at once.
 MAX_PIECE_BYTES = 1 << 20
 
 
-class Reply:
+@dataclass(frozen=True)
+class HttpRequest:
+    path: str  # what follows the model's version in the URL
+    content_type: str
+    body: bytes | None = field(repr=False)  # None if it came as a form, which the host has taken apart
+    authorization: str = field(default="", repr=False)
+
+
+class HttpReply:
     """The bytes that are yet to be sent. The status and headers count until the first piece goes."""
 
     def __init__(self, *, is_event_stream: bool = False, max_bytes: int | None = None) -> None:

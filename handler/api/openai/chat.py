@@ -8,15 +8,15 @@ from radixserve.engine.types.data import Data, TextData
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.outputs import ChoiceDelta, TokenLogprob
 from radixserve.engine.types.params import Grammar
-from radixserve.handler.api.conversation import ChatRenderer
-from radixserve.handler.api.errors import renamed_fields
-from radixserve.handler.api.generation import Generation, ReplyKind
-from radixserve.handler.api.reasoning import ReasoningParser
-from radixserve.handler.api.sampling import max_tokens_field, requested_grammar, sampling_params
-from radixserve.handler.api.schema import ChatBody, JsonObject
-from radixserve.handler.api.tags import END_THINK, THINK, TOOL_CALL
-from radixserve.handler.api.tool_parser import CallDelta, ToolCallParser
-from radixserve.handler.api.tools import ToolPolicy, tool_policy
+from radixserve.handler.api.core.conversation import ChatRenderer
+from radixserve.handler.api.core.errors import renamed_fields
+from radixserve.handler.api.core.generation import Generation, ReplyKind
+from radixserve.handler.api.core.tools import ToolPolicy, tool_policy
+from radixserve.handler.api.openai.sampling import max_tokens_field, requested_grammar, sampling_params
+from radixserve.handler.api.openai.schema import ChatBody, JsonObject
+from radixserve.handler.api.parsers.reasoning import ReasoningParser
+from radixserve.handler.api.parsers.tags import END_THINK, THINK, TOOL_CALL
+from radixserve.handler.api.parsers.tool_calls import CallDelta, ToolCallParser
 
 _KIND = ReplyKind("chatcmpl", whole_object="chat.completion", chunk_object="chat.completion.chunk")
 

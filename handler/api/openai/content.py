@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from radixserve.engine.types.errors import RequestError
-from radixserve.handler.api.errors import renamed_fields
-from radixserve.handler.api.images import load_image_url
-from radixserve.handler.api.schema import ContentPart, ImageUrl, JsonObject
+from radixserve.handler.api.core.errors import renamed_fields
+from radixserve.handler.api.core.images import load_image_url
+from radixserve.handler.api.openai.schema import ContentPart, ImageUrl, JsonObject
 
 Content = str | list[ContentPart | str]
 

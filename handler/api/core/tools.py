@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from radixserve.engine.sampling.grammar import JSON_LAYOUT
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.params import Grammar
-from radixserve.handler.api.schema import ChatBody, Function, JsonObject, Tool, ToolChoice
+from radixserve.handler.api.openai.schema import ChatBody, Function, JsonObject, Tool, ToolChoice
 
 MAX_TOOLS = 128
 MAX_FORCED_CALLS = 16  # a weak model would otherwise repeat a call until the context is full

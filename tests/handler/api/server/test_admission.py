@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radixserve.engine.types.settings import QueueSettings, Settings
-from radixserve.handler.api.admission import Admission
-from radixserve.handler.api.background import FairPool
-from radixserve.handler.api.errors import ApiError
+from radixserve.handler.api.core.errors import ApiError
+from radixserve.handler.api.server.admission import Admission
+from radixserve.handler.api.server.background import FairPool
 
 
 def admission(num_tenants=1, batch_size=1024, max_running=256, replicas=1, **queue):

@@ -5,8 +5,8 @@ import pytest
 from radixserve.engine.sampling.matcher import Matcher
 from radixserve.engine.types.errors import EngineFailure
 from radixserve.engine.types.settings import QueueSettings
-from radixserve.handler.api import service, tasks
-from radixserve.handler.api.reply import MAX_PIECE_BYTES, Reply
+from radixserve.handler.api.core.transport import MAX_PIECE_BYTES, HttpReply
+from radixserve.handler.api.server import service, tasks
 from tests.handler.api.host import Host
 from tests.handler.api.keyed_server import KEYS, TENANTS
 
@@ -206,6 +206,6 @@ def test_a_grammar_that_cannot_go_on_is_the_requests_fault(host, monkeypatch):
 
 
 def test_a_large_reply_leaves_in_pieces():
-    reply = Reply.whole("x" * MAX_PIECE_BYTES)
+    reply = HttpReply.whole("x" * MAX_PIECE_BYTES)
     assert (len(reply.take_piece()), reply.is_delivered) == (MAX_PIECE_BYTES, False)
     assert (reply.take_piece(), reply.is_delivered) == (b'x"\n', True)

@@ -1,0 +1,1 @@
+"""What every protocol shares: conversations, tasks, typed events and errors. It knows no protocol."""

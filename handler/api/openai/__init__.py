@@ -1,0 +1,1 @@
+"""OpenAI's Chat Completions and Completions, translated to and from the core."""

@@ -1,0 +1,1 @@
+"""What carries a request of any protocol from arrival to last byte: keys, the queue, threads, routing."""
