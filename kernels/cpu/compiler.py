@@ -80,8 +80,8 @@ def kernel(job: type) -> Callable[[KernelFunction], Kernel]:
 
 @functools.cache
 def _fingerprint() -> str:
-    folder = Path(__file__).parent
+    kernels = Path(__file__).parents[1]
     digest = hashlib.sha256(f"{numba.config.CPU_NAME} {_FEATURES}".encode())
-    for source in (*sorted(folder.glob("*.py")), folder.parent / "quantize.py"):
+    for source in sorted([*kernels.glob("cpu/**/*.py"), *kernels.glob("formats/**/*.py")]):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:12]
