@@ -41,14 +41,13 @@ class Engine:
         self.tokenizer = parts.source.tokenizer
         self.max_model_len = parts.max_model_len
         self.vocab_size = parts.source.config.vocab_size
+        self.image_encoder, self._weight_bytes = parts.image_encoder, parts.weight_bytes
         self.runner = parts.runner
         self.scheduler = parts.scheduler
         self.speculator = parts.speculator
         self.offloader = parts.offloader
         self.pins = Pins(self.scheduler.cache, settings.pinning.share)
-        self.builder = RequestBuilder(
-            parts.source, self.max_model_len, self.runner.forward.model.image_encoder
-        )
+        self.builder = RequestBuilder(parts.source, self.max_model_len, self.image_encoder)
         self._requests = LiveRequests(self.scheduler, self.pins, self.offloader.saver.mark_used)
         self._stepper = Stepper(parts, self._requests, self.builder)
         self._stepper.probe()  # compiles the kernels before the first request
@@ -100,7 +99,7 @@ class Engine:
             "tiers": tier_stats(
                 self.scheduler.cache, kv, self.offloader.tiers, self._requests.totals["cached_tokens"]
             ),
-            "weight_bytes": self.runner.forward.model.weight_bytes,
+            "weight_bytes": self._weight_bytes,
             "totals": {name: self._requests.totals[name] for name in TOTALS},
         }
 

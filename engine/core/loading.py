@@ -15,8 +15,9 @@ from radixserve.engine.distributed.tensor_parallel.rank import Rank, joining
 from radixserve.engine.kv_transfer.mover import PageMover
 from radixserve.engine.kv_transfer.offloader import Offloader
 from radixserve.engine.models.layers import WholeLayers
-from radixserve.engine.models.source import ModelSource
 from radixserve.engine.models.weights import Weights
+from radixserve.engine.multimodal.encoder import ImageEncoder
+from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.runner.platform import Platform, choose_platform
@@ -41,6 +42,8 @@ class EngineParts:
     speculator: Speculator
     offloader: Offloader
     max_model_len: int
+    image_encoder: ImageEncoder | None
+    weight_bytes: int
 
 
 def load_parts(
@@ -61,6 +64,8 @@ def _load(
     settings = replace(settings, max_running=min(settings.max_running, platform.max_batch_tokens))
     backend = platform.backend
     model = source.load(backend, partial(ShardedLayers, rank.group) if rank else WholeLayers)
+    image_encoder = source.load_image_encoder(backend)
+    weight_bytes = model.weight_bytes + (image_encoder.tower.weight_bytes if image_encoder else 0)
     sampler = Sampler(backend, settings.max_running, keep_last_tokens=platform.overlap)
     drafter = create_drafter(settings, source, model, platform, sampler, memory_share)
 
@@ -97,7 +102,9 @@ def _load(
         *(settings.model, backend.device, max_model_len, platform.kv_dtype),
         cache.pools[0].num_pages * settings.page_size,
     )
-    return EngineParts(source, platform, runner, scheduler, speculator, offloader, max_model_len)
+    return EngineParts(
+        source, platform, runner, scheduler, speculator, offloader, max_model_len, image_encoder, weight_bytes
+    )
 
 
 def _fit_context(context_length: int, store: KVStore, settings: Settings) -> int:

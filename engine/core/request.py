@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from radixserve.engine.models.source import ModelSource
 from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.engine.multimodal.prompt_images import mark_images
+from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.sampling.grammar import GrammarCompiler, define_grammar
 from radixserve.engine.sampling.matcher import Matcher
 from radixserve.engine.sampling.rules import LogitRules

@@ -10,7 +10,6 @@ from torch import Tensor
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.layers import Layers
 from radixserve.engine.models.weights import Weights
-from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.kernels.interface import Backend, Batch, LayerCache, LayerStack, Quantization
 
 
@@ -18,7 +17,6 @@ class Decoder:
     """Loads a checkpoint onto a back end. Its layers run once `bind` has given them somewhere for KV."""
 
     can_be_captured = True
-    image_encoder: ImageEncoder | None = None
 
     def __init__(
         self,

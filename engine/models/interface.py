@@ -6,7 +6,6 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from radixserve.engine.models.config import ModelConfig
-from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.kernels.interface import AttentionSpec, Backend, Batch, LayerCache
 
 
@@ -16,7 +15,6 @@ class LanguageModel(Protocol):
     attention_specs: list[AttentionSpec]  # one for each layer that keeps KV
     weight_bytes: int
     can_be_captured: bool  # in a CUDA graph
-    image_encoder: ImageEncoder | None
 
     def bind(self, caches: Sequence[LayerCache], tapped_layers: Sequence[int] = ()) -> None:
         """Give each layer its KV. `forward` will also give the input of each of `tapped_layers`."""

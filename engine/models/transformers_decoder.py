@@ -12,7 +12,6 @@ from transformers.pytorch_utils import Conv1D
 from radixserve.engine.models.attention_plugin import describe_layers, run_with
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.pretrained import load_pretrained
-from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.engine.types.errors import StartupError
 from radixserve.kernels.interface import AttentionSpec, Backend, Batch, KVDtype, KVPool, LayerCache, PoolSpec
 
@@ -27,7 +26,6 @@ class TransformersDecoder:
     """A `LanguageModel`. The flat batch goes through the model as one text with unusual positions."""
 
     can_be_captured = False  # modelling code may branch on its tensors, as expert routing does
-    image_encoder: ImageEncoder | None = None
 
     def __init__(
         self, config: ModelConfig, folder: Path, backend: Backend[Any, Any], context_length: int

@@ -1,1 +1,1 @@
-"""Images: from a file in a message to embeddings in a prompt."""
+"""A language model together with what reads its prompts, and images on their way to embeddings."""

@@ -12,8 +12,8 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from radixserve.engine.multimodal.architectures import VISION_ARCHITECTURES
-from radixserve.engine.multimodal.decoding import decode_image
+from radixserve.engine.models.families.vision import VISION_ARCHITECTURES
+from radixserve.engine.text.image_files import decode_image
 from radixserve.engine.types.data import ImageData, ImageFile
 from radixserve.engine.types.errors import RequestError, StartupError
 

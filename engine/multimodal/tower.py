@@ -8,8 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from radixserve.engine.models.families.vision import VISION_ARCHITECTURES
 from radixserve.engine.models.pretrained import load_pretrained
-from radixserve.engine.multimodal.architectures import VISION_ARCHITECTURES
 
 
 class VisionTower:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from radixserve.engine.models.decoder import Decoder
-from radixserve.engine.models.source import quantization_of
+from radixserve.engine.models.loading import quantization_of
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from radixserve.engine.models.interface import LanguageModel
-from radixserve.engine.models.source import ModelSource
+from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.runner.platform import Platform
@@ -50,14 +50,14 @@ def _load_draft_model(
 ) -> Drafter:
     name, max_nodes = settings.speculative.model or "", settings.speculative.max_nodes
     settings = replace(settings, model=name, max_model_len=None, speculative=SpeculativeSettings())
-    source = ModelSource(settings)
+    source = ModelSource(settings, max_context=target.context_length)
     own, theirs = source.tokenizer.pretrained.get_vocab(), target.tokenizer.pretrained.get_vocab()
     if different := [piece for piece, token_id in own.items() if theirs.get(piece, token_id) != token_id]:
         mismatch = (
             f"{different[0]!r} is token {own[different[0]]} there and {theirs[different[0]]} in the target"
         )
         raise StartupError(f"setting speculative.model: {name} has another tokenizer: {mismatch}")
-    length = source.context_length = min(source.context_length, target.context_length)
+    length = source.context_length
     model = source.load(platform.backend)
     store = KVStore(
         platform.backend,

@@ -6,15 +6,12 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from transformers import AutoTokenizer
 
 from radixserve.engine.types.data import Data, ImageData, ImageFile, SizedData, TextData, TokenData
 from radixserve.engine.types.errors import RequestError, StartupError
-
-if TYPE_CHECKING:  # the vision modules need Pillow, which the engine runs without
-    from radixserve.engine.multimodal.reader import ImageReader
 
 # Byte-level BPE spells a printable byte as itself, and the others with characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -28,6 +25,16 @@ _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add
 _QUICKLY_DECODED_TOKENS = 4096
 
 
+class ImageSource(Protocol):
+    """What a model that takes images adds to its tokenizer."""
+
+    placeholder: str
+    placeholder_id: int
+    chat_template: str | None
+
+    def read(self, files: Sequence[ImageFile], salt: int) -> list[ImageData]: ...
+
+
 class Tokenizer:
     """Safe to use from several threads."""
 
@@ -36,7 +43,7 @@ class Tokenizer:
         folder: Path,
         vocab_size: int,
         chat_template: str | None = None,
-        images: "ImageReader | None" = None,
+        images: ImageSource | None = None,
         trust_remote_code: bool = False,
     ) -> None:
         try:
@@ -141,7 +148,7 @@ class Tokenizer:
         reserved = {"messages", *inspect.signature(self.pretrained.apply_chat_template).parameters}
         if clash := (reserved - {"documents"}) & set(template_kwargs or ()):
             raise RequestError("chat_template_kwargs", f"can't set {', '.join(sorted(clash))}")
-        from radixserve.engine.multimodal.parts import take_images, with_string
+        from radixserve.engine.text.message_parts import take_images, with_string
 
         messages, files = take_images(messages)
         options = {"tools": tools, "add_generation_prompt": add_generation_prompt, **(template_kwargs or {})}
@@ -159,7 +166,7 @@ class Tokenizer:
         placeholder: str,
         options: Mapping[str, Any],
     ) -> list[Data]:
-        from radixserve.engine.multimodal.parts import PlaceholderGuard, with_parts, with_string
+        from radixserve.engine.text.message_parts import PlaceholderGuard, with_parts, with_string
 
         guard = PlaceholderGuard(placeholder)
         messages = [

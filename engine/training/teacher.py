@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from radixserve.engine.models.checkpoint import weight_files
-from radixserve.engine.models.source import ModelSource
+from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.runner.platform import choose_platform
@@ -58,8 +58,8 @@ class _Recording(ScheduledSequence):
 
 class Teacher:
     def __init__(self, settings: Settings, method: str) -> None:
-        self._source = source = ModelSource(settings)
-        self.context_length = source.context_length = min(source.context_length, _CONTEXT_LENGTH)
+        self._source = source = ModelSource(settings, max_context=_CONTEXT_LENGTH)
+        self.context_length = source.context_length
         self._platform = choose_platform(settings, source.config.dtype)
         self.device = self._platform.backend.device
         self._model = require_decoder(source.load(self._platform.backend), method)

@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from radixserve.engine.models.checkpoint import locate, weight_files
 from radixserve.engine.models.config import ModelConfig
+from radixserve.engine.models.loading import check_quantizable
 from radixserve.engine.models.shard import check_divides
-from radixserve.engine.models.source import check_quantizable
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings

@@ -15,7 +15,7 @@ from radixserve.engine.distributed.replicas.link import Link, ReplicaLost
 from radixserve.engine.distributed.replicas.placement import Share
 from radixserve.engine.distributed.replicas.router import Router
 from radixserve.engine.distributed.replicas.stats import ClusterStats
-from radixserve.engine.models.source import ModelSource
+from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.types.data import Data
 from radixserve.engine.types.errors import EngineFailure
 from radixserve.engine.types.outputs import RequestStreamOutput

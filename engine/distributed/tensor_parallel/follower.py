@@ -11,7 +11,7 @@ from radixserve.engine.distributed.tensor_parallel.layers import ShardedLayers
 from radixserve.engine.distributed.tensor_parallel.rank import joining
 from radixserve.engine.kv_transfer.mover import PageMover
 from radixserve.engine.models.checkpoint import locate
-from radixserve.engine.models.source import open_weights, quantization_of, read_config
+from radixserve.engine.models.loading import open_weights, quantization_of, read_config
 from radixserve.engine.runner.inputs import unpack_inputs
 from radixserve.engine.runner.kv_store import KVStore, TableEntry, TokenMove
 from radixserve.engine.runner.memory import kv_budget_bytes

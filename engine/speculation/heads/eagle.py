@@ -35,8 +35,10 @@ class _Span(NamedTuple):
 class Eagle(Head):
     hidden_states = "all"
 
-    def __init__(self, load: LayerLoader, target: Decoder, context_length: int) -> None:
-        super().__init__(TreeShape.read(load.checkpoint, "eagle_choices", _MAX_DEPTH))
+    def __init__(
+        self, load: LayerLoader, target: Decoder, context_length: int, max_nodes: int | None
+    ) -> None:
+        super().__init__(TreeShape.read(load.checkpoint, "eagle_choices", _MAX_DEPTH), max_nodes)
         self._network = EagleNetwork(load, target, context_length)
         self._device = load.backend.device
         self.tapped_layers = self._network.tapped_layers

@@ -16,14 +16,12 @@ from radixserve.engine.speculation.heads.tree import Expand, TreeShape
 class Head(Drafter):
     """Drafts from the state that the target had when it gave a choice's last token."""
 
-    max_nodes = 15
     hidden_states: Literal["none", "last", "all"] = "last"
 
-    def __init__(self, shape: TreeShape) -> None:
+    def __init__(self, shape: TreeShape, max_nodes: int | None) -> None:
         self._shape = shape
         self._latest: dict[Choice, Verified] = {}
-        if shape.paths:
-            self.max_nodes = min(len(shape.paths), 63)
+        self.max_nodes = max_nodes or (min(len(shape.paths), 63) if shape.paths else 15)
 
     def observe(self, results: Sequence[Verified]) -> None:
         self._latest = {result.choice: result for result in results}

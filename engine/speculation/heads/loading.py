@@ -20,16 +20,9 @@ def load_head(options: SpeculativeSettings, target: object, context_length: int)
     backend = decoder.backend
     checkpoint = HeadCheckpoint(options.model or "", options.method)
     load = LayerLoader(checkpoint, backend, CPU_QUANTIZATION if backend.device.type == "cpu" else None)
-    head: Drafter
-    match options.method:
-        case "medusa":
-            head = Medusa(load, decoder)
-        case "redrafter":
-            head = ReDrafter(load, decoder)
-        case _:
-            head = Eagle(load, decoder, context_length)
-    head.max_nodes = options.max_nodes or head.max_nodes
-    return head
+    if options.method == "eagle":
+        return Eagle(load, decoder, context_length, options.max_nodes)
+    return (Medusa if options.method == "medusa" else ReDrafter)(load, decoder, options.max_nodes)
 
 
 def require_decoder(target: object, method: str) -> Decoder:

@@ -14,7 +14,7 @@ _TENSOR_NAME = re.compile(r"(?:medusa_heads?\.)?(\d+\.\d+\..+)")
 
 
 class Medusa(Head):
-    def __init__(self, load: LayerLoader, target: Decoder) -> None:
+    def __init__(self, load: LayerLoader, target: Decoder, max_nodes: int | None) -> None:
         checkpoint = load.checkpoint
         hidden_size, vocab_size = target.config.pretrained.hidden_size, target.config.vocab_size
         named = ((_TENSOR_NAME.fullmatch(name), tensor) for name, tensor in checkpoint.tensors.items())
@@ -24,7 +24,7 @@ class Medusa(Head):
         # The authors' own uploads have more heads than their medusa_num_heads says.
         num_heads = 1 + max(int(name.partition(".")[0]) for name in checkpoint.tensors)
         num_blocks = checkpoint.size("medusa_num_layers", 1, lowest=0)
-        super().__init__(TreeShape.read(checkpoint, "medusa_choices", num_heads))
+        super().__init__(TreeShape.read(checkpoint, "medusa_choices", num_heads), max_nodes)
         self._heads: list[tuple[Layer, Readout]] = []
         for head in range(num_heads):
             blocks = load.residual_blocks(str(head), num_blocks, hidden_size)

@@ -17,8 +17,8 @@ _MAX_DEPTH = 5  # as far as the authors train
 
 
 class ReDrafter(Head):
-    def __init__(self, load: LayerLoader, target: Decoder) -> None:
-        super().__init__(TreeShape(_MAX_DEPTH))
+    def __init__(self, load: LayerLoader, target: Decoder, max_nodes: int | None) -> None:
+        super().__init__(TreeShape(_MAX_DEPTH), max_nodes)
         checkpoint = load.checkpoint
         hidden_size, vocab_size = target.config.pretrained.hidden_size, target.config.vocab_size
         checkpoint.expect("hidden_size", hidden_size)

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
-from radixserve.engine.multimodal.decoding import read_data_url
+from radixserve.engine.text.image_files import read_data_url
 from radixserve.engine.types.errors import RequestError
 
 MAX_IMAGE_BYTES = 20 * 2**20

@@ -7,7 +7,7 @@ from transformers import AutoModelForImageTextToText
 
 from radixserve.engine import RequestError, SamplingParams
 from radixserve.engine.models.decoder import Decoder
-from radixserve.engine.models.source import ModelSource
+from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.triton.backend import TritonBackend
 from tests.engine.helpers import assert_logits_match, load_reference, make_engine, random_prompt, submit

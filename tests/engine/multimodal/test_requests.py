@@ -22,7 +22,7 @@ class WatchedTower:
     """Counts tiles, and can hold them up or fail them."""
 
     def __init__(self, engine):
-        self.encoder = engine.runner.forward.model.image_encoder
+        self.encoder = engine.image_encoder
         self.num_tiles, self.error = 0, None
         self.gate = threading.Event()
         self.gate.set()

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from radixserve.engine.multimodal.decoding import read_data_url
+from radixserve.engine.text.image_files import read_data_url
 from radixserve.handler.api.core import json_text
 from tests.handler.api.host import Host
 

@@ -10,7 +10,7 @@ import torch
 
 from radixserve.engine import LLM, StartupError
 from radixserve.engine.distributed.tensor_parallel.layers import ShardedLayers
-from radixserve.engine.models.source import open_weights, read_config
+from radixserve.engine.models.loading import open_weights, read_config
 from radixserve.engine.runner.platform import _choose_device
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.backends import create_backend

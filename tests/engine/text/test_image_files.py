@@ -6,7 +6,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from radixserve.engine import RequestError
-from radixserve.engine.multimodal.decoding import decode_image
+from radixserve.engine.text.image_files import decode_image
 from tests.engine.multimodal.pictures import noise, saved
 
 RED, GREY, WHITE = (200, 30, 30), (90, 90, 90), (255, 255, 255)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from radixserve.engine.multimodal.architectures import VISION_ARCHITECTURES
+from radixserve.engine.models.families.vision import VISION_ARCHITECTURES
 from radixserve.engine.types.errors import StartupError
 
 # Fields of LayerWeights, and where a layer of the checkpoint keeps them. Fields that name one tensor

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from radixserve.engine.multimodal.decoding import read_data_url, to_rgb
+from radixserve.engine.text.image_files import read_data_url, to_rgb
 from radixserve.engine.types.data import ImageFile
 from radixserve.engine.types.errors import RequestError
 

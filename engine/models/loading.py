@@ -1,0 +1,72 @@
+"""From a checkpoint's folder to a loaded language model."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from radixserve.engine.models.checkpoint import weight_files
+from radixserve.engine.models.config import ModelConfig
+from radixserve.engine.models.decoder import Decoder
+from radixserve.engine.models.interface import LanguageModel
+from radixserve.engine.models.layers import Layers
+from radixserve.engine.models.weights import LanguageWeights, SafetensorsWeights, Weights, stored_dtype
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import Settings
+from radixserve.kernels.interface import Backend, Quantization
+
+logger = logging.getLogger(__name__)
+
+LoadLayers = Callable[[ModelConfig, Weights, Backend[Any, Any], int, Quantization | None], Layers]
+
+
+def load_model(
+    folder: Path,
+    config: ModelConfig,
+    settings: Settings,
+    backend: Backend[Any, Any],
+    context_length: int,
+    load_layers: LoadLayers,
+    weights: Weights | None,
+) -> LanguageModel:
+    if torch.promote_types(config.dtype, backend.dtype) != backend.dtype:
+        logger.warning("The dtype setting rounds %s weights to %s", config.dtype, backend.dtype)
+    if config.family:
+        logger.info("%s runs on the built-in decoder", config.pretrained.model_type)
+        weights, quantization = open_weights(folder, config, weights), quantization_of(settings)
+        layers = load_layers(config, weights, backend, context_length, quantization)
+        return Decoder(config, weights, backend, layers, quantization)
+
+    # Importing transformers' modelling code takes seconds, which the built-in families are spared.
+    from radixserve.engine.models.transformers_decoder import TransformersDecoder
+
+    check_quantizable(config, settings)
+    path = f"{config.pretrained.model_type} runs on transformers' modelling code"
+    logger.info("%s with paged attention: no CUDA graphs, and results may vary with the batch", path)
+    return TransformersDecoder(config, folder, backend, context_length)
+
+
+def quantization_of(settings: Settings) -> Quantization | None:
+    return None if settings.quantization == "none" else settings.quantization
+
+
+def check_quantizable(config: ModelConfig, settings: Settings) -> None:
+    if config.family is None and quantization_of(settings):
+        raise StartupError(
+            "setting quantization: needs the built-in decoder, "
+            f"but {config.pretrained.model_type} runs on transformers' modelling code"
+        )
+
+
+def read_config(folder: Path, settings: Settings) -> ModelConfig:
+    config = ModelConfig.read(folder, settings.trust_remote_code)
+    return replace(config, stored_dtype=stored_dtype(weight_files(folder)))
+
+
+def open_weights(folder: Path, config: ModelConfig, given: Weights | None = None) -> Weights:
+    """The language model's tensors."""
+    weights = given or SafetensorsWeights(weight_files(folder))
+    return LanguageWeights(weights) if config.multimodal else weights

@@ -1,0 +1,57 @@
+"""From the `model` setting to a language model and to what reads its prompts, be they text or images."""
+
+from pathlib import Path
+from typing import Any
+
+from radixserve.engine.models.checkpoint import locate
+from radixserve.engine.models.config import ModelConfig
+from radixserve.engine.models.families.vision import VISION_ARCHITECTURES
+from radixserve.engine.models.interface import LanguageModel
+from radixserve.engine.models.layers import WholeLayers
+from radixserve.engine.models.loading import LoadLayers, load_model, read_config
+from radixserve.engine.models.weights import Weights
+from radixserve.engine.multimodal.encoder import ImageEncoder
+from radixserve.engine.multimodal.tower import VisionTower
+from radixserve.engine.text.tokenizer import Tokenizer
+from radixserve.engine.types.settings import Settings
+from radixserve.kernels.interface import Backend
+
+
+class ModelSource:
+    """All of a model that is quick to read. With `weights`, its folder need not hold any."""
+
+    def __init__(
+        self, settings: Settings, weights: Weights | None = None, max_context: int | None = None
+    ) -> None:
+        self._settings, self._weights, self._images = settings, weights, None
+        if weights is None:
+            self.folder = locate(settings.model)
+            self.config = read_config(self.folder, settings)
+        else:
+            self.folder = Path(settings.model)
+            self.config = ModelConfig.read(self.folder, settings.trust_remote_code)
+        length = self.config.context_length(settings.max_model_len)
+        self.context_length = min(length, max_context or length)
+        if (whole := self.config.multimodal) and whole.model_type in VISION_ARCHITECTURES:
+            from radixserve.engine.multimodal.reader import ImageReader  # only a vision model needs Pillow
+
+            self._images = ImageReader(self.folder, whole, self.context_length, settings.prefix_cache)
+        self.tokenizer = Tokenizer(
+            self.folder,
+            self.config.vocab_size,
+            settings.chat_template,
+            self._images,
+            settings.trust_remote_code,
+        )
+
+    def load(self, backend: Backend[Any, Any], load_layers: LoadLayers = WholeLayers) -> LanguageModel:
+        return load_model(
+            self.folder, self.config, self._settings, backend, self.context_length, load_layers, self._weights
+        )
+
+    def load_image_encoder(self, backend: Backend[Any, Any]) -> ImageEncoder | None:
+        if self._images is None:
+            return None
+        return ImageEncoder(
+            self._images, VisionTower(self.folder, self.config.multimodal, backend.device, backend.dtype)
+        )
