@@ -35,7 +35,7 @@ def first_token_seconds(model: str, folder: Path) -> tuple[float, float]:
         engine = start_engine(model, offload={"disk_path": folder})
         forget_file_contents(folder)
         seconds.append(time_jobs(engine, [job], cache_salt="shared").seconds)
-        engine.offloader.flush()
+        engine.connector.flush()
     return seconds[0], seconds[1]
 
 
@@ -51,7 +51,7 @@ def batch_pairs(model: str, folder: Path, rounds: int) -> list[tuple[float, floa
         order = (writing, plain) if index % 2 else (plain, writing)
         seconds = {engine: time_jobs(engine, jobs_of(batch), batch.clients).seconds for engine in order}
         pairs.append((seconds[plain], seconds[writing]))
-    writing.offloader.flush()
+    writing.connector.flush()
     return pairs
 
 

@@ -11,7 +11,7 @@ from comparison.hardware import describe_hardware
 
 from radixserve.engine import SamplingParams
 from radixserve.engine.core.engine import Engine
-from radixserve.engine.distributed.interface import AnyEngine
+from radixserve.engine.core.interface import AnyEngine
 from radixserve.engine.types.data import Data
 from radixserve.engine.types.outputs import Usage
 from radixserve.engine.types.settings import parse_settings

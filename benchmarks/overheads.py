@@ -9,8 +9,8 @@ from unittest.mock import patch
 from measuring import SMALL_MODEL, print_table, start_engine, time_jobs
 
 from radixserve.engine import Grammar, SamplingParams
+from radixserve.engine.cache.kinds import CacheManager
 from radixserve.engine.cache.kv_cache import KVCache
-from radixserve.engine.cache.page_pool import PagePool
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence
 from radixserve.engine.types.data import TokenData
@@ -53,7 +53,7 @@ def python_share(quantization: str) -> str:
 
 def scheduling_microseconds(num_cached: int, num_waiting: int) -> float:
     """16 running requests with a common system prompt, in a pool that is full of finished ones."""
-    scheduler: Scheduler[Sequence] = Scheduler(KVCache([PagePool(5 * num_cached + 200)], 16), 512, 16)
+    scheduler: Scheduler[Sequence] = Scheduler(KVCache([CacheManager(5 * num_cached + 200, 16)]), 512, 16)
 
     def add() -> None:
         scheduler.add(Sequence([*range(40), *random.choices(range(32000), k=56)], max_length=112))
@@ -64,10 +64,10 @@ def scheduling_microseconds(num_cached: int, num_waiting: int) -> float:
         samplers = [sampler for chunk in scheduled.chunks for sampler in chunk.samplers]
         for sequence in samplers:
             sequence.token_ids.append(0)
-            sequence.num_pending_tokens = 0
+            scheduler.record_tokens(sequence)
         finished = [sequence for sequence in samplers if sequence.length == sequence.max_length]
         for sequence in finished:
-            scheduler.remove(sequence)
+            scheduler.finish(sequence)
             add()
         return len(finished)
 

@@ -1,56 +1,69 @@
 """The pages of one sequence."""
 
 from dataclasses import dataclass, field
+from typing import cast
 
 from radixserve.engine.cache.page_pool import PagePool
 
-DROPPED = -1
-
 
 class BlockTable:
-    """References every page in `pages`, and locks those from `first_locked` on.
+    """A sequence's pages in one pool, in order: first the unlocked ones, then the locked ones.
 
-    Pages before `first_locked` are behind a window, or belong to a finished sequence. They stay only for
-    the prefix cache, and one that has been given up is marked DROPPED.
+    Only locked pages are computed with, and they are always there. Unlocked ones are behind a window, or
+    belong to a finished sequence. They stay only for the prefix cache, and one that has gone is None.
     """
 
-    __slots__ = ("first_locked", "pages", "pool")
+    __slots__ = ("locked", "pool", "unlocked")
 
-    def __init__(self, pool: PagePool, pages: list[int], first_locked: int) -> None:
+    def __init__(self, pool: PagePool) -> None:
         self.pool = pool
-        self.pages = pages
-        self.first_locked = first_locked
-        for page in pages:
-            if page != DROPPED:
-                pool.retain(page)
-        for page in pages[first_locked:]:
-            pool.lock(page)
+        self.unlocked: list[int | None] = []
+        self.locked: list[int] = []
+
+    @property
+    def num_pages(self) -> int:
+        return len(self.unlocked) + len(self.locked)
+
+    @property
+    def pages(self) -> list[int | None]:
+        return [*self.unlocked, *self.locked]
+
+    def locked_page(self, index: int) -> int | None:
+        index -= len(self.unlocked)
+        return self.locked[index] if 0 <= index < len(self.locked) else None
+
+    def fork(self, num_pages: int, first_locked: int) -> "BlockTable":
+        """A table that shares the first `num_pages`. None may be missing from `first_locked` on."""
+        table, pages = BlockTable(self.pool), self.pages
+        table.unlocked, table.locked = pages[:first_locked], cast(list[int], pages[first_locked:num_pages])
+        for page in table.unlocked:
+            if page is not None:
+                self.pool.retain(page)
+        for page in table.locked:
+            self.pool.retain(page)
+            self.pool.lock(page)
+        return table
 
     def unlock_before(self, index: int) -> None:
-        for page in self.pages[self.first_locked : index]:
+        """Pages that the table doesn't have yet are skipped, and so count as gone."""
+        count = max(0, index - len(self.unlocked))
+        for page in self.locked[:count]:
             self.pool.unlock(page)
-        self.first_locked = max(self.first_locked, index)
+        self.unlocked += [*self.locked[:count], *[None] * (count - len(self.locked))]
+        del self.locked[:count]
 
-    def skip_to(self, index: int) -> None:
-        """Unlock the pages before `index`, and mark those that were never there as dropped."""
-        self.unlock_before(index)
-        self.pages += [DROPPED] * (index - len(self.pages))
-
-    def drop(self, start: int, stop: int) -> None:
-        """Give up a range of unlocked pages."""
-        for index in range(start, stop):
-            if self.pages[index] != DROPPED:
-                self.pool.release(self.pages[index])
-                self.pages[index] = DROPPED
+    def drop_unlocked(self, start: int = 0) -> None:
+        for index, page in enumerate(self.unlocked[start:], start):
+            if page is not None:
+                self.pool.release(page)
+                self.unlocked[index] = None
 
     def truncate(self, num_pages: int) -> None:
-        while len(self.pages) > num_pages:
-            page = self.pages.pop()
-            if len(self.pages) >= self.first_locked:
-                self.pool.unlock(page)
-            if page != DROPPED:
+        for _ in range(self.num_pages - num_pages):
+            if self.locked:
+                self.pool.unlock(self.locked[-1])
+            if (page := (self.locked or self.unlocked).pop()) is not None:
                 self.pool.release(page)
-        self.first_locked = min(self.first_locked, num_pages)
 
 
 @dataclass(eq=False, slots=True)
@@ -59,5 +72,5 @@ class CacheEntry:
 
     tables: list[BlockTable]  # one per pool
     salt: int
-    length: int = 0  # tokens published: those whose KV others may reuse
+    length: int = 0  # tokens in the prefix cache: those whose KV others may reuse
     hashes: list[bytes] = field(default_factory=list)  # of its full blocks

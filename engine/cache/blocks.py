@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from radixserve.engine.cache.block_table import DROPPED, CacheEntry
+from radixserve.engine.cache.block_table import CacheEntry
 
 HASH_BYTES = 16
 
@@ -37,7 +37,7 @@ class BlockRange:
 
     pool: int
     _hashes: tuple[bytes, ...]
-    _ids: tuple[tuple[int, ...], ...]  # for each pool
+    _ids: tuple[tuple[int | None, ...], ...]  # for each pool
     _storage: Sequence[Any]  # for each pool, its pages by id
 
     @classmethod
@@ -46,7 +46,7 @@ class BlockRange:
     ) -> "BlockRange":
         """The entry's blocks in pool 0: all of them, or those that follow `first` reused ones.
 
-        A receiver gives the `hashes` of the whole sequence, as it has yet to publish the new blocks.
+        A receiver gives the `hashes` of the whole sequence, as it has yet to cache the new blocks.
         """
         hashes = entry.hashes if hashes is None else hashes
         ids = tuple(tuple(table.pages[first : len(hashes)]) for table in entry.tables)
@@ -54,12 +54,12 @@ class BlockRange:
 
     @property
     def ids(self) -> list[int]:
-        return [page for page in self._ids[self.pool] if page != DROPPED]
+        return [page for page in self._ids[self.pool] if page is not None]
 
     @property
     def hashes(self) -> list[bytes]:
         pairs = zip(self._hashes, self._ids[self.pool], strict=True)
-        return [block for block, page in pairs if page != DROPPED]
+        return [block for block, page in pairs if page is not None]
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -4,9 +4,8 @@
 class PagePool:
     """A page is free, cached (referenced, but needed by no running sequence) or in use (locked)."""
 
-    def __init__(self, num_pages: int, window: int | None = None) -> None:
+    def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
-        self.window = window  # how many trailing tokens a running sequence needs; None for all
         self.references = [0] * num_pages
         self.locks = [0] * num_pages
         # A stack, so that memory the system hasn't committed yet is the last to be touched.

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from radixserve.engine.cache.block_table import DROPPED, CacheEntry
+from radixserve.engine.cache.block_table import CacheEntry
 from radixserve.engine.cache.blocks import hash_blocks
 from radixserve.engine.cache.kv_cache import KVCache
 
@@ -39,7 +39,7 @@ class Pins:
         (name,) = hash_blocks(salt, keys, len(keys))
         self._pins = {key: pin for key, pin in self._pins.items() if pin.entry in self._cache.pinned}
         previous = self._pins.get(name)
-        entry = self._cache.open(salt, keys)
+        entry = self._cache.match_prefix(salt, keys)
         if not entry.length or not self._make_room(name, entry, tenant):
             self._cache.discard(entry)
             return 0
@@ -47,7 +47,7 @@ class Pins:
         if previous:
             self._cache.discard(previous.entry)
             expiry = max(expiry, previous.expiry)
-        self._cache.retire(entry, pin=True)
+        self._cache.free(entry, pin=True)
         self._pins[name] = _Pin(entry, expiry, tenant)
         self._next_expiry = min(self._next_expiry, expiry)
         return entry.length
@@ -81,4 +81,4 @@ class Pins:
 
     @staticmethod
     def _count_pages(entries: Iterable[CacheEntry]) -> int:
-        return len({page for entry in entries for page in entry.tables[0].pages} - {DROPPED})
+        return len({page for entry in entries for page in entry.tables[0].pages} - {None})

@@ -5,28 +5,29 @@ from pathlib import Path
 from typing import Any
 
 from radixserve.engine.cache.pins import Pins
-from radixserve.engine.core.engine_core import Stepper
-from radixserve.engine.core.faults import attempt
+from radixserve.engine.core.engine_core import EngineCore
 from radixserve.engine.core.live_requests import LiveRequests
-from radixserve.engine.core.loading import load_parts
-from radixserve.engine.core.progress import RequestProgress
-from radixserve.engine.core.request import Request, RequestBuilder
+from radixserve.engine.core.loading import Executor, load_parts
+from radixserve.engine.core.stats import TOTALS, kv_stats, tier_stats
 from radixserve.engine.core.warm_prompts import warm_cache
 from radixserve.engine.models.weights import Weights
-from radixserve.engine.runner.platform import Platform
+from radixserve.engine.multimodal.source import ModelSource
+from radixserve.engine.requests.request import Request, RequestBuilder
+from radixserve.engine.runner.platform import Platform, choose_platform
 from radixserve.engine.types.data import Data
 from radixserve.engine.types.errors import EngineFailure
+from radixserve.engine.types.faults import catch_fault
 from radixserve.engine.types.outputs import RequestStreamOutput
 from radixserve.engine.types.params import SamplingParams
 from radixserve.engine.types.settings import Settings
-from radixserve.engine.types.stats import TOTALS, kv_stats, tier_stats
 
 
 class Engine:
     """Use it from one thread. Only `prepare`, `cache_events` and the tokenizer may be used from others.
 
     `platform` and `weights` replace those that the settings lead to, for tests and benchmarks.
-    `memory_share` is the part of the device that is this engine's to size its KV cache from.
+    `memory_share` is the part of the device that is this engine's to size its KV cache from. An `executor`
+    takes the place of the platform and the share.
     """
 
     def __init__(
@@ -35,22 +36,29 @@ class Engine:
         platform: Platform | None = None,
         weights: Weights | None = None,
         memory_share: float = 1.0,
+        executor: Executor | None = None,
     ) -> None:
-        parts = load_parts(settings, platform, weights, memory_share)
+        source = ModelSource(settings, weights)
+        executor = executor or Executor(
+            platform or choose_platform(settings, source.config.dtype), memory_share
+        )
+        parts = load_parts(settings, source, executor)
         self.settings = settings
-        self.tokenizer = parts.source.tokenizer
+        self.tokenizer = source.tokenizer
         self.max_model_len = parts.max_model_len
-        self.vocab_size = parts.source.config.vocab_size
+        self.vocab_size = source.config.vocab_size
         self.image_encoder, self._weight_bytes = parts.image_encoder, parts.weight_bytes
         self.runner = parts.runner
         self.scheduler = parts.scheduler
         self.speculator = parts.speculator
-        self.offloader = parts.offloader
+        self.connector = parts.connector
         self.pins = Pins(self.scheduler.cache, settings.pinning.share)
-        self.builder = RequestBuilder(parts.source, self.max_model_len, self.image_encoder)
-        self._requests = LiveRequests(self.scheduler, self.pins, self.offloader.saver.mark_used)
-        self._stepper = Stepper(parts, self._requests, self.builder)
-        self._stepper.probe()  # compiles the kernels before the first request
+        self.builder = RequestBuilder(source, self.max_model_len, self.image_encoder)
+        self._requests = LiveRequests(
+            self.scheduler, self.tokenizer, self.pins, self.connector.saver.mark_used
+        )
+        self._core = EngineCore(parts, self._requests, self.builder)
+        self._core.probe()  # compiles the kernels before the first request
         if settings.pinning.warm_prompts:
             warm_cache(Path(settings.pinning.warm_prompts).expanduser(), self, self.pins)
         self._requests.totals.clear()
@@ -72,20 +80,20 @@ class Engine:
         return self.builder.build(request_id, prompt, params, cache_salt, tenant, sibling)
 
     def add(self, request: Request) -> None:
-        self._requests.add(RequestProgress(request, self.tokenizer))
+        self._requests.add(request)
 
     def cancel(self, request_id: str) -> None:
         """Stop every choice of a request, which then gives no more output. Unknown ids are ignored."""
         self._requests.forget(request_id, keep_kv=True)
-        self.offloader.saver.save()
+        self.connector.save()
 
     def step(self) -> list[RequestStreamOutput]:
         """Run one forward pass. With overlap, what it returns is the output of the pass before.
 
         A pass that fails is tried again by later calls. Raises only EngineFailure.
         """
-        if fault := attempt("Recovery", self._step):
-            raise EngineFailure(f"the engine's books are beyond repair ({fault.kind})")
+        if fault := catch_fault("Recovery", self._step):
+            raise EngineFailure(f"the engine can't recover from a fault ({fault.kind})")
         return self._requests.take_outputs()
 
     def stats(self) -> dict[str, Any]:
@@ -97,7 +105,7 @@ class Engine:
             "preemptions": self.scheduler.num_preemptions,
             "kv": {**kv, "pinned_pages": self.pins.num_pages, "pin_quota_pages": self.pins.quota_pages},
             "tiers": tier_stats(
-                self.scheduler.cache, kv, self.offloader.tiers, self._requests.totals["cached_tokens"]
+                self.scheduler.cache, kv, self.connector.tiers, self._requests.totals["cached_tokens"]
             ),
             "weight_bytes": self._weight_bytes,
             "totals": {name: self._requests.totals[name] for name in TOTALS},
@@ -105,8 +113,8 @@ class Engine:
 
     def cache_events(self, cursor: str | None = None) -> dict[str, Any]:
         """The blocks stored and removed since `cursor`, which an earlier call gave."""
-        return self.scheduler.cache.ledger.feed.read(cursor)
+        return self.connector.events.read(cursor)
 
     def _step(self) -> None:
         self.pins.expire()
-        self._stepper.step()
+        self._core.step()

@@ -1,8 +1,9 @@
 """Finds the request that makes steps fail, and the size of step that memory allows."""
 
-from radixserve.engine.core.choice import Choice
-from radixserve.engine.core.faults import Fault
+from radixserve.engine.requests.choice import Choice
 from radixserve.engine.scheduler.scheduler import Scheduler
+from radixserve.engine.scheduler.status import SequenceStatus
+from radixserve.engine.types.faults import Fault
 
 # After this many good steps, a token budget that was cut for lack of memory doubles.
 _REGROWTH_STEPS = 64
@@ -10,7 +11,7 @@ _REGROWTH_STEPS = 64
 Suspects = dict[Choice, int]  # each with the position that it must reach to be cleared
 
 
-class Isolation:
+class FaultBisector:
     """Bisects: each half of a failed step's requests runs by itself, until it fails or gets past the place.
 
     Everybody else waits for that, which takes about two steps for each halving.
@@ -20,19 +21,20 @@ class Isolation:
         self._scheduler = scheduler
         self._trials: list[Suspects] = []  # the last is under way
         self._is_alone = False  # whether that one began with a single request
-        self._full_budget = scheduler.max_batch_tokens
+        self.max_tokens = scheduler.max_batch_tokens  # of the next step
         self._num_good_steps = 0
 
     @property
-    def is_active(self) -> bool:
-        return bool(self._trials)
+    def trial(self) -> Suspects | None:
+        """The only choices that may run, while a fault is being traced."""
+        return self._trials[-1] if self._trials else None
 
     def find_suspects(self) -> Suspects:
         """Those that the broken step had to do with. Call it before the scheduler is restarted."""
         scheduler = self._scheduler
         involved = [*scheduler.running, *([scheduler.candidate] if scheduler.candidate else [])]
         return {
-            choice: min(len(choice.token_ids), choice.num_computed_tokens + scheduler.max_batch_tokens)
+            choice: min(len(choice.token_ids), choice.num_computed_tokens + self.max_tokens)
             for choice in involved
         }
 
@@ -41,7 +43,7 @@ class Isolation:
         request_ids = list(dict.fromkeys(choice.request.request_id for choice in suspects))
         can_shrink = fault.is_out_of_memory and num_tokens > 1
         if can_shrink:
-            self._scheduler.max_batch_tokens, self._num_good_steps = num_tokens // 2, 0
+            self.max_tokens, self._num_good_steps = num_tokens // 2, 0
         was_alone = bool(self._trials) and self._is_alone
         del self._trials[-1:]
         culprit = request_ids[0] if was_alone and len(request_ids) == 1 and not can_shrink else None
@@ -53,29 +55,27 @@ class Isolation:
                 }
                 self._trials += [half] if half else []
         elif fault.is_out_of_memory:  # it was the request, and not the size of the step
-            self._scheduler.max_batch_tokens = self._full_budget
+            self.max_tokens = self._scheduler.max_batch_tokens
         self._begin_trial()
         return culprit
 
     def record_good_step(self) -> None:
         scheduler = self._scheduler
-        if scheduler.max_batch_tokens < self._full_budget and scheduler.running:
+        if self.max_tokens < scheduler.max_batch_tokens and scheduler.running:
             self._num_good_steps += 1
             if self._num_good_steps % _REGROWTH_STEPS == 0:
-                scheduler.max_batch_tokens = min(self._full_budget, 2 * scheduler.max_batch_tokens)
-        if not self._trials:
+                self.max_tokens = min(scheduler.max_batch_tokens, 2 * self.max_tokens)
+        if (trial := self.trial) is None:
             return
-        trial = self._trials[-1]
         for choice, goal in list(trial.items()):
-            if choice.num_computed_tokens >= goal if choice.cache_entry else choice not in scheduler.waiting:
+            is_running = choice.status is SequenceStatus.RUNNING
+            if choice.num_computed_tokens >= goal if is_running else not choice.is_queued:
                 del trial[choice]
         for choice in reversed([each for each in scheduler.running if each not in trial]):
-            scheduler.remove(choice)
-            scheduler.waiting.add(choice, first=True)
+            scheduler.requeue(choice)
         if not trial:
             self._trials.pop()
             self._begin_trial()
 
     def _begin_trial(self) -> None:
-        trial = self._scheduler.admissible = self._trials[-1] if self._trials else None
-        self._is_alone = len({choice.request for choice in trial or ()}) == 1
+        self._is_alone = len({choice.request for choice in self.trial or ()}) == 1

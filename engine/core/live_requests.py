@@ -1,60 +1,67 @@
 """The requests that the engine is serving, and the messages that it has for them."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 
 from radixserve.engine.cache.block_table import CacheEntry
 from radixserve.engine.cache.pins import Pins
-from radixserve.engine.core.choice import Choice
-from radixserve.engine.core.faults import attempt
-from radixserve.engine.core.progress import RequestProgress
+from radixserve.engine.core.stats import USAGE_TOTALS
+from radixserve.engine.requests.choice import Choice
+from radixserve.engine.requests.request import Request
 from radixserve.engine.scheduler.scheduler import Scheduler
-from radixserve.engine.types.outputs import GRAMMAR_FAILURE, RequestStreamOutput
-from radixserve.engine.types.stats import USAGE_TOTALS
+from radixserve.engine.text.tokenizer import Tokenizer
+from radixserve.engine.types.faults import catch_fault
+from radixserve.engine.types.outputs import GRAMMAR_FAILURE, RequestStreamOutput, Usage
 
 
 class LiveRequests:
     """Tokens and messages collect here, so that none is lost when a step breaks off."""
 
     def __init__(
-        self, scheduler: Scheduler[Choice], pins: Pins, mark_used: Callable[[CacheEntry], None]
+        self,
+        scheduler: Scheduler[Choice],
+        tokenizer: Tokenizer,
+        pins: Pins,
+        mark_used: Callable[[CacheEntry], None],
     ) -> None:
-        self.by_id: dict[str, RequestProgress] = {}
+        self.by_id: dict[str, list[Choice]] = {}
         self.totals: Counter[str] = Counter()
         self._scheduler = scheduler
+        self._tokenizer = tokenizer
         self._pins = pins
         self._mark_used = mark_used
         self._advanced: dict[str, list[Choice]] = {}
         self._failures: dict[str, str] = {}
         self._outputs: list[RequestStreamOutput] = []
 
-    def add(self, progress: RequestProgress) -> None:
-        if (request_id := progress.request.request_id) in self.by_id:
-            raise ValueError(f"request {request_id!r} is already running")
-        self.by_id[request_id] = progress
-        for choice in progress.leading_choices:
-            self._scheduler.add(choice)
+    def add(self, request: Request) -> None:
+        if request.request_id in self.by_id:
+            raise ValueError(f"request {request.request_id!r} is already running")
+        choices = [Choice(request, index, self._tokenizer) for index in range(request.params.n)]
+        self.by_id[request.request_id] = choices
+        if not request.replies_so_far:  # the choices of one that is resumed have parted ways already
+            choices[0].forks, choices = choices[1:], choices[:1]
+        for choice in choices:
+            if choice.is_live:
+                self._scheduler.add(choice)
 
-    def drop(self, request_id: str, keep_kv: bool) -> None:
-        for choice in self.by_id[request_id].choices:
-            self._scheduler.remove(choice, keep_kv)
+    def _drop(self, request_id: str, keep_kv: bool) -> None:
+        for choice in self.by_id[request_id]:
+            self._scheduler.finish(choice, keep_kv)
         del self.by_id[request_id]
 
     def forget(self, request_id: str, keep_kv: bool) -> None:
         """Drop a request, with all that a step has recorded for it: Ctrl-C may have cut that step short."""
         if request_id in self.by_id:
-            self.drop(request_id, keep_kv)
+            self._drop(request_id, keep_kv)
         self._outputs = [output for output in self._outputs if output.request_id != request_id]
         self._advanced.pop(request_id, None)
         self._failures.pop(request_id, None)
 
-    def is_live(self, choice: Choice) -> bool:
-        progress = self.by_id.get(choice.request.request_id)
-        return not choice.finish_reason and progress is not None and progress.choices[choice.index] is choice
-
     def live_choices(self) -> list[Choice]:
-        return [choice for each in self.by_id.values() for choice in each.choices if not choice.finish_reason]
+        return [choice for choices in self.by_id.values() for choice in choices if choice.is_live]
 
     def record_tokens(self, choice: Choice) -> None:
         self._advanced.setdefault(choice.request.request_id, []).append(choice)
@@ -68,14 +75,14 @@ class LiveRequests:
             request_id, choices = next(iter(self._advanced.items()))
             if request_id not in self._failures:
                 self._release_finished(choices)
-                if fault := attempt(
+                if fault := catch_fault(
                     "Writing a reply", partial(self._report, self.by_id[request_id], choices)
                 ):
                     self.record_failure(request_id, fault.reason)
             del self._advanced[request_id]
         for request_id, reason in self._failures.items():
             if request_id in self.by_id:
-                self.drop(request_id, keep_kv=False)
+                self._drop(request_id, keep_kv=False)
                 self._outputs.append(RequestStreamOutput(request_id, error=reason))
         self._failures.clear()
 
@@ -87,21 +94,43 @@ class LiveRequests:
         for choice in choices:
             if choice.finish_reason:
                 entry = choice.cache_entry
-                self._scheduler.remove(choice)
+                self._scheduler.finish(choice)
                 if entry:
                     self._mark_used(entry)
 
-    def _report(self, progress: RequestProgress, choices: list[Choice]) -> None:
-        request = progress.request
-        if errors := [choice.matcher.error for choice in choices if choice.matcher and choice.matcher.error]:
+    def _report(self, choices: list[Choice], advanced: list[Choice]) -> None:
+        first, request = choices[0], choices[0].request
+        if errors := [choice.matcher.error for choice in advanced if choice.matcher and choice.matcher.error]:
             self.record_failure(request.request_id, f"{GRAMMAR_FAILURE}: {errors[0]}")
             return
-        if not progress.has_output and (seconds := request.params.pin_seconds):
-            keys = progress.choices[0].cache_keys(0, len(request.prompt_ids))
-            progress.pinned_tokens = self._pins.pin(request.salt, keys, seconds, request.tenant)
-        self._outputs.append(progress.take_output(choices))
-        if progress.is_finished:
-            usage = progress.usage()
-            self.drop(request.request_id, keep_kv=True)
+        if first.first_token_time is None:
+            first.first_token_time = time.monotonic()
+            if seconds := request.params.pin_seconds:
+                first.num_pinned_tokens = self._pins.pin(
+                    request.salt, request.cache_keys(), seconds, request.tenant
+                )
+        prompt_logprobs, first.prompt_logprobs = first.prompt_logprobs, None
+        deltas = [choice.take_delta() for choice in advanced]
+        self._outputs.append(RequestStreamOutput(request.request_id, deltas, prompt_logprobs))
+        if all(choice.finish_reason for choice in choices):
+            usage = _usage(choices)
+            self._drop(request.request_id, keep_kv=True)
             self.totals.update({name: getattr(usage, name) for name in USAGE_TOTALS}, requests=1)
             self._outputs.append(RequestStreamOutput(request.request_id, usage=usage))
+
+
+def _usage(choices: list[Choice]) -> Usage:
+    first, now = choices[0], time.monotonic()
+    admitted = min((choice.admission_time for choice in choices if choice.admission_time), default=now)
+    first_token = first.first_token_time or now
+    return Usage(
+        prompt_tokens=first.num_prompt_tokens,
+        cached_tokens=first.num_cached_tokens or 0,
+        completion_tokens=sum(choice.num_generated_tokens for choice in choices),
+        queue_seconds=admitted - first.request.arrival_time,
+        prefill_seconds=first_token - admitted,
+        decode_seconds=now - first_token,
+        pinned_tokens=first.num_pinned_tokens,
+        accepted_draft_tokens=sum(choice.num_accepted_drafts for choice in choices),
+        rejected_draft_tokens=sum(choice.num_rejected_drafts for choice in choices),
+    )

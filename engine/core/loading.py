@@ -1,26 +1,19 @@
 """Builds the engine's parts from settings."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
-from radixserve.engine.core.choice import Choice
-from radixserve.engine.distributed.tensor_parallel.layers import ShardedLayers
-from radixserve.engine.distributed.tensor_parallel.leader import (
-    LeadingForwardPass,
-    LeadingMover,
-    LeadingStore,
-)
-from radixserve.engine.distributed.tensor_parallel.rank import Rank, joining
-from radixserve.engine.kv_transfer.mover import PageMover
-from radixserve.engine.kv_transfer.offloader import Offloader
-from radixserve.engine.models.layers import WholeLayers
-from radixserve.engine.models.weights import Weights
+from radixserve.engine.cache.kv_cache import KVCache
+from radixserve.engine.kv_transfer.connector import TieredConnector
+from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.engine.multimodal.source import ModelSource
+from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.kv_store import KVStore
-from radixserve.engine.runner.platform import Platform, choose_platform
+from radixserve.engine.runner.page_mover import PageMover
+from radixserve.engine.runner.platform import Platform
 from radixserve.engine.runner.runner import Runner
 from radixserve.engine.runner.sampler import Sampler
 from radixserve.engine.runner.self_check import check_graphs, check_kernels
@@ -29,62 +22,63 @@ from radixserve.engine.speculation.methods import create_drafter
 from radixserve.engine.speculation.speculator import Speculator
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
+from radixserve.kernels.interface import AttentionSpec
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class EngineParts:
-    source: ModelSource
     platform: Platform
     runner: Runner
     scheduler: Scheduler[Choice]
     speculator: Speculator
-    offloader: Offloader
+    connector: TieredConnector
     max_model_len: int
     image_encoder: ImageEncoder | None
     weight_bytes: int
 
 
-def load_parts(
-    settings: Settings, platform: Platform | None, weights: Weights | None, memory_share: float
-) -> EngineParts:
-    source = ModelSource(settings, weights)
-    if settings.tensor_parallel == 1:
-        return _load(
-            settings, source, platform or choose_platform(settings, source.config.dtype), memory_share
+class Executor:
+    """Puts a model and its KV on one device. Under tensor parallelism a subclass spreads them over ranks."""
+
+    def __init__(self, platform: Platform, memory_share: float) -> None:
+        self.platform = platform
+        self.memory_share = memory_share  # the part of the device to size the KV cache from
+
+    def load_model(self, source: ModelSource) -> LanguageModel:
+        return source.load(self.platform.backend)
+
+    def start(
+        self,
+        model: LanguageModel,
+        drafter_layers: Sequence[AttentionSpec],
+        settings: Settings,
+        context_length: int,
+        sampler: Sampler,
+    ) -> tuple[ForwardPass, PageMover]:
+        platform, layers = self.platform, [*model.attention_specs, *drafter_layers]
+        store = KVStore(
+            platform.backend, layers, platform.kv_dtype, settings, context_length, self.memory_share
         )
-    with joining(settings, source.config, platform, leads=True) as rank:
-        return _load(settings, source, rank.platform, memory_share * rank.memory_share, rank)
+        forward = ForwardPass(model, store, platform.capture, sampler.last_tokens)
+        return forward, PageMover([pool.pages for pool in store.pools])
 
 
-def _load(
-    settings: Settings, source: ModelSource, platform: Platform, memory_share: float, rank: Rank | None = None
-) -> EngineParts:
+def load_parts(settings: Settings, source: ModelSource, executor: Executor) -> EngineParts:
+    platform = executor.platform
     settings = replace(settings, max_running=min(settings.max_running, platform.max_batch_tokens))
     backend = platform.backend
-    model = source.load(backend, partial(ShardedLayers, rank.group) if rank else WholeLayers)
+    model = executor.load_model(source)
     image_encoder = source.load_image_encoder(backend)
     weight_bytes = model.weight_bytes + (image_encoder.tower.weight_bytes if image_encoder else 0)
     sampler = Sampler(backend, settings.max_running, keep_last_tokens=platform.overlap)
-    drafter = create_drafter(settings, source, model, platform, sampler, memory_share)
+    drafter = create_drafter(settings, source, model, platform, sampler, executor.memory_share)
 
     drafter_layers = drafter.attention_specs if drafter else ()
-    layers, context_length = model.attention_specs, source.context_length
-    store: KVStore
-    forward: ForwardPass
-    mover: PageMover
-    if rank:
-        store = LeadingStore(rank, layers, drafter_layers, settings, context_length, memory_share)
-        forward = LeadingForwardPass(model, store, sampler.last_tokens)
-        mover = LeadingMover(store)
-    else:
-        all_layers = [*layers, *drafter_layers]
-        store = KVStore(backend, all_layers, platform.kv_dtype, settings, context_length, memory_share)
-        forward = ForwardPass(model, store, platform.capture, sampler.last_tokens)
-        mover = PageMover([pool.pages for pool in store.pools])
-    max_model_len = _fit_context(context_length, store, settings)
-    num_layers = len(layers)
+    forward, mover = executor.start(model, drafter_layers, settings, source.context_length, sampler)
+    store, num_layers = forward.kv_store, len(model.attention_specs)
+    max_model_len = _fit_context(source.context_length, store, settings)
     model.bind(store.layer_caches[:num_layers], drafter.tapped_layers if drafter else ())
     if drafter:
         drafter.bind(store.layer_caches[num_layers:])
@@ -92,18 +86,22 @@ def _load(
     if platform.self_check:
         check_kernels(forward, settings)
         check_graphs(forward, max_model_len)
-    runner = Runner(forward, sampler, keeps_all_states=drafter is not None and drafter.hidden_states == "all")
-    cache = store.new_cache(lookback=1 if drafter_layers else 0)
-    scheduler: Scheduler[Choice] = Scheduler(cache, platform.max_batch_tokens, settings.max_running)
+    managers, lookback = store.new_managers(), 1 if drafter_layers else 0
+    connector = TieredConnector(settings, source.folder, forward, mover, managers, lookback)
+    cache = KVCache(managers, settings.prefix_cache, lookback, connector)
+    scheduler: Scheduler[Choice] = Scheduler(
+        cache, platform.max_batch_tokens, settings.max_running, connector
+    )
+    keeps_all_states = drafter is not None and drafter.hidden_states == "all"
+    runner = Runner(forward, sampler, connector, keeps_all_states)
     speculator = Speculator(drafter, settings.speculative.adaptive, max_model_len, source.config.vocab_size)
-    offloader = Offloader(settings, source.folder, forward, scheduler, mover)
     logger.info(
         "Loaded %s on %s: a context of %d tokens, and %s KV for %d",
         *(settings.model, backend.device, max_model_len, platform.kv_dtype),
         cache.pools[0].num_pages * settings.page_size,
     )
     return EngineParts(
-        source, platform, runner, scheduler, speculator, offloader, max_model_len, image_encoder, weight_bytes
+        platform, runner, scheduler, speculator, connector, max_model_len, image_encoder, weight_bytes
     )
 
 

@@ -5,29 +5,30 @@ from itertools import islice
 
 from torch import Tensor
 
-from radixserve.engine.core.choice import Choice
-from radixserve.engine.core.faults import DrafterFault, Fault, result_or_fault
 from radixserve.engine.core.live_requests import LiveRequests
 from radixserve.engine.core.loading import EngineParts
+from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.kv_store import TokenMove
 from radixserve.engine.runner.runner import LaunchedStep
 from radixserve.engine.runner.sampler import Sample
-from radixserve.engine.runner.transfer import upload_indices
 from radixserve.engine.scheduler.batch import Chunk
+from radixserve.engine.scheduler.status import SequenceStatus
 from radixserve.engine.speculation.drafter import Verified
 from radixserve.engine.speculation.verifier import accept_path
+from radixserve.engine.types.faults import DrafterFault, Fault, result_or_fault
+from radixserve.kernels.transfer import upload_indices
 
 
-class Collector:
+class OutputProcessor:
     def __init__(self, parts: EngineParts, requests: LiveRequests) -> None:
         self._scheduler = parts.scheduler
         self._kv_store = parts.runner.forward.kv_store
         self._speculator = speculator = parts.speculator
-        self._saver = parts.offloader.saver
+        self._saver = parts.connector.saver
         self._requests = requests
         self._pages_need_drafter = bool(speculator.drafter and speculator.drafter.attention_specs)
 
-    def collect(self, launched: LaunchedStep) -> None:
+    def process(self, launched: LaunchedStep) -> None:
         """Choices that have ended since the launch are passed over."""
         samples = iter(launched.samples.read())
         self._speculator.record_step(launched.step)
@@ -39,7 +40,7 @@ class Collector:
             drawn: list[Sample] = []
             for choice in chunk.samplers:
                 drawn = list(islice(samples, 1 + len(chunk.draft)))
-                if self._requests.is_live(choice):
+                if choice.is_live:
                     path = self._accept(choice, chunk, drawn)
                     moves += [
                         TokenMove(choice.slot, chunk.stop + node, chunk.stop + depth)
@@ -48,7 +49,7 @@ class Collector:
                     ]
             if drafter:
                 for choice in chunk.samplers or [chunk.sequence]:
-                    if choice.cache_entry:
+                    if choice.status is SequenceStatus.RUNNING:
                         results.append(self._result(launched, choice, chunk, rows, path, drawn))
         self._kv_store.move_tokens(moves)
         if drafter and not self._speculator.observe(drafter, results) and drafter.attention_specs:
@@ -59,17 +60,16 @@ class Collector:
             raise DrafterFault  # so that the blocks which this step completed aren't saved either
 
     def _accept(self, choice: Choice, chunk: Chunk[Choice], samples: Sequence[Sample]) -> list[int]:
-        choice.num_pending_tokens -= 1
         outcome = result_or_fault("Taking a token", lambda: accept_path(choice, chunk.draft, samples))
         if isinstance(outcome, Fault):  # its reply is in an unknown state, but nobody else's is
             self._requests.record_failure(choice.request.request_id, outcome.reason)
             return []
-        path, respelled_from = outcome
+        path, retokenized_from = outcome
         self._requests.record_tokens(choice)
-        choice.num_computed_tokens += len(path)
+        self._scheduler.record_tokens(choice, len(path))
         self._speculator.record_path(choice, chunk.draft, path)
-        if respelled_from is not None:
-            self._scheduler.roll_back(choice, respelled_from - self._scheduler.cache.lookback)
+        if retokenized_from is not None:
+            self._scheduler.roll_back(choice, retokenized_from - self._scheduler.cache.lookback)
         return path
 
     def _result(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from radixserve.engine.cache.pins import Pins
-from radixserve.engine.distributed.interface import AnyEngine
+from radixserve.engine.core.interface import AnyEngine
 from radixserve.engine.text.tokenizer import Tokenizer
 from radixserve.engine.types.data import Data, TextData, TokenData
 from radixserve.engine.types.errors import RequestError, StartupError

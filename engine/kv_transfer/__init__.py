@@ -1,1 +1,1 @@
-"""Tiers below the KV pools: host memory and disk."""
+"""KV outside the pools: in host memory, on disk, and on its way between replicas."""

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from radixserve.engine.cache.feed import BlockFeed
+from radixserve.engine.cache.events import KVEventLog
 from radixserve.engine.kv_transfer import disk_format
-from radixserve.engine.kv_transfer.tier import BaseTier, BlockKey, Page
+from radixserve.engine.kv_transfer.tier import BaseTier, BlockKey
+from radixserve.engine.runner.page_mover import Page
 
 logger = logging.getLogger(__name__)
 
@@ -33,15 +34,15 @@ class DiskTier(BaseTier):
     name = "disk"
 
     def __init__(
-        self, path: Path, capacity_bytes: int, model: bytes, page_bytes: Sequence[int], feed: BlockFeed
+        self, path: Path, capacity_bytes: int, model: bytes, page_bytes: Sequence[int], events: KVEventLog
     ) -> None:
-        super().__init__(capacity_bytes, feed)
+        super().__init__(capacity_bytes, events)
         self.counts["damaged"] = 0
         self._root = path.expanduser() / f"v{disk_format.FORMAT_VERSION}"
         self._folder = self._root / model.hex()[:32]
         self._model = model
         self._page_bytes = page_bytes
-        self._known: set[BlockKey] = set()  # as the feed has them
+        self._known: set[BlockKey] = set()  # as the event log has them
         self._uncounted_bytes = 0
         try:
             self._root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from radixserve.engine.kv_transfer.tier import BlockKey, Page
+from radixserve.engine.kv_transfer.tier import BlockKey
+from radixserve.engine.runner.page_mover import Page
 
 FORMAT_VERSION = 1
 _MAGIC = b"RADIXKV\n"

@@ -2,8 +2,9 @@
 
 from collections import OrderedDict
 
-from radixserve.engine.cache.feed import BlockFeed
-from radixserve.engine.kv_transfer.tier import BaseTier, BlockKey, Page
+from radixserve.engine.cache.events import KVEventLog
+from radixserve.engine.kv_transfer.tier import BaseTier, BlockKey
+from radixserve.engine.runner.page_mover import Page
 
 
 class HostTier(BaseTier):
@@ -11,8 +12,8 @@ class HostTier(BaseTier):
 
     name = "host"
 
-    def __init__(self, capacity_bytes: int, feed: BlockFeed) -> None:
-        super().__init__(capacity_bytes, feed)
+    def __init__(self, capacity_bytes: int, events: KVEventLog) -> None:
+        super().__init__(capacity_bytes, events)
         self._pages: OrderedDict[BlockKey, Page] = OrderedDict()
 
     def refresh(self, key: BlockKey) -> None:

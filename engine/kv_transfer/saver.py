@@ -2,40 +2,40 @@
 
 from radixserve.engine.cache.block_table import CacheEntry
 from radixserve.engine.cache.blocks import BlockRange
-from radixserve.engine.cache.ledger import BlockLedger
-from radixserve.engine.core.faults import attempt
 from radixserve.engine.kv_transfer.disk import DiskTier
 from radixserve.engine.kv_transfer.host import HostTier
-from radixserve.engine.kv_transfer.mover import PageMover
 from radixserve.engine.kv_transfer.tier import BaseTier, BlockKey
+from radixserve.engine.runner.page_mover import PageMover
+from radixserve.engine.types.faults import catch_fault
 
 
 class Saver:
-    def __init__(
-        self, ledger: BlockLedger, mover: PageMover, host: HostTier | None, disk: DiskTier | None
-    ) -> None:
-        self._ledger = ledger
+    def __init__(self, mover: PageMover, host: HostTier | None, disk: DiskTier | None) -> None:
         self._mover = mover
         self._host, self._disk = host, disk
         self._evicted: list[BlockRange] = []
         self._completed: list[BlockRange] = []
         self._used: list[list[BlockKey]] = []
-        if host:
-            ledger.on_evicted = lambda entry, first: self._evicted.append(self._range(entry, first))
-        if disk:
-            ledger.on_completed = lambda entry, first: self._completed.append(self._range(entry, first))
+        self._saves_completed = disk is not None
+
+    def record_evicted(self, entry: CacheEntry, first: int) -> None:
+        if self._host:
+            self._evicted.append(BlockRange.of(entry, self._mover.pools, first))
+
+    def record_completed(self, entry: CacheEntry, first: int) -> None:
+        if self._saves_completed:
+            self._completed.append(BlockRange.of(entry, self._mover.pools, first))
 
     def save(self) -> None:
-        """Copy out the blocks reported since the last call. Call it before any KV is next written."""
         if self._evicted or self._completed or self._used:
-            attempt("Saving to a tier", self._save)  # a block that can't be saved is only a later miss
+            catch_fault("Saving to a tier", self._save)  # a block that can't be saved is only a later miss
 
     def forget_completed(self) -> None:
         """A step has broken off, so the blocks that it completed may be half written."""
         self._completed.clear()
 
     def stop_saving_completed(self) -> None:
-        self._ledger.on_completed = lambda entry, first: None
+        self._saves_completed = False
 
     def mark_used(self, entry: CacheEntry) -> None:
         """A prefix that always hits on the device must not age out of the disk meanwhile."""
@@ -53,9 +53,6 @@ class Saver:
         while self._disk and self._used:
             self._disk.refresh(self._used.pop(0))
 
-    def _range(self, entry: CacheEntry, first: int) -> BlockRange:
-        return BlockRange.of(entry, self._mover.pools, first)
-
     def _send(self, tier: BaseTier, ranges: list[BlockRange]) -> None:
         """The tier names the blocks that it lacks, and only those are copied."""
         pool = ranges[0].pool
@@ -63,8 +60,8 @@ class Saver:
         if isinstance(tier, HostTier):
             for key in offered:
                 tier.refresh(key)
-        lacking = {key.hash for key in offered if key not in tier} if tier.enabled else set()
-        ranges = [blocks.select(lacking) for blocks in ranges]
+        missing = {key.hash for key in offered if key not in tier} if tier.enabled else set()
+        ranges = [blocks.select(missing) for blocks in ranges]
         keys = [BlockKey(block, pool) for blocks in ranges for block in blocks.hashes]
         num_bytes = len(keys) * self._mover.pools[pool].shape[1]
         if keys and tier.has_room_for(len(keys), num_bytes):

@@ -7,12 +7,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from radixserve.engine.cache.feed import BlockFeed, Change, Tier
-
-Page = NDArray[np.uint8]
+from radixserve.engine.cache.events import Change, KVEventLog, Tier
+from radixserve.engine.runner.page_mover import Page
 
 # Past this, blocks are dropped: a tier that can't keep up must not slow the steps or fill the memory.
 _MAX_BACKLOG_BYTES = 512 * 2**20
@@ -38,12 +34,12 @@ class BaseTier(ABC):
 
     name: Tier
 
-    def __init__(self, capacity_bytes: int, feed: BlockFeed) -> None:
+    def __init__(self, capacity_bytes: int, events: KVEventLog) -> None:
         self.capacity_bytes = capacity_bytes
         self.num_bytes = 0
         self.enabled = True
         self.counts: Counter[str] = Counter(hits=0, evictions=0, dropped=0)  # in pages
-        self._feed = feed
+        self._events = events
         self._writer = ThreadPoolExecutor(1, f"radixserve-{self.name}")
         self._queued: dict[BlockKey, Future[None]] = {}
         self._backlog_bytes = 0
@@ -95,7 +91,7 @@ class BaseTier(ABC):
         }
 
     def _announce(self, change: Change, keys: Sequence[BlockKey]) -> None:
-        self._feed.record(self.name, change, [key.hash for key in keys if key.pool == 0])
+        self._events.record(self.name, change, [key.hash for key in keys if key.pool == 0])
 
     @abstractmethod
     def _has(self, key: BlockKey) -> bool: ...

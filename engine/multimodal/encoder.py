@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from radixserve.engine.core.faults import attempt
 from radixserve.engine.multimodal.tower import VisionTower
 from radixserve.engine.types.data import ImageData
+from radixserve.engine.types.faults import catch_fault
 
 if TYPE_CHECKING:  # it needs Pillow, which the engine runs without
     from radixserve.engine.multimodal.reader import ImageReader
@@ -49,7 +49,7 @@ class ImageEncoder:
 
     def _submit(self, task: Callable[..., None], reference: weakref.ref[Encoding], *arguments: int) -> None:
         def run() -> None:
-            fault = attempt("Encoding an image", lambda: task(reference, *arguments))
+            fault = catch_fault("Encoding an image", lambda: task(reference, *arguments))
             if fault and (encoding := reference()):
                 encoding.failure = f"encoding an image failed: {fault.reason}"
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from radixserve.engine.core.choice import Choice
 from radixserve.engine.models.interface import LanguageModel
+from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.graphs import MAX_GRAPH_TOKENS, Capture, GraphCache
 from radixserve.engine.runner.inputs import pack_inputs, unpack_inputs
 from radixserve.engine.runner.kv_store import KVStore
-from radixserve.engine.runner.transfer import upload, upload_indices
 from radixserve.engine.scheduler.batch import BatchState, ScheduledRequests
 from radixserve.engine.scheduler.sequence import S
 from radixserve.kernels.interface import Batch
+from radixserve.kernels.transfer import upload, upload_indices
 
 
 class ForwardPass:
@@ -41,6 +41,9 @@ class ForwardPass:
             return self._forward(upload(pack_inputs(step, shape), self._device), shape, selection, images)
         shape = shape.padded()
         return self.graphs.run(upload(pack_inputs(step, shape), self._device), shape)[selection]
+
+    def drop_graphs(self) -> None:
+        self.graphs = None
 
     def _forward(
         self,

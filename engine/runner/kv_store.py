@@ -1,24 +1,21 @@
-"""The device's side of the KV cache: one pool of pages per attention window."""
+"""The device's side of the KV cache: a pool of pages for each kind of cache."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from radixserve.engine.cache.block_table import DROPPED
+from radixserve.engine.cache.block_table import BlockTable
+from radixserve.engine.cache.kinds import CacheManager
 from radixserve.engine.cache.kv_cache import KVCache, PageCopy
-from radixserve.engine.cache.page_pool import PagePool
+from radixserve.engine.runner.kv_layout import KVLayout
 from radixserve.engine.runner.memory import kv_budget_bytes
-from radixserve.engine.runner.transfer import upload_indices
 from radixserve.engine.scheduler.batch import ScheduledRequests
 from radixserve.engine.scheduler.sequence import S
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
-from radixserve.kernels.interface import AttentionSpec, Backend, KVDtype, KVPool, LayerCache, PoolSpec
-
-# A sequence may roll back this far (after a jump, or a rejected draft), and must find its window intact.
-_ROLLBACK_MARGIN = 64
+from radixserve.kernels.interface import AttentionSpec, Backend, KVDtype, KVPool, LayerCache
+from radixserve.kernels.transfer import upload_indices
 
 TableEntry = tuple[int, int, int]  # a slot, an index into its block table, and the page to put there
 
@@ -27,12 +24,6 @@ class TokenMove(NamedTuple):
     slot: int
     source: int
     target: int
-
-
-class _PoolKind(NamedTuple):
-    window: int | None
-    num_kv_heads: int
-    head_dim: int
 
 
 class KVStore:
@@ -49,15 +40,12 @@ class KVStore:
         self._backend = backend
         self._settings = settings
         self.num_slots = settings.max_running
-        layer_kinds = [_PoolKind(layer.window, layer.num_kv_heads, layer.head_dim) for layer in layers]
-        layer_counts = Counter(layer_kinds)
-        kinds = sorted(layer_counts, key=lambda kind: kind.window or 0)  # full attention first
-        self.windows = [kind.window for kind in kinds]
-        specs = [
-            PoolSpec(layer_counts[k], k.num_kv_heads, k.head_dim, settings.page_size, kv_dtype) for k in kinds
-        ]
-        page_bytes = [backend.page_bytes(spec) for spec in specs]
-        page_counts = page_counts or self._count_pages(page_bytes, context_length, memory_share)
+        self.layout = layout = KVLayout(backend, layers, kv_dtype, settings, context_length)
+        if not page_counts:
+            num_tokens = settings.kv_cache_tokens or layout.tokens_within(self._budget_bytes(memory_share))
+            if not num_tokens:
+                raise StartupError("the weights leave no memory for the KV cache: try quantization=int8")
+            page_counts = layout.page_counts(num_tokens)
         self.capacity_tokens = min(page_counts) * settings.page_size  # of the longest sequence that fits
         table_shape = (self.num_slots, -(-context_length // settings.page_size))
         try:
@@ -67,34 +55,30 @@ class KVStore:
                     pages=torch.empty((count, size), dtype=torch.uint8, device=backend.device),
                     block_tables=torch.zeros(table_shape, dtype=torch.int32, device=backend.device),
                 )
-                for spec, count, size in zip(specs, page_counts, page_bytes, strict=True)
+                for spec, count, size in zip(layout.pool_specs, page_counts, layout.page_bytes, strict=True)
             ]
         except RuntimeError as error:
-            needed = sum(count * size for count, size in zip(page_counts, page_bytes, strict=True)) / 2**30
+            needed = layout.num_bytes(page_counts[0] * settings.page_size) / 2**30
             raise StartupError(f"setting kv_cache_tokens: no room for {needed:.1f} GiB of KV") from error
-        self.layer_caches = [
-            LayerCache(self.pools[kinds.index(kind)], layer_kinds[:index].count(kind))
-            for index, kind in enumerate(layer_kinds)
-        ]
-        self._uploaded: list[dict[int, list[int]]] = [{} for _ in self.pools]
-        self.before_writing: Callable[[], None] = lambda: None  # the last chance to read evicted pages
+        self.layer_caches = [LayerCache(self.pools[pool], place) for pool, place in layout.places]
+        # For each pool and slot, as the device has them: the index of the first locked page, and those pages.
+        self._uploaded: list[dict[int, tuple[int, list[int]]]] = [{} for _ in self.pools]
 
-    def new_cache(self, lookback: int = 0) -> KVCache:
-        """Empty books for these pools."""
-        pools = [
-            PagePool(len(pool.pages), window and window + _ROLLBACK_MARGIN)
-            for pool, window in zip(self.pools, self.windows, strict=True)
-        ]
-        return KVCache(pools, self._settings.page_size, self._settings.prefix_cache, lookback)
+    def new_managers(self) -> list[CacheManager]:
+        """They take every page to be free."""
+        pairs = zip(self.layout.kinds, self.pools, strict=True)
+        return [kind.new_manager(len(pool.pages), self._settings.page_size) for kind, pool in pairs]
+
+    def new_cache(self) -> KVCache:
+        return KVCache(self.new_managers(), self._settings.prefix_cache)
 
     def prepare(self, step: ScheduledRequests[S]) -> None:
-        """Bring the device up to date with the books. Calling it again for a step does only what is new."""
-        self.before_writing()
+        """Run a step's page copies and upload its block tables. A second call does only what is new."""
         self.copy_pages(step.page_copies)
         step.page_copies = []
         running = [(c.sequence.slot, c.sequence.cache_entry) for c in step.chunks if c.sequence.cache_entry]
         for index in range(len(self.pools)):
-            self._update_block_tables(index, [(slot, entry.tables[index].pages) for slot, entry in running])
+            self._update_block_tables(index, [(slot, entry.tables[index]) for slot, entry in running])
 
     def move_tokens(self, moves: Sequence[TokenMove]) -> None:
         """Close the gaps that rejected draft nodes left."""
@@ -113,34 +97,20 @@ class KVStore:
         slots, columns, values = upload_indices(entries, self._backend.device).unbind(1)
         self.pools[pool].block_tables[slots, columns] = values
 
-    def _update_block_tables(self, index: int, rows: Sequence[tuple[int, list[int]]]) -> None:
+    def _update_block_tables(self, index: int, rows: Sequence[tuple[int, BlockTable]]) -> None:
         """Upload the entries that differ from what the device has."""
         changes, changed_rows = [], {}
-        for slot, pages in rows:
-            if pages != (old := self._uploaded[index].get(slot, [])):
-                first = len(old) if pages[: len(old)] == old else 0
-                changes += [(slot, i, pages[i]) for i in range(first, len(pages)) if pages[i] != DROPPED]
-                changed_rows[slot] = pages.copy()
+        for slot, table in rows:
+            first, pages = len(table.unlocked), table.locked
+            old_first, old = self._uploaded[index].get(slot, (0, []))
+            if first != old_first or pages != old:
+                kept = old[first - old_first :] if first >= old_first else []
+                num_same = len(kept) if pages[: len(kept)] == kept else 0
+                changes += [(slot, first + i, pages[i]) for i in range(num_same, len(pages))]
+                changed_rows[slot] = first, pages.copy()
         if changes:
             self.write_block_tables(index, changes)
         self._uploaded[index].update(changed_rows)
-
-    def _count_pages(self, page_bytes: list[int], context_length: int, memory_share: float) -> list[int]:
-        """Beside a full pool, a windowed one needs only each slot's window, or one whole context."""
-
-        def counts(num_tokens: int) -> list[int]:
-            caps = [max(context_length, self.num_slots * w) if w else num_tokens for w in self.windows[1:]]
-            return [-(-min(num_tokens, cap) // self._settings.page_size) for cap in (num_tokens, *caps)]
-
-        if self._settings.kv_cache_tokens:
-            return counts(self._settings.kv_cache_tokens)
-        budget_bytes = self._budget_bytes(memory_share)
-        num_tokens = self.num_slots * context_length
-        while sum(n * size for n, size in zip(counts(num_tokens), page_bytes, strict=True)) > budget_bytes:
-            num_tokens = num_tokens * 63 // 64
-        if not num_tokens:
-            raise StartupError("the weights leave no memory for the KV cache: try quantization=int8")
-        return counts(num_tokens)
 
     def _budget_bytes(self, memory_share: float) -> float:
         return kv_budget_bytes(self._backend.device) * memory_share

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from radixserve.engine.core.choice import Choice
+from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.sampler import PendingSamples, Sampler, SampleRow
-from radixserve.engine.runner.transfer import upload_indices
 from radixserve.engine.sampling.logprobs import Scores, score
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
+from radixserve.engine.scheduler.connector import KVConnector
+from radixserve.kernels.transfer import upload_indices
 
 # A whole prompt's logits would take gigabytes.
 _SCORING_SLICE = 128
@@ -25,14 +26,22 @@ class LaunchedStep:
 
 
 class Runner:
-    def __init__(self, forward: ForwardPass, sampler: Sampler, keeps_all_states: bool) -> None:
+    def __init__(
+        self, forward: ForwardPass, sampler: Sampler, connector: KVConnector, keeps_all_states: bool
+    ) -> None:
         self.forward = forward
         self._sampler = sampler
+        self._connector = connector
         self._keeps_all_states = keeps_all_states
 
     def begin(self, step: ScheduledRequests[Choice]) -> None:
         """Reset the slots of newly admitted choices, before anything samples with them."""
         self._sampler.reset_slots(step.admitted)
+
+    def prepare_pages(self, step: ScheduledRequests[Choice]) -> None:
+        """Make the pages that have been reserved for a step ready to write to."""
+        self._connector.save()
+        self.forward.kv_store.prepare(step)
 
     def launch(self, step: ScheduledRequests[Choice]) -> LaunchedStep:
         """Queue a step's work on the device."""
@@ -51,6 +60,7 @@ class Runner:
                 sampled_rows += chunk_rows[-1][-1 - len(chunk.draft) :]
                 sample_rows += SampleRow.for_tree(choice, chunk.draft)
 
+        self._connector.save()
         hidden = self.forward.run(step, kept_tokens)
         for chunk, rows in zip(step.chunks, chunk_rows, strict=True):
             if chunk.sequence.num_scored_tokens is not None:

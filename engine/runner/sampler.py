@@ -8,14 +8,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from radixserve.engine.core.choice import Choice
-from radixserve.engine.runner.transfer import Download, upload, upload_indices
+from radixserve.engine.requests.choice import Choice
+from radixserve.engine.sampling.logits_processors import RuledRow, apply_rules
 from radixserve.engine.sampling.logprobs import Scores, score
 from radixserve.engine.sampling.rejection import judge_draft
-from radixserve.engine.sampling.rules import RuledRow, apply_rules
 from radixserve.engine.scheduler.draft_tree import DraftTree
 from radixserve.engine.types.params import MIN_TEMPERATURE
 from radixserve.kernels.interface import Backend, SamplingState
+from radixserve.kernels.transfer import Download, upload, upload_indices
 
 
 class SampleRow(NamedTuple):

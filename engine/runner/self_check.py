@@ -74,7 +74,7 @@ def check_graphs(forward: ForwardPass, max_model_len: int) -> None:
         problem = f"replaying one failed with {failure!r}"
     if problem := forward.graphs.failure or problem:
         logger.warning("CUDA graphs are turned off, so decoding will be slower: %s", problem)
-        forward.graphs = None
+        forward.drop_graphs()
 
 
 def replay_tolerance(forward: ForwardPass) -> float:
@@ -102,6 +102,7 @@ def replay_error(
             )
         scheduler.advance(step)
         for sequence in scheduler.running:
-            sequence.token_ids += [(index + 11) % vocab_size] * sequence.num_pending_tokens
-            sequence.num_pending_tokens = 0
+            if sequence.num_pending_tokens:
+                sequence.token_ids.append((index + 11) % vocab_size)
+                scheduler.record_tokens(sequence)
     return max(errors, key=lambda error: math.inf if math.isnan(error) else error)

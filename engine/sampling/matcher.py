@@ -11,7 +11,7 @@ from radixserve.engine.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-MAX_RESPELLED_TOKENS = 4
+MAX_RETOKENIZED_TOKENS = 4
 # Masks and jumps run inside a step, where everybody waits. Most take well under a millisecond.
 _FREE_SECONDS_PER_CALL = 0.01
 _MAX_STALL_SECONDS = 2.0
@@ -91,17 +91,17 @@ class Matcher:
             return Jump(0, [])
         with self._stalls.counting():
             forced = self._matcher.compute_ff_tokens()
-            return self._respell(reply_tail, forced) if forced else Jump(0, [])
+            return self._retokenize(reply_tail, forced) if forced else Jump(0, [])
 
-    def _respell(self, reply_tail: Sequence[int], forced: list[int]) -> Jump:
+    def _retokenize(self, reply_tail: Sequence[int], forced: list[int]) -> Jump:
         spliced, special_ids = [*reply_tail, *forced], self._tokenizer.special_ids
         if not special_ids.isdisjoint(spliced):
             return Jump(0, forced)
         text = self._tokenizer.join_bytes(spliced)
-        respelled = self._vocabulary.tokenize_bytes(text)
-        if not special_ids.isdisjoint(respelled) or self._tokenizer.join_bytes(respelled) != text:
+        retokenized = self._vocabulary.tokenize_bytes(text)
+        if not special_ids.isdisjoint(retokenized) or self._tokenizer.join_bytes(retokenized) != text:
             return Jump(0, forced)
         kept = 0
-        while kept < len(reply_tail) and respelled[kept] == reply_tail[kept]:
+        while kept < len(reply_tail) and retokenized[kept] == reply_tail[kept]:
             kept += 1
-        return Jump(len(reply_tail) - kept, respelled[kept:])
+        return Jump(len(reply_tail) - kept, retokenized[kept:])

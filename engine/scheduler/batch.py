@@ -65,6 +65,7 @@ class ScheduledRequests(Generic[S]):
     admitted: list[S] = field(default_factory=list)  # their slots need a reset
     failed: list[S] = field(default_factory=list)  # still waiting, but their inputs will never come
     page_copies: list[PageCopy] = field(default_factory=list)
+    max_tokens: int = 0  # the step's budget, whose rest drafts may use
 
     @cached_property
     def chunks(self) -> list[Chunk[S]]:

@@ -1,6 +1,7 @@
 """A step while it is being decided."""
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import Generic
 
 from radixserve.engine.scheduler.sequence import S
@@ -10,7 +11,9 @@ from radixserve.engine.scheduler.shares import Shares
 class Plan(Generic[S]):
     """How far each sequence gets, out of one token budget."""
 
-    def __init__(self, budget: int, shares: Shares[S]) -> None:
+    def __init__(self, budget: int, shares: Shares[S], admissible: Container[S] | None) -> None:
+        self.max_tokens = budget
+        self.admissible = admissible  # None for all
         self.budget = budget  # what is left of it
         self.portion = budget  # the most that one tenant may have for its prompts
         self.shares = shares

@@ -1,15 +1,18 @@
 """Continuous batching under one token budget, shared fairly between tenants."""
 
+import time
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import Generic
 
 from radixserve.engine.cache.block_table import CacheEntry
 from radixserve.engine.cache.kv_cache import KVCache
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
+from radixserve.engine.scheduler.connector import KVConnector
 from radixserve.engine.scheduler.plan import Plan
-from radixserve.engine.scheduler.sequence import PATIENCE, S
+from radixserve.engine.scheduler.sequence import MAX_SKIPS, S
 from radixserve.engine.scheduler.shares import Shares
+from radixserve.engine.scheduler.status import SequenceStatus
 from radixserve.engine.scheduler.waiting import WaitingQueue
 
 # A common prefix shorter than this is cheaper to compute twice than to wait a step for.
@@ -24,52 +27,72 @@ _MAX_UNREADY = 32
 class Scheduler(Generic[S]):
     """The tenant with the least share goes first. Within a tenant it is priority, and then arrival.
 
-    Each step is `schedule()`, then the forward pass, then `advance()`. Every sequence must fit the pools
-    on its own.
+    Each step is `schedule`, the forward pass, `advance`, and then `record_tokens` for each sequence that
+    drew a token. Every sequence must fit the pools on its own.
     """
 
-    def __init__(self, cache: KVCache, max_batch_tokens: int, num_slots: int) -> None:
+    def __init__(
+        self, cache: KVCache, max_batch_tokens: int, num_slots: int, connector: KVConnector | None = None
+    ) -> None:
         self.cache = cache
-        self.max_batch_tokens = max_batch_tokens  # may be lowered while nothing runs, and raised at any time
+        self.max_batch_tokens = max_batch_tokens
         self.waiting: WaitingQueue[S] = WaitingQueue()
         self.running: list[S] = []  # oldest first
+        self.candidate: S | None = None  # the one that admission is looking at, for tracing a fault
         self.num_preemptions = 0
-        # Whether more of a sequence's prefix than the given number of tokens is on its way from a tier.
-        self.is_restoring: Callable[[S, int], bool] = lambda sequence, num_cached: False
-        # For tracing a fault: the only sequences to admit, and the one that admission is looking at.
-        self.admissible: Container[S] | None = None
-        self.candidate: S | None = None
+        self._connector = connector or KVConnector()
         self._num_slots = min(num_slots, max_batch_tokens)
         self._free_slots = list(reversed(range(self._num_slots)))
 
     def add(self, sequence: S) -> None:
+        sequence.move_to(SequenceStatus.WAITING)
+        for fork in sequence.forks:
+            fork.move_to(SequenceStatus.WAITING_FOR_PARENT)
         self.waiting.add(sequence)
 
-    def remove(self, sequence: S, keep_kv: bool = True) -> None:
-        """Take a sequence out, wherever it is. Without `keep_kv` its tokens leave the prefix cache too."""
-        self.waiting.discard(sequence)
-        self._release(sequence, keep_kv)
+    def finish(self, sequence: S, keep_kv: bool = True) -> None:
+        """End a sequence, wherever it is. Without `keep_kv` its tokens leave the prefix cache too."""
+        if sequence.status is not SequenceStatus.FINISHED:
+            self.waiting.discard(sequence)
+            self._release(sequence, keep_kv)
+            sequence.move_to(SequenceStatus.FINISHED)
+
+    def requeue(self, sequence: S) -> None:
+        """Between steps, send a running sequence to the front of the queue."""
+        self._release(sequence, keep_kv=True)
+        sequence.move_to(SequenceStatus.PREEMPTED)
+        self.waiting.add(sequence, first=True)
 
     def restart(self, sequences: list[S]) -> None:
-        """After a step that broke off anywhere, have all live `sequences` wait with their known tokens."""
+        """After a step that broke off anywhere, have `sequences` wait with their known tokens.
+
+        They are all those that should go on. Any other that was running is finished.
+        """
         self.cache.abandon_step()
-        unborn = {fork for sequence in sequences for fork in sequence.forks}
         for sequence in (*self.running, *sequences):
-            sequence.slot, sequence.cache_entry, sequence.num_pending_tokens = -1, None, 0
+            sequence.held_slot, sequence.cache_entry, sequence.num_pending_tokens = None, None, 0
+            sequence.forks = [f for f in sequence.forks if f.status is SequenceStatus.WAITING_FOR_PARENT]
         for sequence in reversed(sequences):
-            if sequence in unborn:
-                self.waiting.discard(sequence)
-            elif sequence not in self.waiting:
+            if sequence.status is SequenceStatus.RUNNING:
+                sequence.move_to(SequenceStatus.PREEMPTED)
+            if sequence.is_queued and sequence not in self.waiting:
                 self.waiting.add(sequence, first=True)
+        for sequence in set(self.running).difference(sequences):
+            self.finish(sequence)
         self.running.clear()
         self.candidate = None
         self._free_slots = list(reversed(range(self._num_slots)))
 
+    def record_tokens(self, sequence: S, num_accepted_drafts: int = 0) -> None:
+        """A token that was pending has been appended, after any drafted ones, whose KV exists."""
+        sequence.num_pending_tokens -= 1
+        sequence.num_computed_tokens += num_accepted_drafts
+
     def roll_back(self, sequence: S, length: int) -> None:
         """Forget the KV of a running sequence from position `length` on, as its tokens there will change."""
-        if sequence.cache_entry and length < sequence.num_computed_tokens:
+        if sequence.status is SequenceStatus.RUNNING and length < sequence.num_computed_tokens:
             sequence.num_computed_tokens = length
-            self.cache.truncate(self._publish(sequence), length)
+            self.cache.truncate(self._cache_tokens(sequence), length)
 
     def reserve_ahead(self, chunk: Chunk[S], num_tokens: int) -> bool:
         """Take pages for a draft after a scheduled chunk, unless that would preempt somebody."""
@@ -79,8 +102,12 @@ class Scheduler(Generic[S]):
         self.cache.reserve(entry, chunk.start, stop)
         return True
 
-    def schedule(self) -> ScheduledRequests[S]:
-        plan = Plan(self.max_batch_tokens, Shares(self.running, self.cache, self._num_slots))
+    def schedule(
+        self, max_tokens: int | None = None, admissible: Container[S] | None = None
+    ) -> ScheduledRequests[S]:
+        """`max_tokens` lowers the budget, but not below the number that run. Only `admissible` may start."""
+        shares = Shares(self.running, self.cache, self._num_slots)
+        plan = Plan(max_tokens or self.max_batch_tokens, shares, admissible)
         self._give_each_a_token(plan)
         if plan.prefilling or self.waiting:
             self._share_out(plan)
@@ -90,25 +117,24 @@ class Scheduler(Generic[S]):
         return self._to_step(plan)
 
     def advance(self, step: ScheduledRequests[S]) -> None:
-        """Record that a step was launched. Its sampled tokens are pending until the caller appends them."""
+        """Record that a step was launched. Its sampled tokens are pending until `record_tokens`."""
         for chunk in step.chunks:
             sequence = chunk.sequence
             sequence.num_computed_tokens = chunk.stop
             for sampler in chunk.samplers:
                 sampler.num_pending_tokens += 1
-            # A reply is published a page at a time, and its last tokens when it ends: the tree isn't free.
+            # A reply is cached a page at a time, and its last tokens when it ends: the tree isn't free.
             is_mid_page = chunk.stop - chunk.start == 1 and chunk.stop % self.cache.page_size
             if chunk.start >= sequence.num_prompt_tokens and is_mid_page and not chunk.draft:
                 continue
-            entry = self._publish(sequence)
+            entry = self._cache_tokens(sequence)
             self.cache.slide_windows(entry, keep_before=sequence.num_prompt_tokens)
             if chunk.samplers and sequence.forks:
                 self._start_forks(sequence, entry)
 
-    @property
-    def _num_open_slots(self) -> int:
+    def _count_open_slots(self, plan: Plan[S]) -> int:
         """With no more sequences than tokens, every running sequence is in every step."""
-        return len(self._free_slots) - max(0, self._num_slots - self.max_batch_tokens)
+        return len(self._free_slots) - max(0, self._num_slots - plan.max_tokens)
 
     def _give_each_a_token(self, plan: Plan[S]) -> None:
         for sequence in self.running.copy():
@@ -133,7 +159,7 @@ class Scheduler(Generic[S]):
         if num_tenants > 1:
             self._spend_on_prompts(plan, plan.budget // num_tenants)
         if num_tenants == 1 or plan.budget:
-            self._spend_on_prompts(plan, self.max_batch_tokens)
+            self._spend_on_prompts(plan, plan.max_tokens)
 
     def _spend_on_prompts(self, plan: Plan[S], portion: int) -> None:
         plan.portion = portion
@@ -160,6 +186,7 @@ class Scheduler(Generic[S]):
 
     def _preempt(self, plan: Plan[S], sequence: S) -> None:
         self._release(sequence, keep_kv=True)
+        sequence.move_to(SequenceStatus.PREEMPTED)
         plan.revoke(sequence)
         self.num_preemptions += 1
 
@@ -170,24 +197,26 @@ class Scheduler(Generic[S]):
         num_blocked = 0
         for sequence in self.waiting.in_turn(plan.shares.of, closed):
             tenant, self.candidate = sequence.tenant, sequence
-            if (not plan.budget and self._num_open_slots) or num_blocked == _MAX_PASSED:
+            if (not plan.budget and self._count_open_slots(plan)) or num_blocked == _MAX_PASSED:
                 return
             if not plan.has_tokens_for(tenant) or deferred[tenant] == _MAX_PASSED:
                 closed.add(tenant)
                 continue
-            is_barred = self.admissible is not None and sequence not in self.admissible
+            is_barred = plan.admissible is not None and sequence not in plan.admissible
             if is_barred or (sequence.has_slow_inputs and unready[tenant] == _MAX_UNREADY):
                 continue
             if (entry := self._find_room(plan, sequence)) is None:
                 closed.add(tenant)
                 num_blocked += 1
-                if sequence.patience and len(self.waiting.lines) > 1:
-                    sequence.patience -= 1
-            elif self._prefix_is_coming(plan, sequence, entry) or self.is_restoring(sequence, entry.length):
+                if sequence.skips_left and len(self.waiting.lines) > 1:
+                    sequence.skips_left -= 1
+            elif self._prefix_is_coming(plan, sequence, entry) or self._connector.is_loading(
+                sequence, entry.length
+            ):
                 deferred[tenant] += 1
             elif not sequence.is_ready(entry.length):
                 unready[tenant] += 1
-                sequence.patience = PATIENCE  # room is kept only for one that could use it
+                sequence.skips_left = MAX_SKIPS  # room is kept only for one that could use it
                 plan.failed += [sequence] if sequence.failure else []
             else:
                 self._admit(plan, sequence, entry)
@@ -195,20 +224,20 @@ class Scheduler(Generic[S]):
                 continue
             if entry:
                 self.cache.discard(entry)
-            if not sequence.patience:  # the room that there is, and any that comes, is kept for it
+            if not sequence.skips_left:  # the room that there is, and any that comes, is kept for it
                 return
 
     def _find_room(self, plan: Plan[S], sequence: S) -> CacheEntry | None:
         """Open a sequence's entry if it can have a slot and pages, displacing others if it is entitled to."""
-        has_slot = self._num_open_slots > plan.count_forks(sequence.tenant)
-        if not has_slot and (self._num_open_slots or not plan.shares.is_entitled(sequence)):
+        has_slot = self._count_open_slots(plan) > plan.count_forks(sequence.tenant)
+        if not has_slot and (self._count_open_slots(plan) or not plan.shares.is_entitled(sequence)):
             return None
         keys = sequence.cache_keys(0, sequence.num_reusable_tokens + self.cache.lookback)
-        entry = self.cache.open(sequence.salt, keys)
+        entry = self.cache.match_prefix(sequence.salt, keys)
         if self._has_room(plan, sequence, entry):
             return entry
         if plan.shares.is_entitled(sequence) and sequence.is_ready(entry.length):
-            sequence.patience = 0
+            sequence.skips_left = 0
             while self.running and (victim := plan.shares.find_displaceable(sequence)):
                 self._preempt(plan, victim)
                 if self._has_room(plan, sequence, entry):
@@ -219,7 +248,7 @@ class Scheduler(Generic[S]):
     def _has_room(self, plan: Plan[S], sequence: S, entry: CacheEntry) -> bool:
         """Pages for the first chunk alone would only lead to a preemption in mid-prompt."""
         stop = sequence.length + plan.num_promised_tokens
-        return bool(self._num_open_slots and plan.budget) and self.cache.can_reserve(
+        return bool(self._count_open_slots(plan) and plan.budget) and self.cache.can_reserve(
             entry, entry.length, stop
         )
 
@@ -232,9 +261,10 @@ class Scheduler(Generic[S]):
 
     def _admit(self, plan: Plan[S], sequence: S, entry: CacheEntry) -> None:
         sequence.cache_entry, sequence.num_computed_tokens = entry, entry.length
-        if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = entry.length
-        sequence.slot, sequence.patience = self._free_slots.pop(), PATIENCE
+        if sequence.status is SequenceStatus.WAITING:
+            sequence.num_cached_tokens, sequence.admission_time = entry.length, time.monotonic()
+        sequence.move_to(SequenceStatus.RUNNING)
+        sequence.held_slot, sequence.skips_left = self._free_slots.pop(), MAX_SKIPS
         self.running.append(sequence)
         plan.shares.record_admission(sequence)
         plan.admitted.append(sequence)
@@ -242,15 +272,20 @@ class Scheduler(Generic[S]):
         self._extend(plan, sequence)
 
     def _to_step(self, plan: Plan[S]) -> ScheduledRequests[S]:
-        admitted = [sequence for sequence in plan.admitted if sequence.cache_entry]
-        step = ScheduledRequests(admitted=admitted, failed=plan.failed, page_copies=self.cache.take_copies())
+        admitted = [sequence for sequence in plan.admitted if sequence.status is SequenceStatus.RUNNING]
+        step = ScheduledRequests(
+            admitted=admitted,
+            failed=plan.failed,
+            page_copies=self.cache.take_copies(),
+            max_tokens=plan.max_tokens,
+        )
         for sequence, stop in plan.stops.items():
             start = sequence.num_computed_tokens
             chunk = Chunk(sequence, start, stop, [sequence] if stop == sequence.length else [])
             # Where KV depends on the next token, each fork has to compute the last position for itself.
             if sequence.forks and chunk.samplers and not self.cache.lookback:
-                for fork in sequence.forks[: self._num_open_slots]:
-                    fork.slot = self._free_slots.pop()
+                for fork in sequence.forks[: self._count_open_slots(plan)]:
+                    fork.held_slot = self._free_slots.pop()
                     chunk.samplers.append(fork)
                     step.admitted.append(fork)
             is_generation = stop - start == 1 and start >= sequence.num_prompt_tokens
@@ -261,30 +296,32 @@ class Scheduler(Generic[S]):
         """Forks that got a slot run beside their parent. The rest are next in line."""
         position = self.running.index(parent) + 1
         for fork in reversed(parent.forks):
-            if fork.slot >= 0:
+            if fork.held_slot is not None:
                 fork.cache_entry = self.cache.fork(entry, entry.length)
                 fork.num_computed_tokens = entry.length
+                fork.move_to(SequenceStatus.RUNNING)
                 self.running.insert(position, fork)
             else:
+                fork.move_to(SequenceStatus.WAITING)
                 self.waiting.add(fork, first=True)
         parent.forks = []
 
     def _release(self, sequence: S, keep_kv: bool) -> None:
         if sequence.cache_entry:
             if keep_kv:
-                self.cache.retire(self._publish(sequence))
+                self.cache.free(self._cache_tokens(sequence))
             else:
                 self.cache.discard(sequence.cache_entry)
             self.running.remove(sequence)  # only now, so that `restart` finds it if the cache raised
             sequence.cache_entry = None
-        if sequence.slot >= 0:
-            self._free_slots.append(sequence.slot)
-            sequence.slot = -1
+        if sequence.held_slot is not None:
+            self._free_slots.append(sequence.held_slot)
+            sequence.held_slot = None
 
-    def _publish(self, sequence: S) -> CacheEntry:
+    def _cache_tokens(self, sequence: S) -> CacheEntry:
         """Bring a running sequence's entry up to date with the tokens that are both computed and known."""
         entry = sequence.cache_entry
         assert entry is not None
         if entry.length < sequence.num_computed_tokens:
-            self.cache.publish(entry, sequence.cache_keys(entry.length, sequence.num_computed_tokens))
+            self.cache.cache_tokens(entry, sequence.cache_keys(entry.length, sequence.num_computed_tokens))
         return entry

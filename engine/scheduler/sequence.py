@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
 from radixserve.engine.cache.block_table import CacheEntry
+from radixserve.engine.scheduler.status import TRANSITIONS, SequenceStatus
 
 # For how many tries a sequence that finds no room lets other tenants go by.
-PATIENCE = 128
+MAX_SKIPS = 128
 
 
 @dataclass(eq=False)
@@ -18,22 +19,40 @@ class Sequence:
     salt: int = 0
     tenant: str = ""
     priority: int = 0  # within a tenant, a lower one goes first
+    status: SequenceStatus = SequenceStatus.NEW
     num_prompt_tokens: int = field(init=False)
     num_computed_tokens: int = 0
     num_pending_tokens: int = 0  # sampled on the device, but not yet read
     num_cached_tokens: int | None = None  # of the prompt, when first admitted
+    admission_time: float | None = None  # the first
     # While the prompt's logprobs are wanted: how many of its positions have been scored. The rest must be
     # computed even if their KV is cached.
     num_scored_tokens: int | None = None
     forks: list[Self] = field(default_factory=list)  # choices that start once this prompt is computed
     has_slow_inputs: bool = False  # whether `is_ready` can be false
-    failure: str | None = None  # why its inputs will never be ready
-    patience: int = PATIENCE  # at 0, nobody with a larger share is admitted before it
-    slot: int = -1
+    failure: str | None = None  # why it can't go on
+    skips_left: int = MAX_SKIPS  # at 0, nobody with a larger share is admitted before it
+    held_slot: int | None = None
     cache_entry: CacheEntry | None = None  # set while running
 
     def __post_init__(self) -> None:
         self.num_prompt_tokens = len(self.token_ids)
+
+    def move_to(self, status: SequenceStatus) -> None:
+        if status not in TRANSITIONS[self.status]:
+            raise RuntimeError(f"a sequence can't go from {self.status.name} to {status.name}")
+        self.status = status
+
+    @property
+    def is_queued(self) -> bool:
+        return self.status in (SequenceStatus.WAITING, SequenceStatus.PREEMPTED)
+
+    @property
+    def slot(self) -> int:
+        """Its row of the block tables and of the sampling settings."""
+        if self.held_slot is None:
+            raise RuntimeError(f"a sequence that is {self.status.name} has no slot")
+        return self.held_slot
 
     @property
     def length(self) -> int:

@@ -80,6 +80,6 @@ class Shares(Generic[S]):
         for sequence in sequences:
             assert sequence.cache_entry is not None
             table = sequence.cache_entry.tables[0]
-            held.update(table.pages[table.first_locked :])
-            num_to_come += max(0, self._cache.pages_for(sequence.length) - len(table.pages))
+            held.update(table.locked)
+            num_to_come += max(0, self._cache.pages_for(sequence.length) - table.num_pages)
         return len(held) + num_to_come

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from radixserve.engine.core.choice import Choice
+from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.scheduler.batch import ScheduledRequests
 from radixserve.engine.scheduler.draft_tree import DraftTree
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence as ScheduledSequence
+from radixserve.engine.scheduler.status import SequenceStatus
 from radixserve.engine.speculation.drafter import Drafter
 
 Draw = Callable[[Tensor, Sequence[int], Sequence[int]], Tensor]  # logits, slots, positions
@@ -48,7 +49,7 @@ class DraftModelDrafter(Drafter):
     def propose(self, choices: Sequence[Choice], max_nodes: int) -> list[DraftTree]:
         try:
             return self._propose(choices, max_nodes)
-        except BaseException:  # neither its books nor its KV can be trusted now
+        except BaseException:  # neither its page counts nor its KV can be trusted now
             store, budget = self._forward.kv_store, self._scheduler.max_batch_tokens
             self._scheduler, self._shadows = Scheduler(store.new_cache(), budget, store.num_slots), {}
             raise
@@ -61,7 +62,7 @@ class DraftModelDrafter(Drafter):
             if len(choice.token_ids) + max_nodes <= self._max_length and max(choice.token_ids) < vocab_size
         )
         for choice in self._shadows.keys() - readable.keys():
-            self._scheduler.remove(self._shadows.pop(choice))
+            self._scheduler.finish(self._shadows.pop(choice))
         for choice in readable:
             self._catch_up(choice, min(max_nodes, choice.max_length - len(choice.token_ids)))
         # A long prompt is read over several calls, so that the target's streams don't stall for it.
@@ -71,10 +72,9 @@ class DraftModelDrafter(Drafter):
         return [DraftTree.chain(self._shadows[c].draft if c in self._shadows else []) for c in choices]
 
     def _catch_up(self, choice: Choice, num_nodes: int) -> None:
-        if choice not in self._shadows:
-            self._shadows[choice] = _Shadow(choice)
-        shadow = self._shadows[choice]
-        if shadow.cache_entry is None:
+        shadow = self._shadows.get(choice)
+        if shadow is None or shadow.status is SequenceStatus.FINISHED:
+            shadow = self._shadows[choice] = _Shadow(choice)
             self._scheduler.add(shadow)
         agreed = min(len(shadow.token_ids), len(choice.token_ids) - 1)
         while shadow.token_ids[:agreed] != choice.token_ids[:agreed]:
@@ -90,7 +90,7 @@ class DraftModelDrafter(Drafter):
         if self._scheduler.waiting:  # the pages of finished drafts may be what another is waiting for
             for shadow in self._shadows.values():
                 if len(shadow.draft) >= shadow.num_nodes:
-                    self._scheduler.remove(shadow)
+                    self._scheduler.finish(shadow)
         return num_tokens
 
     def _run(self, step: ScheduledRequests[_Shadow]) -> int:
@@ -105,7 +105,7 @@ class DraftModelDrafter(Drafter):
         token_ids = self._draw(self._forward.model.logits(hidden), slots, positions).tolist() if rows else []
         for shadow, token_id in zip(shadows, token_ids, strict=True):
             shadow.draft.append(token_id)
-            shadow.num_pending_tokens = 0
+            self._scheduler.record_tokens(shadow)
             if len(shadow.draft) < shadow.num_nodes:
                 shadow.token_ids.append(token_id)
         return num_rows

@@ -7,7 +7,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from radixserve.engine.core.choice import Choice
+from radixserve.engine.requests.choice import Choice
 from radixserve.engine.scheduler.draft_tree import DraftTree
 from radixserve.kernels.interface import AttentionSpec, LayerCache
 

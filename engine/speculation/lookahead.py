@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from radixserve.engine.core.choice import Choice
+from radixserve.engine.requests.choice import Choice
 from radixserve.engine.scheduler.draft_tree import ROOT, DraftTree
 from radixserve.engine.speculation.drafter import Drafter, Verified
 

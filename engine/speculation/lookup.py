@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from weakref import WeakKeyDictionary
 
-from radixserve.engine.core.choice import Choice
-from radixserve.engine.core.request import Request
+from radixserve.engine.requests.choice import Choice
+from radixserve.engine.requests.request import Request
 from radixserve.engine.scheduler.draft_tree import DraftTree
 from radixserve.engine.speculation.drafter import Drafter
 
@@ -76,7 +76,7 @@ class PredictionDrafter(Drafter):
         return _in_proportion(*self._predictions.get(choice.request, predicted).find(reply, max_nodes))
 
 
-class _Reply:
+class _IndexedReply:
     def __init__(self, choice: Choice) -> None:
         self.choice = choice
         self.index = NgramIndex(_OWN_SIZES)
@@ -90,11 +90,11 @@ class NgramDrafter(Drafter):
         self.max_nodes = max_nodes or _MAX_NODES
         self._shared = NgramIndex((4, 8), _MAX_SHARED_NGRAMS) if shares_between_requests else None
         self._prompts = _RequestIndexes(_OWN_SIZES)
-        self._replies: dict[int, _Reply] = {}  # by slot
+        self._replies: dict[int, _IndexedReply] = {}  # by slot
 
     def reset(self, choices: Sequence[Choice]) -> None:
         self._share_finished()
-        self._replies.update((choice.slot, _Reply(choice)) for choice in choices)
+        self._replies.update((choice.slot, _IndexedReply(choice)) for choice in choices)
 
     def propose(self, choices: Sequence[Choice], max_nodes: int) -> list[DraftTree]:
         return [self._propose(choice, max_nodes) for choice in choices]
@@ -111,7 +111,7 @@ class NgramDrafter(Drafter):
 
     def _share_finished(self) -> None:
         """A text joins the shared index when it leaves its slot, just as its KV joins the cached."""
-        for slot in [slot for slot, reply in self._replies.items() if reply.choice.slot != slot]:
+        for slot in [slot for slot, reply in self._replies.items() if reply.choice.held_slot != slot]:
             choice = self._replies.pop(slot).choice
             if self._shared:
                 num_known = choice.num_prompt_tokens if choice.index else choice.num_cached_tokens or 0

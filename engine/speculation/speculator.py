@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from radixserve.engine.core.choice import Choice
-from radixserve.engine.core.faults import attempt
-from radixserve.engine.runner.kv_store import KVStore
+from radixserve.engine.requests.choice import Choice
+from radixserve.engine.runner.runner import Runner
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
 from radixserve.engine.scheduler.draft_tree import DraftTree
 from radixserve.engine.scheduler.scheduler import Scheduler
+from radixserve.engine.speculation.draft_length import AcceptanceRates, DraftLengthController
 from radixserve.engine.speculation.drafter import Drafter, Verified
 from radixserve.engine.speculation.lookup import PredictionDrafter
-from radixserve.engine.speculation.pacer import AcceptanceRates, Pacer
+from radixserve.engine.types.faults import catch_fault
 
 logger = logging.getLogger(__name__)
 
@@ -29,18 +29,18 @@ class Speculator:
         self.drafter = drafter
         self._predictions = PredictionDrafter()
         self._drafters = [self._predictions, *([drafter] if drafter else [])]
-        self._pacer = Pacer() if adaptive else None
+        self._controller = DraftLengthController() if adaptive else None
         self._max_model_len = max_model_len
         self._vocab_size = vocab_size
         self._drafter_rates = {each: AcceptanceRates(each.max_nodes) for each in self._drafters}
         self._slot_rates: dict[int, AcceptanceRates] = {}
-        self._is_paced_step = False  # whether the pacer had a say in this step, and so learns from it
+        self._is_controlled_step = False  # whether the controller had a say, and so learns from it
         self._verification_start = 0.0
         self._num_resting_steps = 0
         self._num_faults: Counter[tuple[Drafter, str]] = Counter()  # in a row, by the call that failed
 
     def add_drafts(
-        self, step: ScheduledRequests[Choice], scheduler: Scheduler[Choice], kv_store: KVStore
+        self, step: ScheduledRequests[Choice], scheduler: Scheduler[Choice], runner: Runner
     ) -> None:
         """Give drafts to generation requests, out of the tokens and pages that the step has left."""
         for choice in step.admitted:
@@ -50,7 +50,7 @@ class Speculator:
                 )
         for drafter in self._drafters if step.admitted else ():
             self._call(drafter, "reset", partial(drafter.reset, step.admitted))
-        self._is_paced_step = False
+        self._is_controlled_step = False
         if self._num_resting_steps:
             self._num_resting_steps -= 1
             return
@@ -60,25 +60,25 @@ class Speculator:
             if self._drafter_of(chunk.sequence) and not chunk.sequence.num_pending_tokens
         ]
         # A step with a prompt in it has no idle arithmetic for drafts to use.
-        if not chunks or (self._pacer and step.context):
+        if not chunks or (self._controller and step.context):
             return
-        size = self._choose_size(step, chunks, scheduler.max_batch_tokens)
+        size = self._choose_size(step, chunks)
         started = time.perf_counter()
         for drafter in self._drafters:
             if size >= drafter.min_nodes and (own := self._reserve(drafter, chunks, size, scheduler)):
-                kv_store.prepare(step)  # a drafter may write to the pages that were just reserved
+                runner.prepare_pages(step)  # a drafter may write to the pages that were just reserved
                 self._call(
                     drafter, "propose", partial(self._draft, drafter, own, min(size, drafter.max_nodes))
                 )
         step.regroup()
-        self._is_paced_step, self._verification_start = self._pacer is not None, time.perf_counter()
-        if self._pacer and size:
-            self._pacer.record_draft(size, len(chunks), self._verification_start - started)
+        self._is_controlled_step, self._verification_start = self._controller is not None, time.perf_counter()
+        if self._controller and size:
+            self._controller.record_draft(size, len(chunks), self._verification_start - started)
 
     def record_path(self, choice: Choice, draft: DraftTree, path: Sequence[int]) -> None:
         choice.num_accepted_drafts += len(path)
         choice.num_rejected_drafts += draft.num_candidates - len(path)
-        if self._is_paced_step and (drafter := self._drafter_of(choice)):
+        if self._is_controlled_step and (drafter := self._drafter_of(choice)):
             # Probes cost as much as candidates, so a tree with probes has had its full chance.
             num_tried = drafter.max_nodes if draft.num_probes else len(draft)
             self._slot_rates[choice.slot].record(num_tried, path)
@@ -86,9 +86,9 @@ class Speculator:
                 self._drafter_rates[drafter].record(num_tried, path)
 
     def record_step(self, step: ScheduledRequests[Choice]) -> None:
-        if not self._pacer or not self._is_paced_step:
+        if not self._controller or not self._is_controlled_step:
             return
-        self._pacer.record_forward(step.state.num_tokens, time.perf_counter() - self._verification_start)
+        self._controller.record_forward(step.state.num_tokens, time.perf_counter() - self._verification_start)
         tried = {self._drafter_of(chunk.sequence) for chunk in step.context if chunk.draft}
         for drafter in self._drafters:
             if drafter not in tried:  # a shared record forgets by the step, not by the choice
@@ -104,7 +104,7 @@ class Speculator:
 
     def _call(self, drafter: Drafter, name: str, call: Callable[[], None]) -> bool:
         """Requests get on without a drafter that fails, and one that keeps failing is given up."""
-        if not attempt(f"The drafter's {name}", call):
+        if not catch_fault(f"The drafter's {name}", call):
             self._num_faults[drafter, name] = 0
             return True
         self.rest()
@@ -117,21 +117,19 @@ class Speculator:
     def _drafter_of(self, choice: Choice) -> Drafter | None:
         return self._predictions if choice.request.predicted_ids else self.drafter
 
-    def _choose_size(
-        self, step: ScheduledRequests[Choice], chunks: Sequence[Chunk[Choice]], max_batch_tokens: int
-    ) -> int:
+    def _choose_size(self, step: ScheduledRequests[Choice], chunks: Sequence[Chunk[Choice]]) -> int:
         drafters = {drafter for chunk in chunks if (drafter := self._drafter_of(chunk.sequence))}
         num_tokens = step.state.num_tokens
         smallest = min(drafter.min_nodes for drafter in drafters)
         largest = min(
-            max(drafter.max_nodes for drafter in drafters), (max_batch_tokens - num_tokens) // len(chunks)
+            max(drafter.max_nodes for drafter in drafters), (step.max_tokens - num_tokens) // len(chunks)
         )
         if largest < smallest:
             return 0
-        if self._pacer is None:
+        if self._controller is None:
             return largest
         rates = [self._slot_rates[chunk.sequence.slot] for chunk in chunks]
-        return self._pacer.choose(num_tokens, rates, smallest, largest)
+        return self._controller.choose(num_tokens, rates, smallest, largest)
 
     def _reserve(
         self, drafter: Drafter, chunks: Sequence[Chunk[Choice]], size: int, scheduler: Scheduler[Choice]

@@ -14,7 +14,6 @@ from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.runner.platform import choose_platform
-from radixserve.engine.runner.transfer import upload_indices
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence as ScheduledSequence
@@ -25,6 +24,7 @@ from radixserve.engine.training.replies import Reply
 from radixserve.engine.types.errors import RequestError, StartupError
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.interface import SamplingState
+from radixserve.kernels.transfer import upload_indices
 
 _CONTEXT_LENGTH = 2048
 _REPLY_TOKENS = 192
@@ -134,14 +134,18 @@ class Teacher:
             scheduler.advance(step)
             _record_states(step.chunks, hidden.to("cpu", torch.bfloat16), donors)
             donors.extendleft(step.admitted)
-            for recording in self._sample(step, hidden, sampling):
-                scheduler.remove(recording)
+            for recording in self._sample(scheduler, step, hidden, sampling):
+                scheduler.finish(recording)
                 if recording.num_states == len(recording.token_ids) - 1:
                     yield recording.to_reply()
         yield from (each.to_reply() for each in scheduler.running if each.num_states == each.length - 1)
 
     def _sample(
-        self, step: ScheduledRequests[_Recording], hidden: Tensor, sampling: SamplingState
+        self,
+        scheduler: Scheduler[_Recording],
+        step: ScheduledRequests[_Recording],
+        hidden: Tensor,
+        sampling: SamplingState,
     ) -> list[_Recording]:
         """Append a token wherever one is due, and give the recordings that it ends."""
         recordings, rows, num_rows = [], [], 0
@@ -159,7 +163,7 @@ class Teacher:
         )
         for recording, token_id in zip(recordings, token_ids.tolist(), strict=True):
             recording.token_ids.append(token_id)
-            recording.num_pending_tokens = 0
+            scheduler.record_tokens(recording)
         stops = self._model.config.eos_token_ids
         return [each for each in recordings if each.token_ids[-1] in stops or each.length == each.max_length]
 

@@ -31,7 +31,7 @@ class ChoiceDelta:
     decoded_text: str = ""
     logprobs: list[TokenLogprob] | None = None
     finish_reason: FinishReason | None = None
-    # A grammar's jump may respell tokens that were already sent. `token_ids` then replaces that many of
+    # A grammar's jump may retokenize tokens that were already sent. `token_ids` then replaces that many of
     # them, and `extra_prefix` is the part of the new spelling that the reader hasn't seen.
     num_replaced_tokens: int = 0
     extra_prefix: str = ""

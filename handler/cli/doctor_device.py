@@ -93,10 +93,9 @@ def _memory(size: ModelSize, platform: Platform, settings: Settings) -> Finding:
             "FAIL", "Memory", f"{text} don't fit in the {supply}", ", ".join(filter(None, remedies))
         )
 
-    if not (tokens := settings.kv_cache_tokens):
-        most = settings.max_running * size.context_length
-        tokens = min(most, most * budget // size.kv_bytes(platform, most))
-    kv_bytes = size.kv_bytes(platform, tokens)
+    layout = size.kv_layout(platform)
+    tokens = settings.kv_cache_tokens or layout.tokens_within(budget)
+    kv_bytes = layout.num_bytes(tokens)
     text += f" and {_in_units(copies * kv_bytes)} of KV, for {tokens:,} tokens, against {supply}"
     if kv_bytes > spare or not tokens:
         return Finding("FAIL", "Memory", text, "lower kv_cache_tokens, or set kv_dtype=int8 or quantization")

@@ -14,12 +14,13 @@ from safetensors import SafetensorError, safe_open
 from radixserve.engine.models.checkpoint import locate, weight_files
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.loading import check_quantizable
-from radixserve.engine.models.shard import check_divides
+from radixserve.engine.models.shard import Shard, check_divides
+from radixserve.engine.runner.kv_layout import KVLayout
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.formats.quantize import GROUP_SIZE
-from radixserve.kernels.interface import AttentionSpec, PoolSpec
+from radixserve.kernels.interface import AttentionSpec
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 _QUANTIZED_BYTES = {"int8": 1 + 2 / GROUP_SIZE, "int4": 0.5 + 2 / GROUP_SIZE}  # a code, and a group's scale
@@ -61,18 +62,10 @@ class ModelSize:
     def weight_bytes(self, platform: Platform) -> int:
         return round(sum(self._tensor_bytes(platform))) + self._drafter_bytes
 
-    def kv_bytes(self, platform: Platform, num_tokens: int) -> int:
-        settings, layers = self._settings, self.layers(torch.device("cpu"))
-        has_full_layers = any(layer.window is None for layer in layers)
-        total = 0
-        for layer in layers:
-            kept_tokens = num_tokens
-            if layer.window and has_full_layers:
-                kept_tokens = min(num_tokens, max(self.context_length, settings.max_running * layer.window))
-            num_kv_heads = math.ceil(layer.num_kv_heads / settings.tensor_parallel)
-            spec = PoolSpec(1, num_kv_heads, layer.head_dim, settings.page_size, platform.kv_dtype)
-            total += platform.backend.page_bytes(spec) * math.ceil(kept_tokens / settings.page_size)
-        return total
+    def kv_layout(self, platform: Platform) -> KVLayout:
+        shard = Shard(0, self._settings.tensor_parallel)
+        layers = [shard.of_attention(layer) for layer in self.layers(torch.device("cpu"))]
+        return KVLayout(platform.backend, layers, platform.kv_dtype, self._settings, self.context_length)
 
     def _tensor_bytes(self, platform: Platform) -> Iterator[float]:
         backend, quantization = platform.backend, self._settings.quantization

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from radixserve.engine.distributed.interface import AnyEngine
+from radixserve.engine.core.interface import AnyEngine
 from radixserve.engine.types.outputs import RequestStreamOutput, Usage
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from radixserve.engine.distributed.interface import AnyEngine, create_engine
+from radixserve.engine.core.interface import AnyEngine
+from radixserve.engine.distributed.interface import create_engine
 from radixserve.engine.types.errors import EngineFailure, StartupError
 from radixserve.engine.types.settings import Settings
 from radixserve.handler.torchserve.model_config import STARTUP_FAILURE

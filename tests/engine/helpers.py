@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from radixserve.engine import SamplingParams
-from radixserve.engine.core.engine import Engine
+from radixserve.engine.distributed.tensor_parallel.leader import start_engine
 from radixserve.engine.llm import Completion, Reply, gather
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.types.data import TextData, TokenData
@@ -19,7 +19,7 @@ _request_ids = map(str, itertools.count())
 
 def make_engine(model, platform=None, **settings):
     """Nested settings are given as dicts. The CPU back end is used unless `platform` says otherwise."""
-    return Engine(parse_settings({"model": str(model), "device": "cpu", **settings}), platform)
+    return start_engine(parse_settings({"model": str(model), "device": "cpu", **settings}), platform)
 
 
 def triton_platform(max_batch_tokens=64, kv_dtype="float32", deterministic=True, **options):

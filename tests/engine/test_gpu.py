@@ -79,7 +79,7 @@ def test_a_prefix_comes_back_from_the_host_unchanged(tiny_model):
     first = generate(engine, random_prompt(150))
     for seed in (1, 2):
         generate(engine, random_prompt(220, seed))
-    engine.offloader.flush()
+    engine.connector.flush()
     again = generate(engine, random_prompt(150))
     assert again.usage.cached_tokens >= 144
     assert again.token_ids == first.token_ids

@@ -8,16 +8,16 @@ from typing import Any
 
 import ray
 
-from radixserve.engine.core.faults import attempt
-from radixserve.engine.core.request import Request, RequestBuilder
 from radixserve.engine.distributed.replicas.dispatcher import Dispatcher
 from radixserve.engine.distributed.replicas.link import Link, ReplicaLost
 from radixserve.engine.distributed.replicas.placement import Share
 from radixserve.engine.distributed.replicas.router import Router
 from radixserve.engine.distributed.replicas.stats import ClusterStats
 from radixserve.engine.multimodal.source import ModelSource
+from radixserve.engine.requests.request import Request, RequestBuilder
 from radixserve.engine.types.data import Data
 from radixserve.engine.types.errors import EngineFailure
+from radixserve.engine.types.faults import catch_fault
 from radixserve.engine.types.outputs import RequestStreamOutput
 from radixserve.engine.types.params import SamplingParams
 from radixserve.engine.types.settings import Settings
@@ -40,16 +40,16 @@ class Cluster:
         self.close = weakref.finalize(self, _stop, self._links)
         try:
             source = ModelSource(settings)
-            greetings = [link.wait_until_loaded() for link in self._links]
+            announcements = [link.wait_until_loaded() for link in self._links]
         except BaseException:
             self.close()
             raise
         self.tokenizer = source.tokenizer
-        self.max_model_len = min(greeting.max_model_len for greeting in greetings)
+        self.max_model_len = min(ready.max_model_len for ready in announcements)
         self._builder = RequestBuilder(source, self.max_model_len)
         self._router = router or Router(settings.page_size)
         self._dispatcher = Dispatcher(
-            self._links, self._router, self._builder, greetings[0].report.stats["kv"]
+            self._links, self._router, self._builder, announcements[0].report.stats["kv"]
         )
         self._stats = ClusterStats(self._links)
         self._outputs: list[RequestStreamOutput] = []
@@ -57,7 +57,7 @@ class Cluster:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._dispatcher.tickets or self._outputs) or any(link.has_work for link in self._links)
+        return bool(self._dispatcher.requests or self._outputs) or any(link.has_work for link in self._links)
 
     def prepare(
         self,
@@ -100,13 +100,13 @@ class Cluster:
         for link in self._links:
             link.ask_for_report()
             link.send()
-        return self._stats.read(len(self._dispatcher.tickets))
+        return self._stats.read(len(self._dispatcher.requests))
 
     def cache_events(self, cursor: str | None = None) -> dict[str, Any]:
-        return self._router.feed.read(cursor)
+        return self._router.events.read(cursor)
 
     def _exchange(self) -> None:
-        if fault := attempt("Talking to the replicas", self._receive_and_send):
+        if fault := catch_fault("Talking to the replicas", self._receive_and_send):
             raise EngineFailure(f"the cluster can't be reached ({fault.kind})")
 
     def _receive_and_send(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from radixserve.engine.distributed.replicas.messages import Greeting, Order, Report
+from radixserve.engine.distributed.replicas.messages import Order, ReplicaReady, Report
 from radixserve.engine.distributed.replicas.placement import Processes, Share, replica_settings
 from radixserve.engine.types.errors import EngineFailure
 from radixserve.engine.types.settings import Settings
@@ -33,7 +33,7 @@ class Link:
     def __init__(self, name: str, settings: Settings, share: Share, *, prefills: bool) -> None:
         self.name = name
         self.prefills = prefills
-        self.greeting: Greeting | None = None  # None while the replica loads
+        self.ready: ReplicaReady | None = None  # None while the replica loads
         self.num_restarts = 0
         self.num_failed_starts = 0  # in a row
         self.calls: deque[Any] = deque()
@@ -48,14 +48,14 @@ class Link:
     def has_work(self) -> bool:
         return self._expects_more or bool(self._orders or self.calls)
 
-    def wait_until_loaded(self) -> Greeting:
+    def wait_until_loaded(self) -> ReplicaReady:
         return self._loading.result()
 
     def order(self, order: Order) -> None:
         self._orders.append(order)
 
     def ask_for_report(self) -> None:
-        self._expects_more |= self.greeting is not None and not self.calls
+        self._expects_more |= self.ready is not None and not self.calls
 
     def send(self) -> None:
         while (self._orders or self._expects_more) and len(self.calls) < _CALLS_IN_FLIGHT:
@@ -67,7 +67,7 @@ class Link:
 
     def receive(self) -> Report | None:
         """The next report, if it is here. Raises ReplicaLost."""
-        if self.greeting is None:
+        if self.ready is None:
             return self._finish_loading() if self._loading.done() else None
         if not self.calls:
             return None
@@ -92,7 +92,7 @@ class Link:
 
     def _start(self) -> None:
         processes = self._processes = Processes(self._settings, self._share)
-        loading: Future[Greeting] = Future()
+        loading: Future[ReplicaReady] = Future()
         pause = min(2**self.num_failed_starts - 1, _MAX_PAUSE_SECONDS)
 
         def load() -> None:
@@ -107,24 +107,24 @@ class Link:
 
     def _finish_loading(self) -> Report | None:
         try:
-            greeting = self._loading.result()
+            ready = self._loading.result()
         except Exception as error:
             logger.warning("Replica %s couldn't be restarted, and is tried again: %s", self.name, error)
             self.num_failed_starts += 1
             self.stop()
             self._start()
             return None
-        self.greeting, self.num_failed_starts = greeting, 0
+        self.ready, self.num_failed_starts = ready, 0
         # Less memory looks free once the others have filled their pools, yet its next life needs as much.
-        kv = greeting.report.stats["kv"]
+        kv = ready.report.stats["kv"]
         num_tokens = kv["pools"][0]["total_pages"] * kv["page_size"]  # the other pools' sizes follow from it
         self._settings = replace(self._settings, kv_cache_tokens=num_tokens)
-        logger.info("Replica %s is ready, with a context of %d tokens", self.name, greeting.max_model_len)
-        return greeting.report
+        logger.info("Replica %s is ready, with a context of %d tokens", self.name, ready.max_model_len)
+        return ready.report
 
     def _lose(self, reason: str) -> ReplicaLost:
         logger.warning("Replica %s is lost, and is being restarted: %s", self.name, reason)
-        self.greeting, self._orders, self._expects_more = None, [], False
+        self.ready, self._orders, self._expects_more = None, [], False
         self.calls.clear()
         self.num_restarts += 1
         self.stop()

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from radixserve.engine.core.request import Request
+from radixserve.engine.requests.request import Request
 from radixserve.engine.types.outputs import RequestStreamOutput, Usage
 
 
 @dataclass(frozen=True)
 class Generate:
     request: Request
-    shipment: Any = None  # a reference to the KV of the prompt's start, in Ray's object store
+    payload: Any = None  # a reference to the KV of the prompt's start, in Ray's object store
 
 
 @dataclass(frozen=True)
-class NameLacking:
+class QueryMissingBlocks:
     """Asks a decoding replica which blocks of a prompt it would have to be sent."""
 
     request: Request
@@ -32,22 +32,22 @@ class Cancel:
 
 
 @dataclass(frozen=True)
-class Lacking:
+class MissingBlocks:
     request_id: str
     hashes: list[bytes]
 
 
 @dataclass(frozen=True)
 class Prefilled:
-    """Has neither a shipment nor usage if the prefill failed."""
+    """Has neither a payload nor usage if the prefill failed."""
 
     request_id: str
-    shipment: Any = None
+    payload: Any = None
     usage: Usage | None = None
 
 
-Order = Generate | NameLacking | Prefill | Cancel
-Answer = RequestStreamOutput | Lacking | Prefilled
+Order = Generate | QueryMissingBlocks | Prefill | Cancel
+Answer = RequestStreamOutput | MissingBlocks | Prefilled
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Greeting:
+class ReplicaReady:
     """A replica's word that it has loaded."""
 
     node: str

@@ -9,7 +9,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from radixserve.engine.distributed.replicas.messages import Greeting
+from radixserve.engine.distributed.replicas.messages import ReplicaReady
 from radixserve.engine.distributed.replicas.replica import Replica
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings, SpeculativeSettings
@@ -75,7 +75,7 @@ class Processes:
             for rank in range(settings.tensor_parallel)
         ]
 
-    def load(self) -> Greeting:
+    def load(self) -> ReplicaReady:
         """Blocks until the model is loaded, or raises a StartupError."""
         loads: list[Any] = []
         try:
@@ -87,10 +87,10 @@ class Processes:
             self._following = [actor.follow.remote(*arguments) for actor in self.ranks[1:]]
             loads = [self.ranks[0].start.remote(*arguments), *self._following]
             ray.get(ray.wait(loads, timeout=_LOADING_SECONDS)[0])  # a follower returns only if it has failed
-            greeting: Greeting = ray.get(loads[0], timeout=_LAST_WORD_SECONDS)
+            ready: ReplicaReady = ray.get(loads[0], timeout=_LAST_WORD_SECONDS)
         except ray.exceptions.RayError as error:
             raise StartupError(_explain(error, loads)) from error
-        return greeting
+        return ready
 
     def has_lost_a_follower(self) -> bool:
         """Under NCCL, rank 0 would go on waiting for it."""

@@ -10,23 +10,24 @@ from typing import Any
 
 import ray
 
-from radixserve.engine.core.engine import Engine
-from radixserve.engine.core.faults import attempt
-from radixserve.engine.core.request import Request
-from radixserve.engine.distributed.replicas.handover import Handover
 from radixserve.engine.distributed.replicas.messages import (
     Answer,
     Cancel,
     Generate,
-    Greeting,
-    Lacking,
-    NameLacking,
+    MissingBlocks,
     Order,
     Prefill,
     Prefilled,
+    QueryMissingBlocks,
+    ReplicaReady,
     Report,
 )
-from radixserve.engine.kv_transfer.tier import BlockKey, Page
+from radixserve.engine.distributed.tensor_parallel.leader import start_engine
+from radixserve.engine.kv_transfer.remote import KVTransfer
+from radixserve.engine.kv_transfer.tier import BlockKey
+from radixserve.engine.requests.request import Request
+from radixserve.engine.runner.page_mover import Page
+from radixserve.engine.types.faults import catch_fault
 from radixserve.engine.types.outputs import RequestStreamOutput
 from radixserve.engine.types.settings import Settings
 
@@ -60,9 +61,11 @@ class Replica:
 
         follow(settings, memory_share)
 
-    def start(self, settings: Settings, memory_share: float) -> Greeting:
-        self._engine = Engine(settings, memory_share=memory_share)
-        self._handover = Handover(self._engine) if settings.prefill_replicas else None
+    def start(self, settings: Settings, memory_share: float) -> ReplicaReady:
+        engine = self._engine = start_engine(settings, memory_share=memory_share)
+        self._transfer = (
+            KVTransfer(engine.scheduler.cache, engine.connector) if settings.prefill_replicas else None
+        )
         self._compilers = ThreadPoolExecutor(_BACKGROUND_THREADS, "radixserve-grammars")
         self._carriers = ThreadPoolExecutor(_BACKGROUND_THREADS, "radixserve-transfers")
         self._arriving: dict[str, Future[_Arrival]] = {}
@@ -71,7 +74,7 @@ class Replica:
         self._answers: list[Answer] = []
         self._cursor: str | None = None
         node = ray.get_runtime_context().get_node_id()
-        return Greeting(node, os.getpid(), self._engine.max_model_len, self._report())
+        return ReplicaReady(node, os.getpid(), self._engine.max_model_len, self._report())
 
     def exchange(self, orders: Sequence[Order]) -> Report:
         """Take orders, and work for a slice of time or until a request has something final to say."""
@@ -88,16 +91,18 @@ class Replica:
 
     def _take(self, order: Order) -> None:
         match order:
-            case Generate(request, shipment) if shipment is not None or request.params.grammar:
+            case Generate(request, payload) if payload is not None or request.params.grammar:
                 pool = self._compilers if request.params.grammar else self._carriers
-                self._arriving[request.request_id] = pool.submit(self._receive, request, shipment)
+                self._arriving[request.request_id] = pool.submit(self._receive, request, payload)
             case Generate(request):
                 self._add(request.request_id, lambda: self._receive(request, None))
-            case NameLacking(request):
-                lacking = Lacking(request.request_id, [])  # after a fault, the prompt is computed here
-                if handover := self._handover:
-                    attempt("Naming blocks", lambda: lacking.hashes.extend(handover.name_lacking(request)))
-                self._answers.append(lacking)
+            case QueryMissingBlocks(request):
+                missing = MissingBlocks(request.request_id, [])  # after a fault, the prompt is computed here
+                if transfer := self._transfer:
+                    catch_fault(
+                        "Naming blocks", lambda: missing.hashes.extend(transfer.find_missing(request))
+                    )
+                self._answers.append(missing)
             case Prefill(request):
                 self._take(Cancel(request.request_id))  # it may be here for a decoder that has since died
                 self._prefilling[request.request_id] = order
@@ -110,25 +115,25 @@ class Replica:
                     if future := futures.pop(request_id, None):
                         future.cancel()
 
-    def _receive(self, request: Request, shipment: Any) -> _Arrival:
+    def _receive(self, request: Request, payload: Any) -> _Arrival:
         request = self._engine.builder.adopt(request)
-        if shipment is None or self._handover is None:
+        if payload is None or self._transfer is None:
             return request, {}
         try:
-            return request, self._handover.unpack(request, ray.get(shipment, timeout=_TRANSFER_SECONDS))
+            return request, self._transfer.unpack(request, ray.get(payload, timeout=_TRANSFER_SECONDS))
         except (ValueError, ray.exceptions.RayError) as error:
             logger.warning("A KV transfer failed, so its prompt is computed here: %s", error)
-            self._handover.inbox.counts["failed"] += 1
+            self._transfer.inbox.counts["failed"] += 1
             return request, {}
 
     def _add(self, request_id: str, receive: Callable[[], _Arrival]) -> None:
         def add() -> None:
             request, pages = receive()
-            if self._handover and pages:
-                self._handover.inbox.hold(request_id, pages)
+            if self._transfer and pages:
+                self._transfer.inbox.hold(request_id, pages)
             self._engine.add(request)
 
-        if fault := attempt("Taking a request", add):
+        if fault := catch_fault("Taking a request", add):
             self._pass_on(RequestStreamOutput(request_id, error=fault.reason))
 
     def _in_background(self) -> list[Future[Any]]:
@@ -156,20 +161,20 @@ class Replica:
             self._answers.append(output)
         elif not output.choices:
             order = self._prefilling.pop(output.request_id)
-            if output.error is not None or attempt("Packing KV", lambda: self._ship(order, output)):
+            if output.error is not None or catch_fault("Packing KV", lambda: self._ship(order, output)):
                 self._answers.append(Prefilled(output.request_id))
 
     def _ship(self, order: Prefill, last: RequestStreamOutput) -> None:
         """Call it before the next step, which may evict the prompt."""
-        assert self._handover
-        finish = self._handover.pack(order.request, order.wanted)
+        assert self._transfer
+        finish = self._transfer.pack(order.request, order.wanted)
         self._shipping[last.request_id] = self._carriers.submit(
             lambda: Prefilled(last.request_id, ray.put(finish()), last.usage)
         )
 
     def _release_pages(self, request_id: str) -> None:
-        if self._handover:
-            self._handover.inbox.release(request_id)
+        if self._transfer:
+            self._transfer.inbox.release(request_id)
 
     def _report(self) -> Report:
         self._collect_background()
@@ -177,6 +182,6 @@ class Replica:
         events = self._engine.cache_events(self._cursor)
         self._cursor = events["cursor"]
         stats = self._engine.stats()
-        if self._handover:
-            stats["transfers"] = self._handover.inbox.stats()
+        if self._transfer:
+            stats["transfers"] = self._transfer.inbox.stats()
         return Report(answers, self._engine.has_work or bool(self._in_background()), stats, events)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from radixserve.engine.cache.feed import BlockFeed, Change, Tier
+from radixserve.engine.cache.events import Change, KVEventLog, Tier
 
 # Costs are in prompt tokens to compute. A reply in progress slows a newcomer about as much as this many.
 _CHOICE_COST = 64
@@ -40,10 +40,10 @@ class _Known:
 
 
 class Router:
-    """Replicas are known by name. `feed` tells of blocks that any of them holds."""
+    """Replicas are known by name. `events` tells of blocks that any of them holds."""
 
     def __init__(self, page_size: int) -> None:
-        self.feed = BlockFeed()
+        self.events = KVEventLog()
         self._page_size = page_size
         self._replicas: defaultdict[str, _Known] = defaultdict(_Known)
 
@@ -91,7 +91,7 @@ class Router:
                 del replica.coming[block]
 
     def learn(self, name: str, cache_events: dict[str, Any]) -> None:
-        """Follow a replica's feed."""
+        """Follow a replica's event log."""
         if cache_events["reset"]:
             self.forget(name)
         for event in cache_events["events"]:
@@ -106,4 +106,4 @@ class Router:
         held = self._replicas[name].blocks[tier]
         (held.add if change == "stored" else held.discard)(block)
         is_anywhere = any(block in replica.blocks[tier] for replica in self._replicas.values())
-        self.feed.record(tier, "stored" if is_anywhere else "removed", [block])
+        self.events.record(tier, "stored" if is_anywhere else "removed", [block])

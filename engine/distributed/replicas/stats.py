@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from radixserve.engine.core.stats import USAGE_TOTALS
 from radixserve.engine.distributed.replicas.link import Link
 from radixserve.engine.types.outputs import Usage
-from radixserve.engine.types.stats import USAGE_TOTALS
 
 _SAME_EVERYWHERE = ("page_size", "page_bytes", "window")
 
@@ -43,12 +43,12 @@ class ClusterStats:
         return {**stats, "totals": totals | self._usage, "replicas": list(map(self._describe, self._links))}
 
     def _describe(self, link: Link) -> dict[str, Any]:
-        greeting, own = link.greeting, self._latest[link.name]
+        ready, own = link.ready, self._latest[link.name]
         return {
             "name": link.name,
-            "ready": greeting is not None,
-            "node": greeting and greeting.node,
-            "pid": greeting and greeting.pid,
+            "ready": ready is not None,
+            "node": ready and ready.node,
+            "pid": ready and ready.pid,
             "restarts": link.num_restarts,
             **{key: own[key] for key in ("running", "waiting", "totals")},
         }

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field, replace
 
-from radixserve.engine.core.request import ReplySoFar, Request
+from radixserve.engine.requests.request import ReplySoFar, Request
 from radixserve.engine.types.outputs import FinishReason, RequestStreamOutput, Usage
 
 

@@ -9,12 +9,12 @@ from radixserve.engine.cache.kv_cache import PageCopy
 from radixserve.engine.distributed.tensor_parallel.group import STOP
 from radixserve.engine.distributed.tensor_parallel.layers import ShardedLayers
 from radixserve.engine.distributed.tensor_parallel.rank import joining
-from radixserve.engine.kv_transfer.mover import PageMover
 from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.models.loading import open_weights, quantization_of, read_config
 from radixserve.engine.runner.inputs import unpack_inputs
 from radixserve.engine.runner.kv_store import KVStore, TableEntry, TokenMove
 from radixserve.engine.runner.memory import kv_budget_bytes
+from radixserve.engine.runner.page_mover import PageMover
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.runner.self_check import check_attention_shapes
 from radixserve.engine.scheduler.batch import BatchState

@@ -1,25 +1,63 @@
-"""Rank 0's KV store, forward pass and page mover, which have the followers do the same to their shards.
+"""Rank 0: an engine whose KV store, forward pass and page mover have the followers do as they do.
 
 Each command here is a method of `Follower`.
 """
 
 from collections.abc import Sequence
 from dataclasses import astuple
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from radixserve.engine.cache.kv_cache import PageCopy
-from radixserve.engine.distributed.tensor_parallel.rank import Rank
-from radixserve.engine.kv_transfer.mover import PageMover
+from radixserve.engine.core.engine import Engine
+from radixserve.engine.core.loading import Executor
+from radixserve.engine.distributed.tensor_parallel.layers import ShardedLayers
+from radixserve.engine.distributed.tensor_parallel.rank import Rank, joining
+from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.models.interface import LanguageModel
+from radixserve.engine.models.loading import read_config
+from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.kv_store import KVStore, TableEntry, TokenMove
+from radixserve.engine.runner.page_mover import PageMover
+from radixserve.engine.runner.platform import Platform
+from radixserve.engine.runner.sampler import Sampler
 from radixserve.engine.scheduler.batch import BatchState
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.interface import AttentionSpec, Batch
+
+
+def start_engine(settings: Settings, platform: Platform | None = None, memory_share: float = 1.0) -> Engine:
+    """An engine in this process, which leads the other ranks if there are any."""
+    if settings.tensor_parallel == 1:
+        return Engine(settings, platform, memory_share=memory_share)
+    with joining(settings, read_config(locate(settings.model), settings), platform, leads=True) as rank:
+        return Engine(settings, executor=LeadingExecutor(rank, memory_share))
+
+
+class LeadingExecutor(Executor):
+    def __init__(self, rank: Rank, memory_share: float) -> None:
+        super().__init__(rank.platform, memory_share * rank.memory_share)
+        self._rank = rank
+
+    def load_model(self, source: ModelSource) -> LanguageModel:
+        return source.load(self.platform.backend, partial(ShardedLayers, self._rank.group))
+
+    def start(
+        self,
+        model: LanguageModel,
+        drafter_layers: Sequence[AttentionSpec],
+        settings: Settings,
+        context_length: int,
+        sampler: Sampler,
+    ) -> tuple[ForwardPass, PageMover]:
+        layers = model.attention_specs
+        store = LeadingStore(self._rank, layers, drafter_layers, settings, context_length, self.memory_share)
+        return LeadingForwardPass(model, store, sampler.last_tokens), LeadingMover(store)
 
 
 class LeadingStore(KVStore):

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from radixserve.engine.core.choice import Choice
 from radixserve.engine.models.decoder import Decoder
-from radixserve.engine.runner.transfer import upload_indices
+from radixserve.engine.requests.choice import Choice
 from radixserve.engine.speculation.drafter import Verified
 from radixserve.engine.speculation.heads.eagle_network import EagleNetwork
 from radixserve.engine.speculation.heads.head import Head
 from radixserve.engine.speculation.heads.layers import Guesses, LayerLoader
 from radixserve.engine.speculation.heads.tree import Expand, Node, TreeShape
 from radixserve.kernels.interface import Batch, LayerCache, TreeMask
+from radixserve.kernels.transfer import upload_indices
 
 _MAX_DEPTH = 8
 

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from radixserve.engine.core.choice import Choice
+from radixserve.engine.requests.choice import Choice
 from radixserve.engine.scheduler.draft_tree import NO_DRAFT, DraftTree
 from radixserve.engine.speculation.drafter import Drafter, Verified
 from radixserve.engine.speculation.heads.tree import Expand, TreeShape

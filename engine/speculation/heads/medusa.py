@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from radixserve.engine.core.choice import Choice
 from radixserve.engine.models.decoder import Decoder
+from radixserve.engine.requests.choice import Choice
 from radixserve.engine.speculation.heads.head import Head
 from radixserve.engine.speculation.heads.layers import Guesses, Layer, LayerLoader, Readout
 from radixserve.engine.speculation.heads.tree import Expand, Node, TreeShape

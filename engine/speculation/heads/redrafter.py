@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from radixserve.engine.core.choice import Choice
 from radixserve.engine.models.decoder import Decoder
-from radixserve.engine.runner.transfer import upload_indices
+from radixserve.engine.requests.choice import Choice
 from radixserve.engine.speculation.heads.head import Head
 from radixserve.engine.speculation.heads.layers import Guesses, LayerLoader
 from radixserve.engine.speculation.heads.tree import Expand, Node, TreeShape
+from radixserve.kernels.transfer import upload_indices
 
 _MAX_DEPTH = 5  # as far as the authors train
 

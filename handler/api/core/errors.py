@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from radixserve.engine.core.faults import log_fault
 from radixserve.engine.types.errors import RequestError
+from radixserve.engine.types.faults import log_fault
 
 # Some messages quote what the client sent, and an error's status can't go with a reply in several pieces.
 _MAX_MESSAGE_CHARACTERS = 2000

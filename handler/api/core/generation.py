@@ -19,7 +19,7 @@ from radixserve.handler.api.core.transport import HttpReply
 from radixserve.handler.api.openai.schema import GenerationBody, JsonObject
 
 if TYPE_CHECKING:
-    from radixserve.engine.core.request import Request
+    from radixserve.engine.requests.request import Request
 
 _HELD_LOGPROB_BYTES = 128  # about what one takes in memory, which is more than it takes as JSON
 _QUICKLY_SPELLED_BYTES = 2**20

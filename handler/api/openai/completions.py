@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from radixserve.engine.distributed.interface import AnyEngine
+from radixserve.engine.core.interface import AnyEngine
 from radixserve.engine.types.data import TextData, TokenData
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.outputs import ChoiceDelta, TokenLogprob

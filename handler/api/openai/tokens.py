@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from radixserve.engine.core.request import salt_of
-from radixserve.engine.distributed.interface import AnyEngine
+from radixserve.engine.core.interface import AnyEngine
+from radixserve.engine.requests.request import salt_of
 from radixserve.engine.types.data import Data, TextData
 from radixserve.handler.api.core.conversation import ChatRenderer
 from radixserve.handler.api.core.errors import renamed_fields

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from radixserve.engine.distributed.interface import AnyEngine
+from radixserve.engine.core.interface import AnyEngine
 from radixserve.engine.types.errors import RequestError
 from radixserve.handler.api.core.body import parse, read_json, read_text
 from radixserve.handler.api.core.errors import ApiError

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
-from radixserve.engine.distributed.interface import AnyEngine
+from radixserve.engine.core.interface import AnyEngine
 from radixserve.engine.types.errors import EngineFailure
 from radixserve.engine.types.outputs import RequestStreamOutput
 from radixserve.handler.api.core.errors import ApiError, to_api_error

@@ -1,6 +1,13 @@
 """KV memory in which a token's KV is the whole history that it was computed from."""
 
-from radixserve.engine.cache.block_table import DROPPED
+from radixserve.engine.cache.kinds import CacheManager, SlidingWindowManager
+from radixserve.engine.cache.kv_cache import KVCache
+
+
+def make_cache(num_pages, windows=(None,), reuse=True):
+    """A pool for each window, with pages of 4 tokens."""
+    managers = [SlidingWindowManager(num_pages, 4, w) if w else CacheManager(num_pages, 4) for w in windows]
+    return KVCache(managers, reuse)
 
 
 class FakeDevice:
@@ -16,13 +23,13 @@ class FakeDevice:
         for memory, table in zip(self.pools, entry.tables, strict=True):
             for position in range(start, len(tokens)):
                 page, offset = divmod(position, self.page_size)
-                memory[table.pages[page]][offset] = (salt, *tokens[: position + 1])
+                memory[table.locked_page(page)][offset] = (salt, *tokens[: position + 1])
 
     def check(self, entry, salt, tokens, start):
         """All that the tokens from `start` on attend to is there, and is their own."""
-        for memory, table in zip(self.pools, entry.tables, strict=True):
-            window = table.pool.window
+        for memory, table, manager in zip(self.pools, entry.tables, self.cache.managers, strict=True):
+            window = getattr(manager, "window", None)
             for position in range(max(0, start - window + 1) if window else 0, len(tokens)):
                 page, offset = divmod(position, self.page_size)
-                assert table.pages[page] != DROPPED
-                assert memory[table.pages[page]][offset] == (salt, *tokens[: position + 1])
+                assert table.locked_page(page) is not None
+                assert memory[table.locked_page(page)][offset] == (salt, *tokens[: position + 1])

@@ -3,9 +3,8 @@ import hashlib
 import torch
 
 from radixserve.engine.cache.blocks import BlockRange, hash_blocks
-from radixserve.engine.cache.feed import BlockFeed
-from radixserve.engine.cache.kv_cache import KVCache
-from radixserve.engine.cache.page_pool import PagePool
+from radixserve.engine.cache.events import KVEventLog
+from tests.engine.cache.fake_device import make_cache
 
 
 def test_a_hash_is_as_documented_and_covers_the_salt_and_all_earlier_keys():
@@ -17,11 +16,11 @@ def test_a_hash_is_as_documented_and_covers_the_salt_and_all_earlier_keys():
 
 
 def test_a_range_is_a_view_that_keeps_its_subset_across_pools():
-    cache = KVCache([PagePool(8), PagePool(8, window=5)], page_size=4)
+    cache = make_cache(8, [None, 5])
     storage = [torch.zeros(8, 3), torch.zeros(8, 3)]
-    entry = cache.open(0, [])
+    entry = cache.match_prefix(0, [])
     cache.reserve(entry, 0, 18)
-    cache.publish(entry, range(18))
+    cache.cache_tokens(entry, range(18))
     cache.slide_windows(entry, keep_before=0)
     hashes = hash_blocks(0, range(18), 4)
 
@@ -38,11 +37,11 @@ def test_a_range_is_a_view_that_keeps_its_subset_across_pools():
 
 
 def test_a_reader_that_fell_behind_or_outlived_the_engine_starts_afresh():
-    feed = BlockFeed(capacity=2)
-    cursor = feed.read()["cursor"]
-    feed.record("host", "stored", [b"a", b"b"])
-    assert not feed.read(cursor)["reset"]
-    feed.record("host", "removed", [b"a"])
-    for stale in (cursor, BlockFeed().read()["cursor"], "nonsense", cursor + "9" * 5000):
-        page = feed.read(stale)
+    log = KVEventLog(capacity=2)
+    cursor = log.read()["cursor"]
+    log.record("host", "stored", [b"a", b"b"])
+    assert not log.read(cursor)["reset"]
+    log.record("host", "removed", [b"a"])
+    for stale in (cursor, KVEventLog().read()["cursor"], "nonsense", cursor + "9" * 5000):
+        page = log.read(stale)
         assert (page["reset"], page["events"]) == (True, [{"tier": "host", "change": "stored", "hash": "62"}])

@@ -3,9 +3,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from radixserve.engine.cache.kv_cache import KVCache
-from radixserve.engine.cache.page_pool import PagePool
-from tests.engine.cache.fake_device import FakeDevice
+from tests.engine.cache.fake_device import FakeDevice, make_cache
 from tests.engine.cache.test_radix_tree import common_length
 
 token_lists = st.lists(st.integers(0, 1), max_size=14)
@@ -14,7 +12,8 @@ token_lists = st.lists(st.integers(0, 1), max_size=14)
 class CacheAgainstFakeDevice(RuleBasedStateMachine):
     @initialize(num_pages=st.sampled_from([3, 8, 400]), windows=st.sampled_from([[None], [None, 5], [6]]))
     def start(self, num_pages, windows):
-        self.cache = KVCache([PagePool(num_pages, window) for window in windows], page_size=4)
+        self.cache = make_cache(num_pages, windows)
+        self.windows = windows
         self.device = FakeDevice(self.cache)
         self.never_forgets = num_pages == 400 and windows == [None]
         self.running, self.finished = {}, []
@@ -24,10 +23,10 @@ class CacheAgainstFakeDevice(RuleBasedStateMachine):
         return entry, *self.running[entry]
 
     @rule(salt=st.integers(0, 1), tokens=token_lists)
-    def open(self, salt, tokens):
+    def match_prefix(self, salt, tokens):
         known = [stored for other, stored in [*self.running.values(), *self.finished] if other == salt]
         longest = max((common_length(tokens, stored) for stored in known), default=0)
-        entry = self.cache.open(salt, tokens)
+        entry = self.cache.match_prefix(salt, tokens)
         assert entry.length == longest if self.never_forgets else entry.length <= longest
         self.running[entry] = (salt, tokens[: entry.length])
 
@@ -39,7 +38,7 @@ class CacheAgainstFakeDevice(RuleBasedStateMachine):
             self.cache.reserve(entry, len(tokens), len(tokens + new))
             self.device.copy(self.cache.take_copies())
             self.device.write(entry, salt, tokens + new, len(tokens))
-            self.cache.publish(entry, new)
+            self.cache.cache_tokens(entry, new)
             self.cache.slide_windows(entry, prompt_length)
             self.running[entry] = (salt, tokens + new)
 
@@ -49,7 +48,7 @@ class CacheAgainstFakeDevice(RuleBasedStateMachine):
         entry, salt, tokens = self.pick(data)
         self.running[self.cache.fork(entry, len(tokens))] = (salt, tokens)
 
-    @precondition(lambda self: self.running and not any(pool.window for pool in self.cache.pools))
+    @precondition(lambda self: self.running and not any(self.windows))
     @rule(data=st.data())
     def truncate(self, data):
         entry, salt, tokens = self.pick(data)
@@ -62,7 +61,7 @@ class CacheAgainstFakeDevice(RuleBasedStateMachine):
     def end(self, data, keep):
         entry, salt, tokens = self.pick(data)
         del self.running[entry]
-        (self.cache.retire if keep else self.cache.discard)(entry)
+        (self.cache.free if keep else self.cache.discard)(entry)
         self.finished += [(salt, tokens)] * keep
 
     @invariant()
@@ -80,48 +79,48 @@ TestCacheAgainstFakeDevice.settings = settings(max_examples=150, stateful_step_c
 
 def serve(cache, tokens, prompt_length=0):
     """Compute a sequence a token at a time, and return how much of it was cached."""
-    entry = cache.open(0, tokens)
+    entry = cache.match_prefix(0, tokens)
     num_cached = entry.length
     for position in range(num_cached, len(tokens)):
         cache.reserve(entry, position, position + 1)
-        cache.publish(entry, [tokens[position]])
+        cache.cache_tokens(entry, [tokens[position]])
         cache.slide_windows(entry, prompt_length)
-    cache.retire(entry)
+    cache.free(entry)
     return num_cached
 
 
 def test_eviction_takes_the_tail_of_the_least_recently_used():
-    cache = KVCache([PagePool(6)], page_size=4)
+    cache = make_cache(6)
     serve(cache, [1] * 12)
     serve(cache, [2] * 12)
     serve(cache, [1] * 12)
     serve(cache, [3] * 4)
-    assert cache.open(0, [1] * 12).length == 12
-    assert cache.open(0, [2] * 12).length == 8
+    assert cache.match_prefix(0, [1] * 12).length == 12
+    assert cache.match_prefix(0, [2] * 12).length == 8
 
 
 def test_a_prefix_is_not_reused_past_what_a_window_dropped():
-    cache = KVCache([PagePool(50), PagePool(50, window=6)], page_size=4)
+    cache = make_cache(50, [None, 6])
     tokens = list(range(40))
     serve(cache, tokens, prompt_length=12)
-    assert [cache.open(0, tokens[:length]).length for length in (10, 25, 40)] == [10, 12, 40]
+    assert [cache.match_prefix(0, tokens[:length]).length for length in (10, 25, 40)] == [10, 12, 40]
 
 
 def test_the_integrity_check_finds_a_leak():
-    cache = KVCache([PagePool(4)], page_size=4)
+    cache = make_cache(4)
     cache.pools[0].allocate()
     with pytest.raises(RuntimeError, match="reference counts"):
         cache.check_integrity()
 
 
 def test_an_abandoned_step_leaves_no_page_whose_copy_never_ran():
-    cache = KVCache([PagePool(16)], page_size=4)
-    parent = cache.open(0, [])
+    cache = make_cache(16)
+    parent = cache.match_prefix(0, [])
     cache.reserve(parent, 0, 10)
-    cache.publish(parent, [7] * 10)
-    cache.settle()
+    cache.cache_tokens(parent, [7] * 10)
+    cache.commit_step()
     cache.reserve(parent, 10, 11)
-    child = cache.open(0, [7] * 6)
+    child = cache.match_prefix(0, [7] * 6)
     cache.reserve(child, 6, 7)
     assert cache.take_copies()
     cache.abandon_step()

@@ -4,10 +4,9 @@ import math
 import pytest
 
 from radixserve.engine import SamplingParams, StartupError
-from radixserve.engine.cache.kv_cache import KVCache
-from radixserve.engine.cache.page_pool import PagePool
 from radixserve.engine.cache.pins import Pins
 from radixserve.engine.types.data import TokenData
+from tests.engine.cache.fake_device import make_cache
 from tests.engine.helpers import generate, make_engine, random_prompt
 
 PROMPT = random_prompt(60)
@@ -52,14 +51,14 @@ def test_a_pin_gives_way_to_a_request_that_needs_the_whole_pool(engine):
 
 @pytest.mark.parametrize(("seconds", "expected"), [(100, [4, 4, 0]), (math.inf, [0, 0, 0])])
 def test_a_tenant_takes_its_equal_part_of_a_used_up_quota_but_not_from_the_operator(seconds, expected):
-    cache = KVCache([PagePool(16)], page_size=4)
+    cache = make_cache(16)
     pins = Pins(cache, share=0.25)
 
     def pin(salt, seconds, tenant):
-        entry = cache.open(salt, [])
+        entry = cache.match_prefix(salt, [])
         cache.reserve(entry, 0, 4)
-        cache.publish(entry, [7] * 4)
-        cache.retire(entry)
+        cache.cache_tokens(entry, [7] * 4)
+        cache.free(entry)
         return pins.pin(salt, [7] * 4, seconds, tenant)
 
     assert [pin(salt, seconds, "first") for salt in range(5)] == [4, 4, 4, 4, 0]

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from radixserve.engine import LLM, Grammar, SamplingParams
-from radixserve.engine.core.choice import Choice
-from radixserve.engine.core.faults import attempt
 from radixserve.engine.llm import gather
+from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.sampler import PendingSamples
 from radixserve.engine.types.errors import EngineFailure
+from radixserve.engine.types.faults import catch_fault
 from tests.engine.helpers import gpu_style_platform, make_engine, random_prompt, run, submit
 from tests.engine.speculation.heads import formats
 
@@ -35,21 +35,21 @@ JOBS = [
     ),
 ]
 STAGES = {
-    "open": ("scheduler.cache", "open"),
+    "match": ("scheduler.cache", "match_prefix"),
     "reserve": ("scheduler.cache", "reserve"),
     "schedule": ("scheduler", "schedule"),
-    "restore": ("offloader.restorer", "install_finished"),
+    "restore": ("connector.restorer", "_install_fetched"),
     "begin": ("runner", "begin"),
     "copy": ("runner.forward.kv_store", "prepare"),
     "forward": ("runner.forward", "run"),
     "sample": ("runner._sampler", "sample"),
     "fork": ("scheduler.cache", "fork"),
-    "publish": ("scheduler.cache", "publish"),
+    "cache": ("scheduler.cache", "cache_tokens"),
     "advance": ("scheduler", "advance"),
     "read": (PendingSamples, "read"),
     "move": ("runner.forward.kv_store", "move_tokens"),
-    "retire": ("scheduler.cache", "retire"),
-    "save": ("offloader.saver._mover", "gather"),
+    "free": ("scheduler.cache", "free"),
+    "save": ("connector.saver._mover", "gather"),
 }
 salts = map(str, itertools.count())
 
@@ -170,7 +170,7 @@ def test_only_the_culprit_fails(engine, expected, monkeypatch, caplog, stage, er
     assert ("ValueError" if error is ValueError else "out of memory") in culprit.error
     assert error.__name__ in caplog.text
     assert SECRET not in culprit.error + caplog.text
-    assert engine.scheduler.max_batch_tokens == 48
+    assert engine._core._bisector.max_tokens == 48
 
 
 @pytest.mark.parametrize("setup", ["none", "overlap"])
@@ -184,10 +184,10 @@ def test_steps_shrink_to_what_memory_allows_and_grow_again(build, expected, monk
             patch, engine, STAGES["forward"], lambda step, _: step.state.num_tokens > 3, error=out_of_memory
         )
         assert essence(serve(engine, JOBS)) == expected
-    assert engine.scheduler.max_batch_tokens < 12
+    assert engine._core._bisector.max_tokens < 12
     for _ in range(2):
         serve(engine, [job([5], max_tokens=150)])
-    assert engine.scheduler.max_batch_tokens == 48
+    assert engine._core._bisector.max_tokens == 48
 
 
 @pytest.mark.parametrize("number", range(3))
@@ -207,7 +207,7 @@ def test_half_written_kv_reaches_neither_the_cache_nor_the_disk(
     assert break_call(monkeypatch, engine, STAGES["advance"], spoil_pages, after=True) == []
     for _ in ("broken", "cached"):
         assert essence(serve(engine, JOBS)) == expected
-    engine.offloader.flush()
+    engine.connector.flush()
     restarted = build("none", offload={"disk_path": tmp_path})
     assert essence(serve(restarted, JOBS)) == expected
     assert restarted.stats()["tiers"]["disk"]["hits"]
@@ -234,7 +234,7 @@ def test_a_draft_model_drafts_again_after_a_fault(build, expected, monkeypatch):
 @pytest.mark.parametrize("name", ["gather", "scatter"])
 def test_a_tier_that_always_fails_costs_only_its_hits(build, expected, monkeypatch, name):
     engine = build("none")
-    raised = break_call(monkeypatch, engine, ("offloader.saver._mover", name), always)
+    raised = break_call(monkeypatch, engine, ("connector.saver._mover", name), always)
     for salt in "ABA":
         assert essence(serve(engine, JOBS, salt)) == expected
     assert raised
@@ -252,7 +252,7 @@ def test_an_engine_that_serves_nothing_gives_up_and_blames_nobody(build, monkeyp
     assert not outputs
 
 
-def test_corrupt_books_end_the_engine(build, monkeypatch):
+def test_a_corrupt_cache_ends_the_engine(build, monkeypatch):
     engine = build("none")
     submit(engine, *JOBS[0])
     engine.scheduler.cache.pools[0].allocate()
@@ -277,7 +277,7 @@ def test_a_panic_in_a_library_is_a_fault_like_any_other():
     def panic():
         raise Panic
 
-    assert attempt("A step", panic).kind == "Panic"
+    assert catch_fault("A step", panic).kind == "Panic"
 
 
 @pytest.mark.parametrize("stage", ["report", "take_outputs"])

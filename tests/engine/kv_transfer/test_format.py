@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from radixserve.engine.kv_transfer import disk_format
-from radixserve.engine.kv_transfer.offloader import describe_layout
+from radixserve.engine.kv_transfer.connector import describe_layout
 from radixserve.engine.kv_transfer.tier import BlockKey
 from radixserve.kernels.interface import AttentionSpec, KVPool, LayerCache, PoolSpec
 from radixserve.kernels.testing.synthetic import Chunk, batch_of

@@ -28,7 +28,7 @@ PARAMS = SamplingParams(max_tokens=8, seed=1, logprobs=2, ignore_eos=True)
 
 def ask(engine, prompt=PROMPT, cache_salt=None, params=PARAMS):
     (completion,) = run(engine, [(prompt, params)], cache_salt)
-    engine.offloader.flush()
+    engine.connector.flush()
     return completion
 
 
@@ -90,7 +90,7 @@ def test_a_crowd_in_a_small_pool_with_small_tiers_gets_exact_replies(tiny_model,
     expected = [each.choices for each in run(make_engine(tiny_model), jobs)]
     engine = on_disk(kv_cache_tokens=272, offload={"host_bytes": 20 * 4096, "disk_bytes": 60 * 4096})
     assert [each.choices for each in run(engine, jobs)] == expected
-    engine.offloader.flush()
+    engine.connector.flush()
     tiers = engine.stats()["tiers"]
     assert all(0 < tier["bytes"] <= tier["capacity_bytes"] and tier["evictions"] for tier in tiers.values())
     assert tiers["host"]["hits"] + tiers["disk"]["hits"] > 0
@@ -119,10 +119,10 @@ def test_restores_for_cancelled_requests_hold_nobody_up(on_disk):
     engine.step()
     for request_id in cancelled:
         engine.cancel(request_id)
-    engine.offloader.restorer._reader.submit(int).result()
+    engine.connector.restorer._reader.submit(int).result()
     request_id, _ = submit(engine, small, PARAMS)
     engine.step()
-    engine.offloader.restorer._reader.submit(int).result()
+    engine.connector.restorer._reader.submit(int).result()
     assert request_id in {output.request_id for output in engine.step()}
 
 
@@ -222,7 +222,7 @@ llm.generate({PROMPT}, SamplingParams(max_tokens=1), progress=False)
     assert not partial.exists()
 
 
-def test_a_reader_of_the_feed_knows_what_each_tier_holds(tmp_path, on_disk):
+def test_a_reader_of_the_event_log_knows_what_each_tier_holds(tmp_path, on_disk):
     engine = on_disk(kv_cache_tokens=128, offload={"host_bytes": 6 * 4096, "disk_bytes": 20 * 4176})
     held, cursor = set(), None
     for seed in range(6):
@@ -235,7 +235,7 @@ def test_a_reader_of_the_feed_knows_what_each_tier_holds(tmp_path, on_disk):
         by_tier = {
             tier: {block for where, block in held if where == tier} for tier in ("device", "host", "disk")
         }
-        assert by_tier["device"] == {block.hex() for block in engine.scheduler.cache.ledger.holders}
+        assert by_tier["device"] == {block.hex() for block in engine.scheduler.cache.index.holders}
         assert by_tier["disk"] == {path.name[:32] for path in entries(tmp_path / "kv")}
     assert len(by_tier["host"]) == 6
 
@@ -245,6 +245,6 @@ def test_blocks_are_written_without_a_further_step_even_for_a_cancelled_request(
     request_id, _ = submit(engine, PROMPT, PARAMS)
     engine.step()
     engine.cancel(request_id)
-    engine.offloader.tiers[0].flush()
+    engine.connector.tiers[0].flush()
     assert len(entries(tmp_path / "kv")) == 4
     assert generate(on_disk(), PROMPT).usage.cached_tokens == 64

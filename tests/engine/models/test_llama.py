@@ -42,7 +42,7 @@ def test_tiny_logits_match_transformers(tmp_path, variant, backend):
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
 def test_real_logits_match_transformers(real_model, backend, monkeypatch):
     # The warm-up would take the interpreter as long again as the test.
-    monkeypatch.setattr("radixserve.engine.core.engine_core.Stepper.probe", lambda self: None)
+    monkeypatch.setattr("radixserve.engine.core.engine_core.EngineCore.probe", lambda self: None)
     platform = triton_platform(deterministic=False) if backend == "triton" else None
     engine = make_engine(real_model, platform, kv_dtype="float32", kv_cache_tokens=256)
     prompt = "The capital of France is Paris, and the capital of Italy is"

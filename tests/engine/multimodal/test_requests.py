@@ -213,7 +213,7 @@ def test_a_picture_restored_from_disk_needs_no_encoder_and_is_no_other_picture(i
     first, restarted = (make_engine(idefics, offload={"disk_path": tmp_path}) for _ in range(2))
     question = prompt(first, image_part(noise()), "What is in this picture, and where was it taken?")
     computed = generate(first, question, logprobs=1)
-    first.offloader.flush()
+    first.connector.flush()
     tower = WatchedTower(restarted)
     assert generate(restarted, question, logprobs=1).choices == computed.choices
     assert tower.num_tiles == 0

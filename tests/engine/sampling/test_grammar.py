@@ -95,7 +95,7 @@ def test_jumps_save_steps_except_when_logprobs_are_wanted(engine):
     assert steps[0] < steps[1] / 3
 
 
-def test_a_jump_respells_tokens_that_were_sent_and_rolls_their_kv_back(tiny_model):
+def test_a_jump_retokenizes_tokens_that_were_sent_and_rolls_their_kv_back(tiny_model):
     engine = make_engine(tiny_model)
     letters = [engine.tokenizer.encode(letter, False)[0] for letter in "qui"]
     grammar = Grammar("regex", "[pq][tu][hi]ck brown [a-z]{9}")

@@ -1,10 +1,8 @@
 """A scheduler on a fake device."""
 
-from radixserve.engine.cache.kv_cache import KVCache
-from radixserve.engine.cache.page_pool import PagePool
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence
-from tests.engine.cache.fake_device import FakeDevice
+from tests.engine.cache.fake_device import FakeDevice, make_cache
 
 
 def next_token(tokens):
@@ -14,9 +12,11 @@ def next_token(tokens):
 class Simulation:
     """Drives a scheduler as the engine does, checking every step on a fake device."""
 
-    def __init__(self, num_pages=400, budget=64, slots=8, windows=(None,), reuse=True, late=False):
-        self.cache = KVCache([PagePool(num_pages, window) for window in windows], 4, reuse)
-        self.scheduler = Scheduler(self.cache, budget, slots)
+    def __init__(
+        self, num_pages=400, budget=64, slots=8, windows=(None,), reuse=True, late=False, connector=None
+    ):
+        self.cache = make_cache(num_pages, windows, reuse)
+        self.scheduler = Scheduler(self.cache, budget, slots, connector)
         self.device, self.late = FakeDevice(self.cache), late
         self.live, self.unread, self.last_tokens, self.num_computed = [], [], {}, 0
 
@@ -29,7 +29,7 @@ class Simulation:
 
     def cancel(self, group):
         for sequence in group:
-            self.scheduler.remove(sequence)
+            self.scheduler.finish(sequence)
         self.live = [sequence for sequence in self.live if sequence not in group]
 
     def step(self):
@@ -57,14 +57,14 @@ class Simulation:
                 self.last_tokens[sampler.slot] = next_token(history)
                 sampled.append((sampler, next_token(history)))
         self.scheduler.advance(step)
-        self.cache.settle()
+        self.cache.commit_step()
 
         ready, self.unread = (self.unread, sampled) if self.late else (sampled, [])
         for sequence, token in ready:
             if sequence in self.live:
                 assert token == next_token(sequence.token_ids)
                 sequence.token_ids.append(token)
-                sequence.num_pending_tokens -= 1
+                self.scheduler.record_tokens(sequence)
                 if len(sequence.token_ids) == sequence.max_length:
                     self.cancel([sequence])
         return step

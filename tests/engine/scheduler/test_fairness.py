@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from radixserve.engine.scheduler.sequence import PATIENCE
+from radixserve.engine.scheduler.connector import KVConnector
+from radixserve.engine.scheduler.sequence import MAX_SKIPS
 from tests.engine.scheduler.simulation import Simulation
 
 FLOODS = {
@@ -90,7 +91,7 @@ def test_a_request_for_the_whole_pool_neither_starves_nor_stops_the_others():
     )  # so that ends are staggered
     simulation.step()
     huge = flood(simulation, "huge", count=3, prompt=190, num_new=10)
-    assert count_steps(simulation, huge[:1]) < PATIENCE + 40
+    assert count_steps(simulation, huge[:1]) < MAX_SKIPS + 40
     assert 30 < sum(each not in simulation.live for each in small) < 400
 
 
@@ -117,8 +118,11 @@ def test_priority_orders_a_tenants_queue_and_picks_its_victim():
 
 
 def test_a_tenant_whose_requests_all_wait_for_something_holds_no_other_up():
-    simulation = Simulation()
-    simulation.scheduler.is_restoring = lambda sequence, num_cached: sequence.tenant == "slow"
+    class SlowTier(KVConnector):
+        def is_loading(self, sequence, num_cached):
+            return sequence.tenant == "slow"
+
+    simulation = Simulation(connector=SlowTier())
     flood(simulation, "slow", count=100, prompt=2, num_new=1)
     assert flood(simulation, "quick", count=1, prompt=2, num_new=1) == simulation.step().admitted
 
@@ -129,7 +133,7 @@ def test_a_request_whose_image_is_being_encoded_displaces_and_blocks_nobody():
     simulation.step()
     (pictured,) = flood(simulation, "quiet", count=1, prompt=8, num_new=2)
     pictured.has_slow_inputs, pictured.is_ready = True, lambda num_cached: False
-    for _ in range(2 * PATIENCE):
+    for _ in range(2 * MAX_SKIPS):
         assert len(simulation.step().chunks) == 8
     assert simulation.scheduler.num_preemptions == 0
     del pictured.is_ready

@@ -1,8 +1,10 @@
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from radixserve.engine.scheduler.batch import BatchState
+from radixserve.engine.scheduler.status import SequenceStatus
 from tests.engine.scheduler.simulation import Simulation
 
 
@@ -46,7 +48,7 @@ class SchedulerAgainstPlainDecoding(RuleBasedStateMachine):
         self.simulation.cancel(self.groups.pop(data.draw(st.integers(0, len(self.groups) - 1))))
 
     @invariant()
-    def books_balance(self):
+    def every_sequence_is_where_its_status_says(self):
         self.simulation.cache.check_integrity()
         scheduler, live = self.simulation.scheduler, self.simulation.live
         slots = [sequence.slot for sequence in scheduler.running] + scheduler._free_slots
@@ -54,6 +56,10 @@ class SchedulerAgainstPlainDecoding(RuleBasedStateMachine):
         placed = [*scheduler.running, *scheduler.waiting, *(fork for each in live for fork in each.forks)]
         assert sorted(map(id, placed)) == sorted(map(id, live))
         assert len(scheduler.waiting) == len(list(scheduler.waiting))
+        for each in (sequence for group in self.groups for sequence in group):
+            assert (each.status is SequenceStatus.RUNNING) == (each in scheduler.running)
+            assert each.is_queued == (each in scheduler.waiting)
+            assert (each.status is SequenceStatus.FINISHED) == (each not in live)
 
     def teardown(self):
         if simulation := getattr(self, "simulation", None):
@@ -66,6 +72,16 @@ class SchedulerAgainstPlainDecoding(RuleBasedStateMachine):
 
 TestScheduler = SchedulerAgainstPlainDecoding.TestCase
 TestScheduler.settings = settings(max_examples=200, stateful_step_count=30, deadline=None)
+
+
+def test_a_finished_sequence_has_no_slot_and_never_comes_back():
+    simulation = Simulation()
+    (sequence,) = simulation.add([7], 1)
+    simulation.drain()
+    with pytest.raises(RuntimeError, match="FINISHED has no slot"):
+        _ = sequence.slot
+    with pytest.raises(RuntimeError, match="from FINISHED to WAITING"):
+        simulation.scheduler.add(sequence)
 
 
 def test_a_burst_computes_its_common_prefix_once():

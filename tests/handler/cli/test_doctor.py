@@ -84,9 +84,9 @@ def test_sizes_agree_with_a_loaded_engine(tiny_model):
     settings = settings_of(tiny_model, kv_cache_tokens=4096)
     size, platform, stats = ModelSize(settings), choose_platform(settings, None), Engine(settings).stats()
     assert size.weight_bytes(platform) == pytest.approx(stats["weight_bytes"], rel=0.01)
-    assert size.kv_bytes(platform, 4096) == stats["kv"]["total_pages"] * stats["kv"]["page_bytes"]
+    assert size.kv_layout(platform).num_bytes(4096) == stats["kv"]["total_pages"] * stats["kv"]["page_bytes"]
     halved = ModelSize(replace(settings, tensor_parallel=2))
-    assert halved.kv_bytes(platform, 4096) == size.kv_bytes(platform, 4096) / 2
+    assert halved.kv_layout(platform).num_bytes(4096) == size.kv_layout(platform).num_bytes(4096) / 2
     assert 0.5 < halved.weight_bytes(platform) / size.weight_bytes(platform) < 1
 
 

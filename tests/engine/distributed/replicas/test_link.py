@@ -35,7 +35,7 @@ def test_a_replica_comes_back_with_its_pool_when_less_memory_looks_free(
 
     def next_life():
         replica.wait_until_loaded()
-        return replica.receive().stats["kv"]["pools"], replica.greeting.max_model_len
+        return replica.receive().stats["kv"]["pools"], replica.ready.max_model_len
 
     first = next_life()
     replica._lose("it was killed")

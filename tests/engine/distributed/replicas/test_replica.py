@@ -6,7 +6,13 @@ import pytest
 import ray
 
 from radixserve.engine import Grammar, SamplingParams
-from radixserve.engine.distributed.replicas.messages import Generate, Lacking, NameLacking, Prefill, Prefilled
+from radixserve.engine.distributed.replicas.messages import (
+    Generate,
+    MissingBlocks,
+    Prefill,
+    Prefilled,
+    QueryMissingBlocks,
+)
 from radixserve.engine.distributed.replicas.replica import Replica
 from radixserve.engine.kv_transfer.tier import BlockKey
 from radixserve.engine.types.data import TokenData
@@ -70,9 +76,9 @@ def refuse(*_arguments):
 @pytest.mark.parametrize(
     ("broken", "order", "answer"),
     [
-        ("request.RequestBuilder.adopt", Generate, RequestStreamOutput("r", error=FAILED)),
-        ("cluster.handover.Handover.name_lacking", NameLacking, Lacking("r", [])),
-        ("cluster.handover.Handover.pack", lambda request: Prefill(request, []), Prefilled("r")),
+        ("requests.request.RequestBuilder.adopt", Generate, RequestStreamOutput("r", error=FAILED)),
+        ("kv_transfer.remote.KVTransfer.find_missing", QueryMissingBlocks, MissingBlocks("r", [])),
+        ("kv_transfer.remote.KVTransfer.pack", lambda request: Prefill(request, []), Prefilled("r")),
     ],
 )
 def test_one_requests_fault_is_not_the_replicas(

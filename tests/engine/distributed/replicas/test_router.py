@@ -51,6 +51,6 @@ def test_the_feed_has_a_block_while_any_replica_does():
     for name in NAMES:
         tell(router, name, "stored", blocks)
     router.forget("a")
-    assert [event["hash"] for event in router.feed.read()["events"]] == [blocks[0].hex()]
+    assert [event["hash"] for event in router.events.read()["events"]] == [blocks[0].hex()]
     router.learn("b", {"reset": True, "events": []})
-    assert router.feed.read()["events"] == []
+    assert router.events.read()["events"] == []

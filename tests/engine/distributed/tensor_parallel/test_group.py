@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from radixserve.engine import SamplingParams, StartupError
-from radixserve.engine.kv_transfer.offloader import describe_layout
+from radixserve.engine.kv_transfer.connector import describe_layout
 from radixserve.engine.types.errors import EngineFailure
 from tests.engine.distributed.tensor_parallel.ranks import Followers
 from tests.engine.helpers import (

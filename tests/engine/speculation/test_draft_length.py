@@ -1,10 +1,10 @@
-"""The pacer against simulated machines, in simulated time."""
+"""The controller against simulated machines, in simulated time."""
 
 import random
 
 import pytest
 
-from radixserve.engine.speculation.pacer import AcceptanceRates, Pacer
+from radixserve.engine.speculation.draft_length import AcceptanceRates, DraftLengthController
 
 
 def step_seconds(num_tokens):
@@ -14,15 +14,15 @@ def step_seconds(num_tokens):
 
 def speedups(num_choices, acceptances, seconds_per_node=0.0, steps=1500):
     """Speed over plain decoding, for each phase of `acceptances`."""
-    pacer, generator, results = Pacer(), random.Random(0), []
+    controller, generator, results = DraftLengthController(), random.Random(0), []
     rates = [AcceptanceRates(15) for _ in range(num_choices)]
     for acceptance in acceptances:
         seconds = tokens = 0
         for _ in range(steps):
-            size = pacer.choose(num_choices, rates, 1, 15)
+            size = controller.choose(num_choices, rates, 1, 15)
             forward = step_seconds(num_choices * (1 + size)) * generator.uniform(1, 1.2)
-            pacer.record_draft(size, num_choices, size * seconds_per_node)
-            pacer.record_forward(num_choices * (1 + size), forward)
+            controller.record_draft(size, num_choices, size * seconds_per_node)
+            controller.record_forward(num_choices * (1 + size), forward)
             seconds += forward / 1.1 + size * seconds_per_node
             for each in rates:
                 accepted = next((rank for rank in range(size) if generator.random() > acceptance), size)

@@ -1,51 +1,55 @@
-"""Sets up the tiers that the settings ask for, and connects them to the cache."""
+"""The engine's KV connector, with the tiers that the settings ask for."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from radixserve.engine.core.choice import Choice
+from radixserve.engine.cache.block_table import CacheEntry
+from radixserve.engine.cache.kinds import CacheManager
 from radixserve.engine.kv_transfer import disk_format
 from radixserve.engine.kv_transfer.disk import DiskTier
 from radixserve.engine.kv_transfer.host import HostTier
-from radixserve.engine.kv_transfer.mover import PageMover
+from radixserve.engine.kv_transfer.inbox import Inbox
 from radixserve.engine.kv_transfer.restorer import Restorer
 from radixserve.engine.kv_transfer.saver import Saver
 from radixserve.engine.kv_transfer.tier import PageSource
 from radixserve.engine.models.checkpoint import model_files
 from radixserve.engine.runner.forward import ForwardPass
-from radixserve.engine.scheduler.scheduler import Scheduler
+from radixserve.engine.runner.page_mover import PageMover
+from radixserve.engine.scheduler.connector import KVConnector
+from radixserve.engine.scheduler.sequence import Sequence as ScheduledSequence
 from radixserve.engine.types.settings import Settings
 
 
-class Offloader:
+class TieredConnector(KVConnector):
+    """Saves to host memory and disk, and restores from those and from what other replicas have sent."""
+
     def __init__(
         self,
         settings: Settings,
         model_folder: Path,
         forward: ForwardPass,
-        scheduler: Scheduler[Choice],
         mover: PageMover,
+        managers: Sequence[CacheManager],
+        lookback: int,
     ) -> None:
-        options, cache, store = settings.offload, scheduler.cache, forward.kv_store
+        super().__init__()
         self.mover = mover
-        self._settings, self._model_folder = settings, model_folder
-        self._forward, self._scheduler = forward, scheduler
-        host = HostTier(options.host_bytes, cache.ledger.feed) if options.host_bytes else None
-        disk = None
+        self._settings, self._model_folder, self._forward = settings, model_folder, forward
+        options, disk = settings.offload, None
+        host = HostTier(options.host_bytes, self.events) if options.host_bytes else None
         if options.disk_path:
             page_bytes = [pool.shape[1] for pool in mover.pools]
             disk = DiskTier(
-                Path(options.disk_path), options.disk_bytes, self.fingerprint, page_bytes, cache.ledger.feed
+                Path(options.disk_path), options.disk_bytes, self.fingerprint, page_bytes, self.events
             )
         self.tiers = [tier for tier in (host, disk) if tier]
-        self.saver = Saver(cache.ledger, mover, host, disk)
-        self.restorer = Restorer(cache, mover, self.saver.save)
-        if self.tiers:
-            store.before_writing = self.saver.save
-        for tier in self.tiers:
-            self.restore_from(tier)
+        self.inbox = Inbox()
+        sources: list[PageSource] = [*self.tiers, *([self.inbox] if settings.prefill_replicas else [])]
+        self.saver = Saver(mover, host, disk)
+        self.restorer = Restorer(sources, self.saver, mover, managers, lookback)
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -53,13 +57,21 @@ class Offloader:
         files = model_files(self._model_folder, self._settings.trust_remote_code)
         return disk_format.fingerprint(files, describe_layout(self._settings, self._forward))
 
-    def restore_from(self, source: PageSource) -> None:
-        self.restorer.sources.append(source)
-        self._scheduler.is_restoring = self.restorer.is_restoring
+    def record_completed(self, entry: CacheEntry, first: int) -> None:
+        self.saver.record_completed(entry, first)
+
+    def record_evicted(self, entry: CacheEntry, first: int) -> None:
+        self.saver.record_evicted(entry, first)
+
+    def is_loading(self, sequence: ScheduledSequence, num_cached: int) -> bool:
+        return self.restorer.is_loading(sequence, num_cached)
+
+    def save(self) -> None:
+        self.saver.save()
 
     def flush(self) -> None:
         """Wait until every block that is due in a tier is there."""
-        self.saver.save()
+        self.save()
         for tier in self.tiers:
             tier.flush()
 
@@ -75,7 +87,7 @@ def describe_layout(settings: Settings, forward: ForwardPass) -> dict[str, Any]:
         "deterministic": settings.deterministic or backend.device.type == "cpu",
         "quantization": settings.quantization,
         "pools": [asdict(pool.spec) for pool in forward.kv_store.pools],
-        "windows": forward.kv_store.windows,
+        "windows": [kind.window for kind in forward.kv_store.layout.kinds],
         "rope": sorted({" ".join(f"{value:.3g}" for value in row) for row in turns}),
         **({"tensor_parallel": settings.tensor_parallel} if settings.tensor_parallel > 1 else {}),
     }

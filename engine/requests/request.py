@@ -12,8 +12,8 @@ from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.engine.multimodal.prompt_images import mark_images
 from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.sampling.grammar import GrammarCompiler, define_grammar
+from radixserve.engine.sampling.logits_processors import LogitsProcessors
 from radixserve.engine.sampling.matcher import Matcher
-from radixserve.engine.sampling.rules import LogitRules
 from radixserve.engine.types.data import Data, ImageData, SizedData, TokenData
 from radixserve.engine.types.errors import RequestError, StartupError
 from radixserve.engine.types.outputs import FinishReason
@@ -41,7 +41,7 @@ class Request:
     tenant: str
     salt: int
     ending_token_ids: frozenset[int]
-    rules: LogitRules
+    rules: LogitsProcessors
     grammar_definition: str | None
     family: str  # the same for the prompts of one call, so that a replica can reuse their matcher
     matcher: Matcher | None  # at the grammar's start; each choice follows a copy
@@ -133,7 +133,7 @@ class RequestBuilder:
         self._tokenizer.check_ids("stop_token_ids", params.stop_token_ids)
         self._tokenizer.check_ids("logit_bias", list(params.logit_bias))
         ending_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_token_ids)
-        rules = LogitRules(
+        rules = LogitsProcessors(
             repetition_penalty=params.repetition_penalty or 1.0,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from radixserve.engine.cache.blocks import BlockRange
-from radixserve.engine.kv_transfer.tier import Page
-from radixserve.engine.runner.transfer import upload
+from radixserve.kernels.transfer import upload
+
+Page = NDArray[np.uint8]  # or several, a row each
 
 
 class PageMover:

@@ -1,4 +1,4 @@
-"""A bounded feed of stored and removed blocks, for a router to follow."""
+"""A bounded log of stored and removed blocks, for a router to follow."""
 
 import secrets
 import threading
@@ -13,7 +13,7 @@ Change = Literal["stored", "removed"]
 _CAPACITY = 65_536
 
 
-class BlockFeed:
+class KVEventLog:
     """Safe to use from several threads."""
 
     def __init__(self, capacity: int = _CAPACITY) -> None:

@@ -3,11 +3,12 @@
 import hashlib
 from collections import deque
 
-from radixserve.engine.core.request import ReplySoFar, Request
 from radixserve.engine.multimodal.prompt_images import PromptImages, mark_images
+from radixserve.engine.requests.request import ReplySoFar, Request
 from radixserve.engine.sampling.logprobs import Scores
-from radixserve.engine.sampling.matcher import MAX_RESPELLED_TOKENS, Jump, Matcher
+from radixserve.engine.sampling.matcher import MAX_RETOKENIZED_TOKENS, Jump, Matcher
 from radixserve.engine.scheduler.sequence import Sequence
+from radixserve.engine.scheduler.status import SequenceStatus
 from radixserve.engine.text.text_stream import TextStream
 from radixserve.engine.text.tokenizer import Tokenizer
 from radixserve.engine.types.outputs import ChoiceDelta, FinishReason, TokenLogprob
@@ -16,6 +17,8 @@ _MAX_CHARACTER_BYTES = 4
 
 
 class Choice(Sequence):
+    """All that changes while a request is served is here. The `Request` itself never does."""
+
     def __init__(self, request: Request, index: int, tokenizer: Tokenizer) -> None:
         super().__init__(
             list(request.prompt_ids),
@@ -34,6 +37,8 @@ class Choice(Sequence):
         self.seed = int.from_bytes(key.digest(), signed=True)
         self.matcher = request.matcher.copy() if request.matcher else None
         self.finish_reason: FinishReason | None = None
+        self.first_token_time: float | None = None
+        self.num_pinned_tokens = 0
         self.num_accepted_drafts = self.num_rejected_drafts = 0
         self.prompt_logprobs: list[TokenLogprob] | None = None
         if index == 0 and request.params.prompt_logprobs is not None:
@@ -53,6 +58,11 @@ class Choice(Sequence):
     @property
     def num_generated_tokens(self) -> int:
         return len(self.token_ids) - self.num_prompt_tokens
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it takes more tokens. One that has just ended keeps its slot until the step is over."""
+        return not self.finish_reason and self.status is not SequenceStatus.FINISHED
 
     def is_ready(self, num_cached: int) -> bool:
         if self.images is None or self.images.request(num_cached):
@@ -78,7 +88,7 @@ class Choice(Sequence):
     def accept(self, token_id: int, scores: Scores | None) -> int | None:
         """Append a sampled token, and any that a grammar then forces.
 
-        If that respells tokens, returns the position of the first that changed.
+        If that retokenizes tokens, returns the position of the first that changed.
         """
         if len(self.token_ids) >= self.max_length:  # only the prompt was asked about
             self._finish("length")
@@ -138,7 +148,7 @@ class Choice(Sequence):
             self._finish("length")
 
     def _jump_forward(self, matcher: Matcher) -> int | None:
-        tail_start = max(self.num_prompt_tokens, len(self.token_ids) - MAX_RESPELLED_TOKENS)
+        tail_start = max(self.num_prompt_tokens, len(self.token_ids) - MAX_RETOKENIZED_TOKENS)
         jump = matcher.find_jump(self.token_ids[tail_start:])
         first_changed = len(self.token_ids) - jump.num_replaced
         if jump.num_replaced and first_changed + len(jump.token_ids) > self.max_length:
@@ -156,7 +166,7 @@ class Choice(Sequence):
         return first_changed if jump.num_replaced else None
 
     def _retract(self, matcher: Matcher, jump: Jump) -> int:
-        """Take back the tokens that a jump respells, and return the size of their text."""
+        """Take back the tokens that a jump retokenizes, and return the size of their text."""
         if not jump.num_replaced:
             return 0
         replaced = self.token_ids[-jump.num_replaced :]

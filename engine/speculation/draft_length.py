@@ -69,7 +69,7 @@ class _Timings(Generic[Key]):
         return {k: min(t.samples) for k, t in self._timings.items() if len(t.samples) >= self._min_samples}
 
 
-class Pacer:
+class DraftLengthController:
     """Picks the draft size with the most expected tokens per second, which may be 0.
 
     What hasn't been measured lately is assumed cheap, so it gets tried, one size up at a time.

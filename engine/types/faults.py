@@ -34,7 +34,8 @@ class Fault(NamedTuple):
         return f"the engine failed on this request ({self.kind})"
 
 
-def attempt(what: str, action: Callable[[], object]) -> Fault | None:
+def catch_fault(what: str, action: Callable[[], object]) -> Fault | None:
+    """Call `action`, and give its fault if it has one."""
     outcome = result_or_fault(what, action)
     return outcome if isinstance(outcome, Fault) else None
 

@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from radixserve.engine.cache.blocks import hash_blocks
-from radixserve.engine.core.request import Request, RequestBuilder
 from radixserve.engine.distributed.replicas.link import Link
 from radixserve.engine.distributed.replicas.router import Demand
 from radixserve.engine.distributed.replicas.transcript import Transcript
+from radixserve.engine.requests.request import Request, RequestBuilder
 from radixserve.engine.types.data import split_data
 from radixserve.engine.types.outputs import Usage
 from radixserve.engine.types.params import SamplingParams
 
 
-class Ticket:
+class RoutedRequest:
     def __init__(self, request: Request, page_size: int) -> None:
         self.request = request
         self.request_id = request.request_id
@@ -20,10 +20,10 @@ class Ticket:
         self.transcript = Transcript(request)
         self.decoder: Link | None = None  # None while no replica is ready
         self.prefiller: Link | None = None  # while it works on the prompt
-        self.head: Request | None = None  # the prompt's start, while a handover of its KV is being arranged
+        self.head: Request | None = None  # the prompt's start, while a transfer of its KV is being arranged
         self.prefill_usage: Usage | None = None
         self.shipped: set[bytes] = set()  # blocks on their way to the decoder, or waiting there
-        self.awaited: Ticket | None = None  # whose shipment has blocks that this request lacks too
+        self.awaited: RoutedRequest | None = None  # whose payload has blocks that this request lacks too
         self.has_waited = False
         self.num_losses = 0  # replicas that have died under it since its last output
         self._page_size = page_size

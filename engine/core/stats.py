@@ -21,13 +21,13 @@ def kv_stats(cache: KVCache, store: KVStore) -> dict[str, Any]:
     """Page counts over all pools, and for each."""
     pools: list[dict[str, Any]] = [
         {
-            "window": window,
+            "window": kind.window,
             "total_pages": pool.num_pages,
             "free_pages": len(pool.free),
             "cached_pages": pool.num_cached,
             "page_bytes": stored.pages.shape[1],
         }
-        for pool, stored, window in zip(cache.pools, store.pools, store.windows, strict=True)
+        for pool, stored, kind in zip(cache.pools, store.pools, store.layout.kinds, strict=True)
     ]
     totals = {key: sum(pool[key] for pool in pools) for key in ("total_pages", "free_pages", "cached_pages")}
     return {**totals, "page_size": cache.page_size, "page_bytes": pools[0]["page_bytes"], "pools": pools}
@@ -42,6 +42,6 @@ def tier_stats(
         "bytes": sum((pool["total_pages"] - pool["free_pages"]) * pool["page_bytes"] for pool in kv["pools"]),
         "capacity_bytes": sum(pool["total_pages"] * pool["page_bytes"] for pool in kv["pools"]),
         "hits": cached_tokens // cache.page_size,
-        "evictions": cache.ledger.num_evictions,
+        "evictions": cache.index.num_evictions,
     }
     return {"device": device, **{tier.name: tier.stats() for tier in tiers}}

@@ -9,14 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from radixserve.engine.runner.transfer import upload
+from radixserve.kernels.transfer import upload
 
 # Finite, so that a grammar which allows nothing but banned tokens still gets one of them.
 _BANNED = -1e30
 
 
 @dataclass(frozen=True)
-class LogitRules:
+class LogitsProcessors:
     """A request's rules. They keep no state, so they hold after a rollback and along any draft."""
 
     repetition_penalty: float
@@ -48,7 +48,7 @@ class LogitRules:
 
 class RuledRow(NamedTuple):
     row: int
-    rules: LogitRules
+    rules: LogitsProcessors
     token_ids: list[int]  # all before the position that is sampled
     num_prompt_tokens: int
     allowed_tokens: bytes | None  # a grammar's bit mask

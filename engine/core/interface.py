@@ -1,0 +1,51 @@
+"""What callers need of an engine, whether it is one in this process or a cluster of replicas."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from radixserve.engine.types.data import Data
+from radixserve.engine.types.outputs import RequestStreamOutput
+from radixserve.engine.types.params import SamplingParams
+from radixserve.engine.types.settings import Settings
+
+if TYPE_CHECKING:  # these bring in torch
+    from radixserve.engine.requests.request import Request
+    from radixserve.engine.text.tokenizer import Tokenizer
+
+
+class AnyEngine(Protocol):
+    """Use it from one thread. Only `prepare`, `cache_events` and the tokenizer may be used from others."""
+
+    settings: Settings
+    tokenizer: "Tokenizer"
+    max_model_len: int
+
+    @property
+    def has_work(self) -> bool: ...
+
+    def prepare(
+        self,
+        request_id: str,
+        prompt: Sequence[Data],
+        params: SamplingParams,
+        cache_salt: str | None = None,
+        tenant: str = "",
+        sibling: "Request | None" = None,
+    ) -> "Request":
+        """Tokenize and check a request, raising RequestError if it can't be served.
+
+        A `sibling` was prepared with the same `params` and tenant, and lends the work done on them.
+        """
+
+    def add(self, request: "Request") -> None: ...
+
+    def cancel(self, request_id: str) -> None:
+        """Stop every choice of a request, which then gives no more output. Unknown ids are ignored."""
+
+    def step(self) -> list[RequestStreamOutput]:
+        """Work for a moment, and give what is new. Raises only EngineFailure."""
+
+    def stats(self) -> dict[str, Any]: ...
+
+    def cache_events(self, cursor: str | None = None) -> dict[str, Any]:
+        """The blocks stored and removed since `cursor`, which an earlier call gave."""
