@@ -16,20 +16,20 @@ from radixserve.engine.types.data import TokenData
 from radixserve.engine.types.params import SamplingParams
 from radixserve.engine.types.settings import parse_settings
 from radixserve.handler.cli.bench.metrics import measure
-from radixserve.handler.cli.bench.replies import Reply, find_shortfall
+from radixserve.handler.cli.bench.replies import TimedReply, find_shortfall
 from radixserve.handler.cli.bench.workloads import STANDARD_WORKLOADS, Request, Vocabulary
 
 
-def drive(engine: Engine, requests: Sequence[Request], clients: int) -> list[Reply]:
+def drive(engine: Engine, requests: Sequence[Request], clients: int) -> list[TimedReply]:
     """Keep `clients` requests in the engine, as that many HTTP clients would."""
     unsent = iter(requests)
-    live: dict[str, tuple[Request, Reply]] = {}
-    replies: list[Reply] = []
+    live: dict[str, tuple[Request, TimedReply]] = {}
+    replies: list[TimedReply] = []
     while len(replies) < len(requests):
         for request in islice(unsent, clients - len(live)):
             assert isinstance(request.prompt, list)
             request_id = uuid.uuid4().hex
-            live[request_id] = request, Reply(sent_at=time.perf_counter())
+            live[request_id] = request, TimedReply(sent_at=time.perf_counter())
             params = SamplingParams(max_tokens=request.max_tokens, temperature=0, ignore_eos=True)
             engine.add(engine.prepare(request_id, [TokenData(request.prompt)], params))
         outputs = engine.step()

@@ -13,9 +13,9 @@ from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import parse_settings
 from radixserve.handler.cli.bench.command import bench
 from radixserve.handler.cli.chat import TerminalChat
-from radixserve.handler.cli.client import Client, ClientError
 from radixserve.handler.cli.doctor import examine
 from radixserve.handler.cli.train_drafter import train_drafter
+from radixserve.handler.client import Client, ClientError
 from radixserve.handler.launch.archive import model_name, write_archive
 from radixserve.handler.launch.front_end import NUM_PORTS, check_ports
 from radixserve.handler.launch.serve import DRAIN_SECONDS, run_server

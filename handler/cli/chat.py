@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.console import Console
 
-from radixserve.handler.cli.client import Client, ClientError
+from radixserve.handler.client import Client, ClientError
 
 # A model's text must not drive the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -16,7 +16,6 @@ from radixserve.engine.training.prompts import Prompt
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import parse_settings
 from radixserve.handler.cli.bench.errors import BenchError
-from radixserve.handler.cli.bench.prompts import read_prompts
 
 if TYPE_CHECKING:
     from radixserve.engine.training.run import Report
@@ -89,6 +88,8 @@ class _Display:
 
 
 def _read_prompts(path: Path, console: Console) -> list[Prompt]:
+    from radixserve.handler.cli.bench.prompts import read_prompts  # the other commands needn't load msgspec
+
     try:
         requests, unused_keys = read_prompts(path, max_tokens=1, ignore_eos=False)
     except BenchError as error:

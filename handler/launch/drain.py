@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from radixserve.handler.cli.client import Client, ClientError
+from radixserve.handler.client import Client, ClientError
 from radixserve.handler.launch.processes import is_alive, signal_each
 
 _POLL_SECONDS = 0.1

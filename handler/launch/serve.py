@@ -13,7 +13,7 @@ from typing import Any
 
 from radixserve.engine.types.errors import StartupError
 from radixserve.handler.api.server.keys import read_keys
-from radixserve.handler.cli.client import Client, ClientError
+from radixserve.handler.client import Client, ClientError
 from radixserve.handler.launch.archive import MODEL_VERSION, write_archive
 from radixserve.handler.launch.drain import drain
 from radixserve.handler.launch.front_end import HOST, FrontEnd, write_log

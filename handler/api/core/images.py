@@ -6,11 +6,15 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from urllib.parse import SplitResult, quote, urljoin, urlsplit
+from http.client import HTTPException
+from urllib.parse import SplitResult, urljoin, urlsplit
+
+import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from radixserve.engine.text.image_files import read_data_url
 from radixserve.engine.types.errors import RequestError
+from radixserve.handler.client import root_cause
 
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_FETCH_SECONDS = 10.0
@@ -40,11 +44,12 @@ def _fetch(url: str, allowed_hosts: Sequence[str]) -> bytes:
                 url = urljoin(url, response.headers["Location"])
     except RequestError:
         raise
-    except TimeoutError:
-        raise RequestError("messages", f"an image took more than {MAX_FETCH_SECONDS:g} s to fetch") from None
-    except (OSError, HTTPException) as error:
+    except (OSError, HTTPException, urllib3.exceptions.HTTPError) as error:
         # Only its kind: the text may quote whatever a service that isn't HTTP has said.
-        raise RequestError("messages", f"an image can't be fetched: {type(error).__name__}") from error
+        problem = f"can't be fetched: {type(root_cause(error)).__name__}"
+        if time.monotonic() >= deadline:
+            problem = f"took more than {MAX_FETCH_SECONDS:g} s to fetch"
+        raise RequestError("messages", f"an image {problem}") from error
     except ValueError as error:
         raise RequestError("messages", "an image's URL is malformed") from error
     raise RequestError("messages", f"an image's URL redirects more than {_MAX_REDIRECTS} times")
@@ -67,12 +72,12 @@ def _port(parts: SplitResult) -> int:
 
 
 @contextlib.contextmanager
-def _get(parts: SplitResult, deadline: float) -> Iterator[HTTPResponse]:
+def _get(parts: SplitResult, deadline: float) -> Iterator[urllib3.HTTPResponse]:
     """Connects to just the host that was checked, with no proxy."""
     if (seconds := deadline - time.monotonic()) <= 0:
         raise TimeoutError
     connection_class = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-    target = quote((parts.path or "/") + (parts.query and f"?{parts.query}"), safe="%/:=&?~+!$,;'@()*[]")
+    target = urllib3.util.parse_url(parts.geturl()).request_uri
     with contextlib.closing(
         connection_class(parts.hostname or "", _port(parts), timeout=seconds)
     ) as connection:
@@ -81,12 +86,12 @@ def _get(parts: SplitResult, deadline: float) -> Iterator[HTTPResponse]:
         watchdog = threading.Timer(deadline - time.monotonic(), _interrupt, [connection.sock])
         watchdog.start()
         try:
-            connection.request("GET", target, headers=_HEADERS)
+            connection.request("GET", target, headers=_HEADERS, preload_content=False, decode_content=False)
             with connection.getresponse() as response:
                 yield response
         finally:
             watchdog.cancel()
-            if time.monotonic() >= deadline:  # an interrupted read may look like any error, or like the end
+            if time.monotonic() >= deadline:  # an interrupted read may also look like the end
                 raise TimeoutError
 
 

@@ -8,19 +8,15 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
-from urllib.parse import quote, urlsplit
 
 import msgspec
 
 from radixserve.handler.cli.bench.errors import BenchError
-from radixserve.handler.cli.bench.replies import Read, Reply, excerpt, parse_reply
+from radixserve.handler.cli.bench.replies import Read, TimedReply, excerpt, parse_reply
 from radixserve.handler.cli.bench.workloads import Request, Vocabulary
-
-_NETWORK_ERRORS = (OSError, HTTPException, UnicodeError)  # the last, for a malformed host name
+from radixserve.handler.client import Client, ClientError, Refusal
 
 
 @dataclass(frozen=True)
@@ -32,6 +28,9 @@ class Server:
     extra_body: Mapping[str, Any] = field(default_factory=dict)  # a None takes that field out
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     timeout_seconds: float = 600  # of silence
+
+    def connect(self) -> Client:
+        return Client(self.url, self.api_key, self.timeout_seconds)
 
 
 class _Model(msgspec.Struct):
@@ -45,14 +44,10 @@ class _ModelList(msgspec.Struct):
 def get(server: Server, path: str) -> bytes:
     """The body at `path`, which follows the server's base URL."""
     try:
-        with closing(_connect(server)) as connection:
-            response = _request(connection, server, path)
-            body = response.read()
-    except _NETWORK_ERRORS as error:
-        raise BenchError(f"{server.url}{path}: {_describe(error, server)}") from None
-    if response.status != 200:
-        raise BenchError(f"{server.url}{path}: HTTP {response.status}: {excerpt(body)}")
-    return body
+        with server.connect().open(path.removeprefix("/")) as response:
+            return response.read()
+    except ClientError as error:
+        raise BenchError(f"{server.url}{path}: {_describe(error)}") from None
 
 
 def find_model(server: Server) -> str:
@@ -76,8 +71,8 @@ class Exchange:
     """One request: encoded before the clock starts, and parsed after it stops."""
 
     def __init__(self, server: Server, request: Request) -> None:
-        self._server, self._request = server, request
-        self._path = "/completions" if request.messages is None else "/chat/completions"
+        self._request = request
+        self._path = "completions" if request.messages is None else "chat/completions"
         fields = {
             "model": server.model,
             "prompt": request.prompt,
@@ -94,30 +89,25 @@ class Exchange:
         self._reads: list[Read] = []
         self._error: str | None = None
 
-    def send(self, connection: HTTPConnection, due_at: float | None = None) -> None:
+    def send(self, client: Client, due_at: float | None = None) -> None:
         # A request is timed from when it was due, so a client that falls behind hides no waiting.
         self._sent_at = time.perf_counter() if due_at is None else due_at
         try:
-            with _request(connection, self._server, self._path, self._body) as response:
-                if response.status != 200:
-                    self._error = f"HTTP {response.status}: {excerpt(response.read())}"
-                    return
+            with client.open(self._path, self._body) as response:
                 while data := response.read1(65536):
                     self._reads.append((time.perf_counter(), data))
-        except _NETWORK_ERRORS as error:
-            self._error = _describe(error, self._server)
-            connection.close()  # the next request reopens it
+        except ClientError as error:
+            self._error = _describe(error)
 
-    def reply(self) -> Reply:
+    def reply(self) -> TimedReply:
         if self._error:
-            return Reply(self._sent_at, error=self._error)
+            return TimedReply(self._sent_at, error=self._error)
         return parse_reply(self._request, self._sent_at, self._reads)
 
 
-def send_one(server: Server, request: Request) -> Reply:
+def send_one(server: Server, request: Request) -> TimedReply:
     exchange = Exchange(server, request)
-    with closing(_connect(server)) as connection:
-        exchange.send(connection)
+    exchange.send(server.connect())
     return exchange.reply()
 
 
@@ -147,35 +137,18 @@ def send_at_rate(
 def _start_client(
     server: Server, unsent: Iterator[Exchange], on_reply: Callable[[], None], due_at: float | None = None
 ) -> threading.Thread:
-    def client() -> None:
-        with closing(_connect(server)) as connection:
-            for exchange in unsent:
-                exchange.send(connection, due_at)
-                on_reply()
+    def send_all() -> None:
+        client = server.connect()
+        for exchange in unsent:
+            exchange.send(client, due_at)
+            on_reply()
 
-    thread = threading.Thread(target=client, daemon=True)  # Ctrl-C must not wait for a slow server
+    thread = threading.Thread(target=send_all, daemon=True)  # Ctrl-C must not wait for a slow server
     thread.start()
     return thread
 
 
-def _connect(server: Server) -> HTTPConnection:
-    parts = urlsplit(server.url)
-    kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-    return kind(parts.netloc, timeout=server.timeout_seconds)
-
-
-def _request(
-    connection: HTTPConnection, server: Server, path: str, body: bytes | None = None
-) -> HTTPResponse:
-    headers = {"Content-Type": "application/json"} if body else {}
-    if server.api_key:
-        headers["Authorization"] = f"Bearer {server.api_key}"
-    target = quote(urlsplit(server.url).path, safe="/%:@") + path
-    connection.request("POST" if body else "GET", target, body, headers)
-    return connection.getresponse()
-
-
-def _describe(error: Exception, server: Server) -> str:
-    if isinstance(error, TimeoutError):
-        return f"the server was silent for {server.timeout_seconds:g} s"
-    return excerpt(f"{type(error).__name__}: {error}".encode(errors="replace"))
+def _describe(error: ClientError) -> str:
+    if isinstance(error, Refusal):
+        return f"HTTP {error.status}: {excerpt(error.body)}"
+    return excerpt(str(error).encode(errors="replace"))

@@ -8,7 +8,7 @@ from itertools import pairwise
 import msgspec
 import numpy as np
 
-from radixserve.handler.cli.bench.replies import Reply
+from radixserve.handler.cli.bench.replies import TimedReply
 
 
 class Latency(msgspec.Struct, frozen=True):
@@ -48,7 +48,7 @@ class Summary(Figures, kw_only=True):
     ratio: float | None = None  # the first server's throughput over this one's
 
 
-def measure(workload: str, server: str, round_number: int, replies: Sequence[Reply]) -> Run:
+def measure(workload: str, server: str, round_number: int, replies: Sequence[TimedReply]) -> Run:
     run = Run(workload=workload, server=server, round=round_number, requests=len(replies))
     run.errors = dict(Counter(reply.error for reply in replies if reply.error))
     if run.errors:
@@ -71,7 +71,7 @@ def measure(workload: str, server: str, round_number: int, replies: Sequence[Rep
     return run
 
 
-def first_token_at(reply: Reply) -> float:
+def first_token_at(reply: TimedReply) -> float:
     """A reply may have no text at all, as when its one token is part of a character."""
     return reply.chunk_times[0] if reply.chunk_times else reply.ended_at
 

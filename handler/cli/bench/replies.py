@@ -13,7 +13,7 @@ _GOOD_ENDINGS = (None, "stop", "length", "tool_calls")
 
 
 @dataclass
-class Reply:
+class TimedReply:
     """Times are `time.perf_counter()` readings."""
 
     sent_at: float
@@ -57,13 +57,13 @@ def excerpt(data: bytes) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
-def parse_reply(request: Request, sent_at: float, reads: Sequence[Read]) -> Reply:
-    reply = Reply(sent_at, ended_at=reads[-1][0] if reads else sent_at)
+def parse_reply(request: Request, sent_at: float, reads: Sequence[Read]) -> TimedReply:
+    reply = TimedReply(sent_at, ended_at=reads[-1][0] if reads else sent_at)
     reply.error = _read_stream(reply, reads) or find_shortfall(request, reply)
     return reply
 
 
-def find_shortfall(request: Request, reply: Reply) -> str | None:
+def find_shortfall(request: Request, reply: TimedReply) -> str | None:
     """Say how the server did less than it was asked, if it did."""
     if reply.prompt_tokens < request.min_prompt_tokens:
         return f"the server counted {reply.prompt_tokens} of the prompt's {request.min_prompt_tokens} tokens"
@@ -77,7 +77,7 @@ def find_shortfall(request: Request, reply: Reply) -> str | None:
     return None
 
 
-def _read_stream(reply: Reply, reads: Sequence[Read]) -> str | None:
+def _read_stream(reply: TimedReply, reads: Sequence[Read]) -> str | None:
     """Fill in `reply`, and return what is wrong with the stream."""
     events = list(_events(reads))
     if not events:

@@ -12,14 +12,14 @@ from benchmarks.comparison.results import Pairing, Results, describe_environment
 from benchmarks.comparison.tables import to_markdown
 from radixserve.handler.cli.bench.errors import BenchError
 from radixserve.handler.cli.bench.metrics import measure
-from radixserve.handler.cli.bench.replies import Reply
+from radixserve.handler.cli.bench.replies import TimedReply
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="compare.py reads /proc")
 
 
 def pairing(our_seconds, error=None):
-    ours = measure("single", "radixserve", 1, [Reply(0, our_seconds, output_tokens=60, error=error)])
-    peer = measure("single", "llama.cpp", 1, [Reply(0, 3, output_tokens=60)])
+    ours = measure("single", "radixserve", 1, [TimedReply(0, our_seconds, output_tokens=60, error=error)])
+    peer = measure("single", "llama.cpp", 1, [TimedReply(0, 3, output_tokens=60)])
     return Pairing.of(describe_environment([], {}), [ours, peer])
 
 

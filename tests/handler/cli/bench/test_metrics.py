@@ -1,10 +1,10 @@
 from radixserve.handler.cli.bench.metrics import Latency, Run, measure, summarize
-from radixserve.handler.cli.bench.replies import Reply
+from radixserve.handler.cli.bench.replies import TimedReply
 
 
 def test_figures_of_a_run():
-    one_token_a_chunk = Reply(0, 8, [1, 4, 7], prompt_tokens=10, cached_tokens=0, output_tokens=3)
-    four_tokens_a_chunk = Reply(1, 10, [6, 10], prompt_tokens=30, cached_tokens=10, output_tokens=8)
+    one_token_a_chunk = TimedReply(0, 8, [1, 4, 7], prompt_tokens=10, cached_tokens=0, output_tokens=3)
+    four_tokens_a_chunk = TimedReply(1, 10, [6, 10], prompt_tokens=30, cached_tokens=10, output_tokens=8)
     run = measure("w", "s", 1, [one_token_a_chunk, four_tokens_a_chunk])
     assert (run.seconds, run.tokens_per_second, run.cache_hit_rate) == (10, 1.1, 0.25)
     assert run.time_to_first_token == Latency(median=1, p99=5)
@@ -13,7 +13,7 @@ def test_figures_of_a_run():
 
 
 def test_one_token_with_no_text():
-    run = measure("w", "s", 1, [Reply(1, 3, prompt_tokens=5, output_tokens=1)])
+    run = measure("w", "s", 1, [TimedReply(1, 3, prompt_tokens=5, output_tokens=1)])
     assert (run.time_to_first_token, run.inter_token_latency, run.cache_hit_rate) == (
         Latency(2, 2),
         None,
