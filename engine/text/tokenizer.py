@@ -9,15 +9,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from radixserve.engine.types.data import Data, ImageData, ImageFile, SizedData, TextData, TokenData
 from radixserve.engine.types.errors import RequestError, StartupError
 
-# Byte-level BPE spells a printable byte as itself, and the others with characters from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}  # byte-level BPE
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _TEXT_ONLY = "hold an image, but this model is served for text only"
 _SLICE_CHARACTERS = 2**16
@@ -61,7 +58,8 @@ class Tokenizer:
         self._images = images
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
-        self._decoder_name = repr(self._backend.decoder)
+        self._is_byte_level = self._decode_piece("Ã©") == "é"
+        self._has_byte_fallback = self._decode_piece("<0x41>") == "A"
         self._bytes: dict[int, bytes] = {}
 
     @property
@@ -217,15 +215,18 @@ class Tokenizer:
             return b""
         if token_id in self.special_ids:
             return piece.encode()
-        if "ByteLevel" in self._decoder_name:
+        if self._is_byte_level:
             is_spelled = token_id not in self._added and set(piece) <= _BYTE_OF_CHARACTER.keys()
             return bytes(_BYTE_OF_CHARACTER[c] for c in piece) if is_spelled else piece.encode()
-        if "ByteFallback" in self._decoder_name and (fallback := _FALLBACK_BYTE.fullmatch(piece)):
+        if self._has_byte_fallback and (fallback := _FALLBACK_BYTE.fullmatch(piece)):
             return bytes.fromhex(fallback[1])
+        return self._decode_piece(piece).encode()
+
+    def _decode_piece(self, piece: str) -> str:
         if self._backend.decoder is None:
-            return f" {piece}".encode()
+            return f" {piece}"
         # Decoders drop the space that starts a text, so decode the piece in second place.
-        return str(self._backend.decoder.decode(["a", piece]))[1:].encode()
+        return str(self._backend.decoder.decode(["a", piece]))[1:]
 
 
 def _read_template(setting: str) -> str:
