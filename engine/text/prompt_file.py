@@ -26,12 +26,19 @@ class PromptLine(msgspec.Struct):
     max_completion_tokens: _Positive | None = None
 
 
+class _Lines(json.JSONDecoder):
+    """`json.loads` turns bytes into text, and this leaves each line to be decoded on its own."""
+
+    def decode(self, text: str) -> io.StringIO:  # type: ignore[override]
+        # Not splitlines(), which also splits at characters that JSON allows inside a string.
+        return io.StringIO(text, newline=None)
+
+
 def read_prompt_file(path: Path) -> tuple[dict[int, PromptLine], set[str]]:
     """Return the prompts by line number, and every key that the file uses, so that a typo can be shown."""
     lines = {}
     keys: set[str] = set()
-    # Not splitlines(), which also splits at characters that JSON allows inside a string.
-    for number, text in enumerate(io.StringIO(_read_text(path), newline=None), start=1):
+    for number, text in enumerate(_read_lines(path), start=1):
         if not text.strip():
             continue
         try:
@@ -47,10 +54,9 @@ def read_prompt_file(path: Path) -> tuple[dict[int, PromptLine], set[str]]:
     return lines, keys
 
 
-def _read_text(path: Path) -> str:
+def _read_lines(path: Path) -> list[str]:
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        return list(json.loads(path.read_bytes(), cls=_Lines))
     except OSError as error:
         raise PromptFileError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -58,6 +58,7 @@ class Tokenizer:
         self._images = images
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        self.special_texts = frozenset(self._added[token_id].content for token_id in self.special_ids)
         self._is_byte_level = self._decode_piece("Ã©") == "é"
         self._has_byte_fallback = self._decode_piece("<0x41>") == "A"
         self._bytes: dict[int, bytes] = {}

@@ -1,88 +1,87 @@
 """From a request's bytes to a typed object."""
 
 import json
-import re
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from types import UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
 from radixserve.engine.types.errors import RequestError
 from radixserve.handler.api.core.errors import ApiError
-from radixserve.handler.api.core.json_text import decode_json
+from radixserve.handler.api.core.json_text import JsonObject, decode_json
 
 Body = TypeVar("Body")
 
-# Fields of OpenAI's and vLLM's APIs that would change the reply and that we can't honour, each with
-# the values that ask for nothing.
-_UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "chat_template": (),
-    "documents": ([],),
-    "function_call": ("none",),
-    "functions": ([],),
-    "guided_whitespace_pattern": (),
-    "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "modalities": ([], ["text"]),
-    "moderation": (),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "return_token_ids": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "store": (False,),
-    "structural_tag": (),
-    "suffix": ("",),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-}
+
+class _Decoder(json.JSONDecoder):
+    """`json.loads` turns bytes into text, and this reads the text in our way: within limits, and strictly."""
+
+    def __init__(self, read: Callable[[str], JsonObject]) -> None:
+        self.decode = read  # type: ignore[assignment, method-assign]
 
 
-def read_text(body: bytes | None) -> str:
-    if body is None:
-        raise ApiError(400, "the body came as a form: send the header 'Content-Type: application/json'")
-    try:
-        return body.decode(json.detect_encoding(body))  # also drops a byte order mark
-    except UnicodeDecodeError as error:
-        raise ApiError(400, f"the body is not valid UTF-8: {error.reason} at byte {error.start}") from None
-
-
-def read_json(text: str) -> dict[str, Any]:
+def read_object(text: str) -> JsonObject:
     if not text or text.isspace():
         raise ApiError(400, "the body is empty: POST a JSON object")
     try:
-        fields: dict[str, Any] = decode_json(text, dict[str, Any])
+        fields: JsonObject = decode_json(text, JsonObject)
     except ValueError as error:
         raise ApiError(400, f"the body can't be read as a JSON object: {error}") from None
     return fields
 
 
-def parse(fields: Mapping[str, Any], shape: type[Body]) -> Body:
-    """Check `fields` against `shape`. A null is a field left out, and unknown fields are dropped."""
-    given = {name: _whole_as_integer(value) for name, value in fields.items() if value is not None}
-    for name, harmless in _UNSUPPORTED.items():
-        if name in given and given[name] not in harmless:
-            raise RequestError(name, "is not supported by this server")
+def read_fields(body: bytes | None, read: Callable[[str], JsonObject] = read_object) -> JsonObject:
+    """A null is a field left out. JSON has one kind of number, so 100.0 is 100."""
+    if body is None:
+        raise ApiError(400, "the body came as a form: send the header 'Content-Type: application/json'")
     try:
-        return msgspec.convert(given, shape, str_keys=True)
+        fields = json.loads(body, cls=_Decoder, read=read)
+    except UnicodeDecodeError as error:
+        raise ApiError(400, f"the body is not valid UTF-8: {error.reason} at byte {error.start}") from None
+    return {
+        name: int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
+        for name, value in fields.items()
+        if value is not None
+    }
+
+
+def parse(fields: Mapping[str, Any], shape: type[Body]) -> Body:
+    """Check `fields` against `shape`, dropping those that it lacks."""
+    try:
+        return msgspec.convert(fields, shape, str_keys=True)
     except msgspec.ValidationError as error:
-        raise _name_the_field(str(error)) from None
+        raise _blame("", fields, shape, str(error)) from None
 
 
-def _whole_as_integer(value: Any) -> Any:
-    """JSON has one kind of number, and some clients write 100 as 100.0."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
+def _blame(path: str, value: Any, shape: Any, problem: str) -> RequestError:
+    """Name the innermost part that is wrong. msgspec's error has no field for its place."""
+    for name, part, part_shape in _suspects(value, shape):
+        if part_problem := "is required" if part is msgspec.NODEFAULT else _problem(part, part_shape):
+            return _blame(path + name, part, part_shape, part_problem)
+    return RequestError(path.lstrip("."), problem[:1].lower() + problem[1:200])
 
 
-def _name_the_field(message: str) -> RequestError:
-    """msgspec gives the place only inside its message, as in "Expected `int` - at `$.n`"."""
-    problem, path = message, ""
-    if located := re.fullmatch(r"(.*) - at (?:`key` in )?`\$\.(.*)`", message, re.DOTALL):
-        problem, path = located[1], located[2].removesuffix("[...]")
-    if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
-        return RequestError(f"{path}.{missing[1]}".lstrip("."), "is required")
-    return RequestError(path, problem[:1].lower() + problem[1:200])
+def _suspects(value: Any, shape: Any) -> Iterator[tuple[str, Any, Any]]:
+    if get_origin(shape) in (Annotated, Union, UnionType):
+        for option in get_args(shape):
+            yield from _suspects(value, option)
+    elif get_origin(shape) is list and isinstance(value, list):
+        index = bisect_left(
+            range(len(value)), True, key=lambda last: bool(_problem(value[: last + 1], shape))
+        )
+        if index < len(value):
+            yield f"[{index}]", value[index], get_args(shape)[0]
+    elif isinstance(value, dict) and isinstance(shape, type) and issubclass(shape, msgspec.Struct):
+        for field in msgspec.structs.fields(shape):
+            if field.required or field.name in value:
+                yield f".{field.name}", value.get(field.name, msgspec.NODEFAULT), field.type
+
+
+def _problem(value: Any, shape: Any) -> str:
+    try:
+        msgspec.convert(value, shape, str_keys=True)
+    except msgspec.ValidationError as error:
+        return str(error)
+    return ""

@@ -1,18 +1,21 @@
-"""From OpenAI's messages and tools to a prompt, through the model's chat template."""
+"""A conversation, and its way to a prompt through the model's chat template."""
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import msgspec
 
 from radixserve.engine.multimodal.reader import MAX_IMAGES
 from radixserve.engine.types.data import Data, TextData
 from radixserve.engine.types.errors import RequestError
-from radixserve.handler.api.core.json_text import MAX_KEYS, decode_json
-from radixserve.handler.api.openai.content import content_text, content_with_images
-from radixserve.handler.api.openai.schema import ChatBody, JsonObject, Message, ToolCall
+from radixserve.handler.api.core.errors import renamed_fields
+from radixserve.handler.api.core.images import load_image_url
+from radixserve.handler.api.core.json_text import MAX_KEYS, JsonObject, decode_json
+from radixserve.handler.api.core.tools import Function
 from radixserve.handler.api.parsers.tags import END_TOOL_CALL, TOOL_CALL
 
 if TYPE_CHECKING:
@@ -28,30 +31,61 @@ To call one, reply with:
 </tool_call>"""
 
 
+class Image(NamedTuple):
+    field: str  # to blame if it can't be had
+    url: str
+    detail: str | None
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str | JsonObject | None
+
+
+class Message(NamedTuple):
+    role: Literal["system", "user", "assistant", "tool"]
+    parts: Sequence[str | Image]
+    name: str | None = None
+    reasoning: str | None = None
+    calls: Sequence[ToolCall] = ()
+    answered_call_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    functions: Sequence[Function] = ()  # that the model is shown
+    reasoning_effort: str | None = None
+    template_variables: JsonObject = field(default_factory=dict)
+    adds_generation_prompt: bool = True
+    continues_final_message: bool = False
+
+    @cached_property
+    def images(self) -> list[Image]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, Image)]
+
+
 class ChatRenderer:
     def __init__(self, tokenizer: "Tokenizer", image_hosts: Sequence[str]) -> None:
         self._tokenizer = tokenizer
         self._image_hosts = image_hosts
 
-    def render(self, body: ChatBody) -> list[Data]:
-        if not body.messages:
+    def render(self, chat: Conversation) -> list[Data]:
+        """Fetching its images may take seconds."""
+        if not chat.messages:
             raise RequestError("messages", "must not be empty")
-        # Both before anything is fetched.
-        if body.num_images and not self._tokenizer.takes_images:
+        if chat.images and not self._tokenizer.takes_images:
             raise RequestError("messages", "this model reads only text, and takes no images")
-        if body.num_images > MAX_IMAGES:
+        if len(chat.images) > MAX_IMAGES:
             raise RequestError(
-                "messages", f"has {body.num_images} images, but at most {MAX_IMAGES} are taken"
+                "messages", f"has {len(chat.images)} images, but at most {MAX_IMAGES} are taken"
             )
-        _check_arguments(body)
-        messages = [
-            _plain_message(f"messages[{index}]", item, self._image_hosts)
-            for index, item in enumerate(body.messages)
-        ]
-        offered = [] if body.tool_choice == "none" else body.tools
-        tools = [{"type": "function", "function": msgspec.to_builtins(tool.function)} for tool in offered]
+        _check_arguments(chat)
+        messages = [*map(self._plain_message, chat.messages)]
+        tools = [{"type": "function", "function": msgspec.to_builtins(each)} for each in chat.functions]
         continued: list[Data] = []
-        if body.continue_final_message:
+        if chat.continues_final_message:
             if len(messages) < 2 or messages[-1]["role"] != "assistant":
                 raise RequestError("continue_final_message", "needs a last message from the assistant")
             continued.append(TextData(messages.pop()["content"], add_special_tokens=False))
@@ -62,10 +96,34 @@ class ChatRenderer:
         prompt = self._tokenizer.render_chat(
             messages,
             tools=tools or None,
-            add_generation_prompt=body.add_generation_prompt or body.continue_final_message,
-            template_kwargs=self._reasoning_kwargs(body.reasoning_effort) | body.chat_template_kwargs,
+            add_generation_prompt=chat.adds_generation_prompt or chat.continues_final_message,
+            template_kwargs=self._reasoning_kwargs(chat.reasoning_effort) | chat.template_variables,
         )
         return [*prompt, *continued]
+
+    def _plain_message(self, message: Message) -> JsonObject:
+        """As templates expect it: a string for content unless it has an image, and arguments as objects."""
+        texts = [part for part in message.parts if isinstance(part, str)]
+        is_text = len(texts) == len(message.parts)
+        plain = {
+            "role": message.role,
+            "content": "\n".join(texts) if is_text else [*map(self._plain_part, message.parts)],
+            "name": message.name,
+            "reasoning_content": message.reasoning,
+            "tool_calls": [*map(_plain_call, message.calls)] or None,
+            "tool_call_id": message.answered_call_id,
+        }
+        return {key: value for key, value in plain.items() if value is not None}
+
+    def _plain_part(self, part: str | Image) -> JsonObject:
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        with renamed_fields({"messages": part.field}):
+            return {
+                "type": "image",
+                "image": load_image_url(part.url, self._image_hosts),
+                "detail": part.detail,
+            }
 
     def _reasoning_kwargs(self, effort: str | None) -> JsonObject:
         template = self._tokenizer.chat_template or ""
@@ -109,45 +167,19 @@ class ChatRenderer:
         return self._tokenizer.decode(self._tokenizer.encode_data(prompt))
 
 
-def _plain_message(field: str, message: Message, image_hosts: Sequence[str]) -> JsonObject:
-    """The message as templates expect it: plain content, no developer role, arguments as objects."""
-    for name in ("audio", "function_call"):
-        if getattr(message, name) is not None:
-            raise RequestError(f"{field}.{name}", "is not supported by this server")
-    content: Any = message.content
-    if content is None and message.role != "assistant":
-        raise RequestError(f"{field}.content", "is required")
-    if content and message.role == "user":
-        content = content_with_images(f"{field}.content", content, image_hosts)
-    elif content:
-        content = content_text(f"{field}.content", content, "\n")
-    plain = {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": content or message.refusal or "",
-        "name": message.name,
-        "reasoning_content": message.reasoning_content,
-        "tool_calls": [_plain_call(call) for call in message.tool_calls or ()] or None,
-        "tool_call_id": message.tool_call_id,
-    }
-    return {key: value for key, value in plain.items() if value is not None}
-
-
-def _check_arguments(body: ChatBody) -> None:
+def _check_arguments(chat: Conversation) -> None:
     """Each call's arguments are JSON inside a string, which the limits on the body don't see."""
-    calls = (call.function.arguments for message in body.messages for call in message.tool_calls or ())
+    calls = (call.arguments for message in chat.messages for call in message.calls)
     if sum(text.count(mark) for text in calls if isinstance(text, str) for mark in "[{,") > MAX_KEYS:
         raise RequestError("messages", f"their tool calls' arguments have more than {MAX_KEYS:,} values")
 
 
 def _plain_call(call: ToolCall) -> JsonObject:
-    arguments: Any = call.function.arguments or {}
+    arguments: Any = call.arguments or {}
     if isinstance(arguments, str):
-        try:
+        with suppress(ValueError):  # a call that was cut short is still part of the history
             arguments = decode_json(arguments)
-        except ValueError:
-            arguments = call.function.arguments  # a call that was cut short is still part of the history
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id or "", "type": "function", "function": function}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
 def _tools_as_text(messages: Sequence[JsonObject], tools: Sequence[JsonObject]) -> list[JsonObject]:

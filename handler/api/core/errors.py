@@ -1,8 +1,7 @@
-"""Failures in the shape that OpenAI clients read."""
+"""Failures, before a protocol gives them its shape."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.faults import log_fault
@@ -34,9 +33,6 @@ class ApiError(Exception):
         if self.status >= 500:
             return "server_error"
         return "rate_limit_error" if self.status == 429 else "invalid_request_error"
-
-    def to_json(self) -> dict[str, Any]:
-        return {"error": {"message": self.message, "type": self.kind, "param": self.field, "code": self.code}}
 
 
 def to_api_error(error: BaseException) -> ApiError:

@@ -1,9 +1,9 @@
-"""One completion or chat request, from the engine's outputs to the reply's JSON."""
+"""One request for generation, from the engine's outputs to the bytes of its reply."""
 
 import time
-import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from radixserve.engine.types.outputs import (
@@ -15,127 +15,108 @@ from radixserve.engine.types.outputs import (
     Usage,
 )
 from radixserve.handler.api.core.errors import ApiError
+from radixserve.handler.api.core.events import ChoiceUpdate, Echo, EventParser
 from radixserve.handler.api.core.transport import HttpReply
-from radixserve.handler.api.openai.schema import GenerationBody, JsonObject
 
 if TYPE_CHECKING:
     from radixserve.engine.requests.request import Request
 
 _HELD_LOGPROB_BYTES = 128  # about what one takes in memory, which is more than it takes as JSON
-_QUICKLY_SPELLED_BYTES = 2**20
+_QUICKLY_WRITTEN_BYTES = 2**20
 
 
-class ChoiceFormat(Protocol):
-    """Spells one choice, less its index. It gets either every delta in turn, or their sum."""
+class ReplyWriter(Protocol):
+    """A protocol's spelling and framing of one reply. It is used by one thread at a time."""
 
-    def chunk(self, delta: ChoiceDelta, prompt_logprobs: Sequence[TokenLogprob]) -> JsonObject | None: ...
+    reply_id: str
+    streams: bool
 
-    def whole(self, total: ChoiceDelta, prompt_logprobs: Sequence[TokenLogprob]) -> JsonObject: ...
+    def stream(self, updates: Iterable[ChoiceUpdate], usage: Usage | None) -> Iterator[bytes]:
+        """The next events of a stream. The usage comes with the last."""
 
-
-@dataclass(frozen=True)
-class ReplyKind:
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
+    def whole(self, updates: Iterable[ChoiceUpdate], usage: Usage) -> Iterator[bytes]: ...
 
 
-@dataclass(slots=True)
-class _Total:
-    """What a choice has said so far, for a reply that isn't streamed."""
+@dataclass(eq=False, slots=True)
+class _Choice:
+    """Holds what a choice has said until that is written."""
 
+    index: int
+    parser: EventParser
+    has_spoken: bool = False
     text: bytearray = field(default_factory=bytearray)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
-    def as_delta(self, index: int) -> ChoiceDelta:
-        return ChoiceDelta(index, [], self.text.decode(), self.logprobs, self.finish_reason)
-
-
-@dataclass
-class _Prompt:
-    first_index: int
-    formats: Sequence[ChoiceFormat]
-    totals: list[_Total]  # by choice
-    logprobs: Sequence[TokenLogprob] = ()
+    def take(self) -> tuple[EventParser, ChoiceDelta]:
+        delta = ChoiceDelta(self.index, [], self.text.decode(), self.logprobs, self.finish_reason)
+        self.text, self.logprobs = bytearray(), []
+        return self.parser, delta
 
 
 class Generation:
     """Each prompt is an engine request of its own. Choices are numbered prompt by prompt."""
 
-    def __init__(self, kind: ReplyKind, model_name: str, body: GenerationBody, max_reply_bytes: int) -> None:
-        self.reply_id = f"{kind.id_prefix}-{uuid.uuid4().hex}"
-        self.reply = HttpReply(is_event_stream=body.stream, max_bytes=max_reply_bytes)
+    def __init__(self, writer: ReplyWriter, max_reply_bytes: int) -> None:
+        self.reply_id = writer.reply_id
+        self.reply = HttpReply(is_event_stream=writer.streams)
         self.requests: dict[str, Request] = {}
         self.usages: list[Usage] = []
         self.finish_reasons: set[FinishReason] = set()
         self.first_output_time: float | None = None
+        self._writer = writer
         self._max_reply_bytes = max_reply_bytes
-        self._streams = body.stream
-        self._streams_usage = body.stream and bool(body.stream_options and body.stream_options.include_usage)
-        self._envelope = {
-            "id": self.reply_id,
-            "object": kind.chunk_object if body.stream else kind.whole_object,
-            "created": int(time.time()),
-            "model": model_name,
-        }
-        self._prompts: dict[str, _Prompt] = {}
-        self._num_tokens = 0
-        self._held_bytes = 0
+        self._prompts: dict[str, tuple[list[_Choice], Echo | None]] = {}
+        self._unwritten: dict[int, _Choice] = {}
+        self._has_taken_all = False
+        self._num_tokens = self._held_bytes = self._written_bytes = 0
 
     @property
     def is_finished(self) -> bool:
         return len(self.usages) == len(self._prompts)
 
     @property
-    def ends_quickly(self) -> bool:
-        return self._held_bytes <= _QUICKLY_SPELLED_BYTES
+    def has_news(self) -> bool:
+        """Whether there is anything to write. A reply that isn't streamed is written at its end."""
+        if self.is_finished:
+            return not self._has_taken_all
+        return self._writer.streams and bool(self._unwritten)
 
-    def next_request_id(self) -> str:
-        return f"{self.reply_id}-{len(self.requests)}"
+    @property
+    def writes_quickly(self) -> bool:
+        return self._held_bytes <= _QUICKLY_WRITTEN_BYTES
 
-    def add_prompt(self, request: "Request", formats: Sequence[ChoiceFormat], echoed_bytes: int = 0) -> None:
-        first_index = len(self._prompts) * len(formats)
+    def add_prompt(self, request: "Request", parsers: Sequence[EventParser], echo: Echo | None) -> None:
+        choices = [_Choice(*each) for each in enumerate(parsers, start=len(self._prompts) * len(parsers))]
         self.requests[request.request_id] = request
-        self._prompts[request.request_id] = _Prompt(first_index, formats, [_Total() for _ in formats])
-        if not self._streams:
-            self._hold(echoed_bytes * len(formats))
+        self._prompts[request.request_id] = choices, echo
 
     def receive(self, output: RequestStreamOutput) -> bool:
         """Take in one output. True if it shouldn't wait for more: a stream's first, or the reply's last."""
         if output.error is not None:
             raise ApiError(400 if output.error.startswith(GRAMMAR_FAILURE) else 500, output.error)
-        prompt = self._prompts[output.request_id]
-        if output.prompt_logprobs is not None:
-            prompt.logprobs = output.prompt_logprobs
-            if not self._streams:
-                self._hold(_logprob_bytes(prompt.logprobs) * len(prompt.formats))
+        choices, echo = self._prompts[output.request_id]
+        if echo and output.prompt_logprobs is not None:
+            echo.logprobs = output.prompt_logprobs
         for delta in output.choices:
-            self._num_tokens += len(delta.token_ids) - delta.num_replaced_tokens
-            if delta.finish_reason:
-                self.finish_reasons.add(delta.finish_reason)
-            if not self._streams:
-                self._add(prompt.totals[delta.index], delta)
-            elif chunk := prompt.formats[delta.index].chunk(delta, prompt.logprobs):
-                self._write_chunk([{"index": prompt.first_index + delta.index, **chunk}])
+            self._hold(choices[delta.index], delta, echo)
+        if not self._writer.streams:
+            self._check_size(self._held_bytes)
         if output.usage is not None:
             self.usages.append(output.usage)
-            if self._streams and self.is_finished:
-                self._end_stream()
         if self.first_output_time is None:
             self.first_output_time = time.monotonic()
-            return self._streams or self.is_finished
+            return self._writer.streams or self.is_finished
         return self.is_finished
 
-    def whole_reply(self) -> HttpReply:
-        """Takes the place of `reply` if that isn't a stream. Safe to call from another thread."""
-        choices = [
-            {"index": prompt.first_index + index, **spelling.whole(total.as_delta(index), prompt.logprobs)}
-            for prompt in self._prompts.values()
-            for index, (spelling, total) in enumerate(zip(prompt.formats, prompt.totals, strict=True))
-        ]
-        message = {**self._envelope, "choices": choices, "usage": _usage_json(self.usages)}
-        return HttpReply.whole(message, self._max_reply_bytes)
+    def take_news(self) -> Callable[[], list[bytes]]:
+        """The work of writing it, for any thread. `deliver` its result before taking more."""
+        news = [self._unwritten.pop(index).take() for index in sorted(self._unwritten)]
+        self._held_bytes, self._has_taken_all = 0, self.is_finished
+        return partial(self._write, news)
+
+    def deliver(self, parts: list[bytes]) -> None:
+        self.reply.write(parts, is_last=self._has_taken_all)
 
     def token_counts(self) -> dict[str, int]:
         """So far. How much of a prompt was cached is known only once it has finished."""
@@ -144,52 +125,49 @@ class Generation:
             counts["cached_tokens"] = sum(usage.cached_tokens for usage in self.usages)
         return {**counts, "completion_tokens": self._num_tokens}
 
-    def _add(self, total: _Total, delta: ChoiceDelta) -> None:
+    def _hold(self, choice: _Choice, delta: ChoiceDelta, echo: Echo | None) -> None:
         text = delta.text.encode()
-        self._hold(len(text) + _logprob_bytes(delta.logprobs) if delta.logprobs else len(text))
-        total.text += text
-        total.logprobs += delta.logprobs or ()
-        total.finish_reason = delta.finish_reason
+        self._num_tokens += len(delta.token_ids) - delta.num_replaced_tokens
+        self._held_bytes += len(text)
+        if echo and not choice.has_spoken:
+            self._held_bytes += len(echo.text) + _logprob_bytes(echo.logprobs)
+        if delta.logprobs:
+            self._held_bytes += _logprob_bytes(delta.logprobs)
+            choice.logprobs += delta.logprobs
+        if delta.finish_reason:
+            self.finish_reasons.add(delta.finish_reason)
+        choice.text += text
+        choice.has_spoken, choice.finish_reason = True, delta.finish_reason
+        self._unwritten[choice.index] = choice
 
-    def _hold(self, num_bytes: int) -> None:
-        self._held_bytes += num_bytes
-        self.reply.count(num_bytes)
+    def _write(self, news: list[tuple[EventParser, ChoiceDelta]]) -> list[bytes]:
+        updates = (parser.parse(delta) for parser, delta in news)
+        if self._writer.streams:
+            spelling = self._writer.stream(updates, self._usage() if self._has_taken_all else None)
+        else:
+            spelling = self._writer.whole(updates, self._usage())
+        parts = []
+        for part in spelling:
+            self._written_bytes += len(part)
+            self._check_size(self._written_bytes)
+            parts.append(part)
+        return parts
 
-    def _end_stream(self) -> None:
-        if self._streams_usage:
-            self._write_chunk([], _usage_json(self.usages))
-        self.reply.end()
+    def _check_size(self, num_bytes: int) -> None:
+        if num_bytes > self._max_reply_bytes:
+            limit = f"this server's limit of {self._max_reply_bytes:,} bytes"
+            message = f"the reply is larger than {limit}: ask for fewer tokens, choices or logprobs"
+            raise ApiError(400, message, code="reply_too_large")
 
-    def _write_chunk(self, choices: list[JsonObject], usage: JsonObject | None = None) -> None:
-        message = {**self._envelope, "choices": choices}
-        self.reply.write({**message, "usage": usage} if self._streams_usage else message)
+    def _usage(self) -> Usage:
+        """The tokens of all prompts, and the times of the slowest."""
+        slowest = max(
+            self.usages, key=lambda each: each.queue_seconds + each.prefill_seconds + each.decode_seconds
+        )
+        counts = (each.name for each in fields(Usage) if each.type is int)
+        return replace(slowest, **{name: sum(getattr(each, name) for each in self.usages) for name in counts})
 
 
 def _logprob_bytes(entries: Sequence[TokenLogprob]) -> int:
-    return _HELD_LOGPROB_BYTES * sum(1 + len(entry.top_logprobs) for entry in entries)
-
-
-def _usage_json(usages: Sequence[Usage]) -> JsonObject:
-    prompt_tokens = sum(usage.prompt_tokens for usage in usages)
-    completion_tokens = sum(usage.completion_tokens for usage in usages)
-    slowest = max(
-        usages, key=lambda usage: usage.queue_seconds + usage.prefill_seconds + usage.decode_seconds
-    )
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {
-            "cached_tokens": sum(usage.cached_tokens for usage in usages),
-            "pinned_tokens": sum(usage.pinned_tokens for usage in usages),
-        },
-        "completion_tokens_details": {
-            "accepted_prediction_tokens": sum(usage.accepted_draft_tokens for usage in usages),
-            "rejected_prediction_tokens": sum(usage.rejected_draft_tokens for usage in usages),
-        },
-        "timings": {
-            "queue_seconds": round(slowest.queue_seconds, 6),
-            "prefill_seconds": round(slowest.prefill_seconds, 6),
-            "decode_seconds": round(slowest.decode_seconds, 6),
-        },
-    }
+    """All have as many alternatives as the last, but for a prompt's first."""
+    return _HELD_LOGPROB_BYTES * len(entries) * (1 + len(entries[-1].top_logprobs)) if entries else 0

@@ -1,7 +1,7 @@
 """Decodes a client's JSON, within limits.
 
 The decoder holds the GIL for as long as it runs, and so stops every stream. The limits keep that short, and
-are checked beforehand, a slice at a time.
+are checked beforehand, a slice at a time: no JSON library limits the number of values.
 """
 
 import re
@@ -10,6 +10,8 @@ from itertools import accumulate
 from typing import Any
 
 import msgspec
+
+JsonObject = dict[str, Any]
 
 MAX_DEPTH = 256
 MAX_VALUES = 2**21

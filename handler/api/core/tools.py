@@ -4,15 +4,23 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from radixserve.engine.sampling.grammar import JSON_LAYOUT
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.params import Grammar
-from radixserve.handler.api.openai.schema import ChatBody, Function, JsonObject, Tool, ToolChoice
+from radixserve.handler.api.core.json_text import JsonObject
 
 MAX_TOOLS = 128
 MAX_FORCED_CALLS = 16  # a weak model would otherwise repeat a call until the context is full
 
 _PLAIN_OBJECT_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+
+
+class Function(msgspec.Struct, omit_defaults=True):
+    name: str
+    description: str | None = None
+    parameters: JsonObject | None = None
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,17 @@ class ToolPolicy:
     is_forced: bool
     allows_several: bool
 
-    def grammar(self, answer_schema: JsonObject | None = None) -> Grammar:
+    def constrain(self, field: str, wanted: Grammar | None) -> tuple[str, Grammar | None]:
+        """The fields to blame and the grammar of the reply, whose text `field` wants to have a shape."""
+        if wanted is None and not self.is_forced:
+            return field, None
+        if wanted is not None and wanted.kind != "json_schema":
+            raise RequestError(field, "can't be combined with tools, unless tool_choice is none")
+        if wanted is None or self.is_forced:  # a format is for content, and forced calls come with none
+            return "tools", self._grammar()
+        return f"{field} or tools", self._grammar(answer_schema=wanted.source)
+
+    def _grammar(self, answer_schema: JsonObject | None = None) -> Grammar:
         """Calls as bare JSON, which any model can spell. With `answer_schema`, an answer may come instead."""
         names = [f"call_{index}" for index in range(len(self.functions))]
         start = "call"
@@ -34,45 +52,6 @@ class ToolPolicy:
             opening = f'{{"name": {json.dumps(function.name)}, "arguments": '
             rules.append(f'{name}: {json.dumps(opening)} {_json_rule(_arguments_schema(function))} "}}"')
         return Grammar("grammar", "\n".join(rules))
-
-
-def tool_policy(body: ChatBody) -> ToolPolicy | None:
-    """None if the reply can't call a tool."""
-    offered = _by_name(body.tools)
-    choice = body.tool_choice
-    if choice == "none" or (choice == "auto" and not offered):
-        return None
-    if not offered:
-        raise RequestError("tool_choice", "asks for a tool, but tools is empty")
-    if not isinstance(choice, ToolChoice):
-        return ToolPolicy(list(offered.values()), choice == "required", body.parallel_tool_calls)
-    if choice.function is not None:
-        return ToolPolicy([_find(offered, choice.function)], is_forced=True, allows_several=False)
-    if choice.allowed_tools is None or not choice.allowed_tools.tools:
-        raise RequestError("tool_choice", "must name a function, or list allowed_tools")
-    allowed = {tool.function.name: _find(offered, tool.function) for tool in choice.allowed_tools.tools}
-    return ToolPolicy(
-        list(allowed.values()), choice.allowed_tools.mode == "required", body.parallel_tool_calls
-    )
-
-
-def _by_name(tools: Sequence[Tool]) -> dict[str, Function]:
-    if len(tools) > MAX_TOOLS:
-        raise RequestError("tools", f"takes at most {MAX_TOOLS} tools, not {len(tools)}")
-    functions: dict[str, Function] = {}
-    for index, tool in enumerate(tools):
-        if not tool.function.name or tool.function.name in functions:
-            raise RequestError(f"tools[{index}].function.name", "must be unique and not empty")
-        if (tool.function.parameters or {}).get("type", "object") != "object":
-            raise RequestError(f"tools[{index}].function.parameters", "must be a schema of type object")
-        functions[tool.function.name] = tool.function
-    return functions
-
-
-def _find(offered: dict[str, Function], wanted: Function) -> Function:
-    if wanted.name not in offered:
-        raise RequestError("tool_choice", f"names {wanted.name[:100]!r}, which is not in tools")
-    return offered[wanted.name]
 
 
 def _arguments_schema(function: Function) -> JsonObject:

@@ -1,6 +1,7 @@
 """What a transport hands to the API, and what it takes back."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -10,6 +11,11 @@ from radixserve.handler.api.core.errors import ApiError
 
 # TorchServe drops the worker's connection if one reply hands it more than max_response_size at once.
 MAX_PIECE_BYTES = 1 << 20
+# Past this, preparing a request takes long enough for running streams to notice.
+_SHORT_BODY_BYTES = 32 * 1024
+
+# A protocol's last bytes for a reply that has failed, which may have started, and may be a stream.
+ErrorWriter = Callable[[ApiError, "HttpReply"], bytes]
 
 
 @dataclass(frozen=True)
@@ -19,25 +25,26 @@ class HttpRequest:
     body: bytes | None = field(repr=False)  # None if it came as a form, which the host has taken apart
     authorization: str = field(default="", repr=False)
 
+    @property
+    def is_short(self) -> bool:
+        return len(self.body or b"") <= _SHORT_BODY_BYTES
+
 
 class HttpReply:
     """The bytes that are yet to be sent. The status and headers count until the first piece goes."""
 
-    def __init__(self, *, is_event_stream: bool = False, max_bytes: int | None = None) -> None:
+    def __init__(self, *, is_event_stream: bool = False) -> None:
         self.status = 200
         self.is_event_stream = is_event_stream
         self.has_started = False
         self.is_complete = False
-        self._max_bytes = max_bytes
-        self._num_bytes = 0
         self._error_headers: Mapping[str, str] = {}
-        self._unsent = bytearray()
+        self._unsent: deque[bytes | memoryview] = deque()  # joining a large reply would stall the streams
 
     @classmethod
-    def whole(cls, value: Any, max_bytes: int | None = None) -> Self:
-        reply = cls(max_bytes=max_bytes)
-        reply.write(value)
-        reply.end()
+    def whole(cls, value: Any) -> Self:
+        reply = cls()
+        reply.write([msgspec.json.encode(value), b"\n"], is_last=True)
         return reply
 
     @property
@@ -53,37 +60,22 @@ class HttpReply:
     def is_delivered(self) -> bool:
         return self.is_complete and not self._unsent
 
-    def count(self, num_bytes: int) -> None:
-        """Count bytes that are written or held for this reply, and raise if they are too many."""
-        self._num_bytes += num_bytes
-        if self._max_bytes is not None and self._num_bytes > self._max_bytes:
-            advice = "ask for fewer tokens, choices or logprobs"
-            message = f"the reply is larger than this server's limit of {self._max_bytes:,} bytes: {advice}"
-            raise ApiError(400, message, code="reply_too_large")
+    def write(self, parts: Iterable[bytes], *, is_last: bool) -> None:
+        self._unsent += parts
+        self.is_complete = is_last
 
-    def write(self, value: Any) -> None:
-        encoded = self._encode(value)
-        self.count(len(encoded))
-        self._unsent += encoded
-
-    def end(self) -> None:
-        self._unsent += b"data: [DONE]\n\n" if self.is_event_stream else b"\n"
-        self.is_complete = True
-
-    def fail(self, error: ApiError) -> None:
+    def fail(self, error: ApiError, write_error: ErrorWriter) -> None:
         """End with an error: under its own status if none has been sent, or else in the body alone."""
         if not self.has_started:
             self.status, self._error_headers, self.is_event_stream = error.status, error.headers, False
             self._unsent.clear()
-        self._unsent += self._encode(error.to_json())
-        self.end()
+        self.write([write_error(error, self)], is_last=True)
 
     def take_piece(self) -> bytes:
         self.has_started = True
-        piece = bytes(self._unsent[:MAX_PIECE_BYTES])
-        del self._unsent[:MAX_PIECE_BYTES]
-        return piece
-
-    def _encode(self, value: Any) -> bytes:
-        encoded = msgspec.json.encode(value)
-        return b"data: %b\n\n" % encoded if self.is_event_stream else encoded
+        piece = bytearray()
+        while self._unsent and (room := MAX_PIECE_BYTES - len(piece)):
+            if len(part := self._unsent.popleft()) > room:
+                self._unsent.appendleft(memoryview(part)[room:])
+            piece += part[:room]
+        return bytes(piece)

@@ -1,116 +1,98 @@
 """The /completions endpoint."""
 
 import codecs
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 
-from radixserve.engine.core.interface import AnyEngine
 from radixserve.engine.types.data import TextData, TokenData
 from radixserve.engine.types.errors import RequestError
-from radixserve.engine.types.outputs import ChoiceDelta, TokenLogprob
-from radixserve.handler.api.core.errors import renamed_fields
-from radixserve.handler.api.core.generation import Generation, ReplyKind
-from radixserve.handler.api.openai.sampling import max_tokens_field, requested_grammar, sampling_params
-from radixserve.handler.api.openai.schema import CompletionBody, JsonObject
+from radixserve.engine.types.outputs import TokenLogprob
+from radixserve.handler.api.core.events import ChoiceUpdate, Echo, Text
+from radixserve.handler.api.core.jobs import generate
+from radixserve.handler.api.core.json_text import JsonObject
+from radixserve.handler.api.core.route import Call, Task
+from radixserve.handler.api.openai.fields import parse_body
+from radixserve.handler.api.openai.sampling import generation_job
+from radixserve.handler.api.openai.schema import CompletionBody
+from radixserve.handler.api.openai.writer import Writer
 
 DEFAULT_MAX_TOKENS = 16  # as at OpenAI
 MAX_TOTAL_CHOICES = 1024
 
-_KIND = ReplyKind("cmpl", whole_object="text_completion", chunk_object="text_completion")
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-def start_completion(
-    engine: AnyEngine,
-    model_name: str,
-    body: CompletionBody,
-    prompts: Sequence[TextData | TokenData],
-    tenant: str,
-) -> Generation:
-    grammar_field, grammar = requested_grammar(body)
+def complete(call: Call, fields: JsonObject) -> Task:
+    body = parse_body(fields, CompletionBody)
     if body.max_tokens is None:
         body.max_tokens = max(DEFAULT_MAX_TOKENS, body.min_tokens)
-    generation = Generation(_KIND, model_name, body, engine.settings.max_reply_bytes)
-    with renamed_fields({"grammar": grammar_field, "max_tokens": max_tokens_field(body)}):
-        prompt_logprobs = body.logprobs if body.echo else None
-        params = sampling_params(
-            body,
-            engine.max_model_len,
-            grammar=grammar,
-            logprobs=body.logprobs,
-            prompt_logprobs=prompt_logprobs,
-        )
-        request = None
-        for prompt in prompts:
-            engine.tokenizer.refuse_far_too_long([prompt], engine.max_model_len)
-            request = engine.prepare(
-                generation.next_request_id(), [prompt], params, body.cache_salt, tenant, request
-            )
-            echo = None
-            if body.echo:
-                echo = (
-                    prompt.text if isinstance(prompt, TextData) else engine.tokenizer.decode(prompt.token_ids)
-                )
-            formats = [CompletionChoice(echo, body.logprobs is not None) for _ in range(params.n)]
-            generation.add_prompt(request, formats, echoed_bytes=len(echo or ""))
-    return generation
+    prompts, prompt_logprobs = _split_prompts(body), body.logprobs if body.echo else None
+    job = generation_job(body, prompts, {}, logprobs=body.logprobs, prompt_logprobs=prompt_logprobs)
+    if len(prompts) * body.n > MAX_TOTAL_CHOICES:
+        raise RequestError("prompt", f"the number of prompts times n must be at most {MAX_TOTAL_CHOICES}")
+    return generate(call, replace(job, echoes_prompt=body.echo), CompletionWriter(call.model_name, body))
 
 
-def split_prompts(body: CompletionBody) -> list[TextData | TokenData]:
+def _split_prompts(body: CompletionBody) -> list[TextData | TokenData]:
     items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     token_ids = [item for item in items if isinstance(item, int)]
     if len(token_ids) == len(items):
         return [TokenData(token_ids)]
     if token_ids:
         raise RequestError("prompt", "mixes token ids with prompts: put each prompt's ids in a list")
-    if len(items) * body.num_choices > MAX_TOTAL_CHOICES:
-        raise RequestError("prompt", f"the number of prompts times n must be at most {MAX_TOTAL_CHOICES}")
     return [
         TextData(item, body.add_special_tokens) if isinstance(item, str) else TokenData(item)
-        for item in items
+        for item in items[: MAX_TOTAL_CHOICES + 1]  # enough to be refused
         if not isinstance(item, int)
     ]
 
 
-class CompletionChoice:
-    def __init__(self, echo: str | None, wants_logprobs: bool) -> None:
-        self._echo = echo  # None once it has been sent
-        self._wants_logprobs = wants_logprobs
-        self._offset = 0
-        self._decoder = _Utf8Decoder("replace")
+class CompletionWriter(Writer):
+    def __init__(self, model_name: str, body: CompletionBody) -> None:
+        super().__init__("cmpl", "text_completion", model_name, body)
+        self._wants_logprobs = body.logprobs is not None
+        self._offsets: dict[int, int] = defaultdict(int)  # by choice, as are the decoders
+        self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(lambda: _Utf8Decoder("replace"))
+        self._echo_columns = lru_cache(1)(_echo_columns)  # a prompt's choices come together
 
-    def chunk(self, delta: ChoiceDelta, prompt_logprobs: Sequence[TokenLogprob]) -> JsonObject:
-        text = delta.text
-        entries: list[TokenLogprob] = []
-        offsets: list[int] = []
-        if self._echo is not None:
-            text = self._echo + text
-            entries, offsets = list(prompt_logprobs), _prompt_offsets(self._echo, prompt_logprobs)
-            self._offset, self._echo = len(self._echo), None
-        for entry in delta.logprobs or ():
-            entries.append(entry)
-            offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(entry.bytes))
-        logprobs = _logprobs_json(entries, offsets) if self._wants_logprobs else None
-        return {"text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+    def choice(self, update: ChoiceUpdate) -> JsonObject:
+        return {
+            "index": update.index,
+            "text": "".join([event.text for event in update.events if isinstance(event, Echo | Text)]),
+            "logprobs": self._logprobs(update) if self._wants_logprobs else None,
+            "finish_reason": update.finish_reason,
+        }
 
-    def whole(self, total: ChoiceDelta, prompt_logprobs: Sequence[TokenLogprob]) -> JsonObject:
-        return self.chunk(total, prompt_logprobs)
+    def _logprobs(self, update: ChoiceUpdate) -> JsonObject:
+        index, offsets = update.index, []
+        echo = next((event for event in update.events if isinstance(event, Echo)), None)
+        if echo:
+            self._offsets[index] = len(echo.text)
+        for entry in update.logprobs:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(self._decoders[index].decode(entry.bytes))
+        columns = _columns(update.logprobs, offsets)
+        if echo:
+            return {name: start + columns[name] for name, start in self._echo_columns(echo).items()}
+        return columns
 
 
-def _prompt_offsets(text: str, entries: Sequence[TokenLogprob]) -> list[int]:
-    """Where each token starts in `text`, which lacks what the tokenizer added: a BOS, a leading space."""
+def _echo_columns(echo: Echo) -> JsonObject:
+    """The text lacks what the tokenizer added to it, a BOS or a leading space, and the offsets skip that."""
     decoder = _Utf8Decoder("replace")
     offsets = []
     offset = 0
-    for entry in entries:
+    for entry in echo.logprobs:
         offsets.append(offset)
         piece = decoder.decode(entry.bytes)
         spellings = (piece, piece.removeprefix(" "))
-        offset += next((len(spelling) for spelling in spellings if text.startswith(spelling, offset)), 0)
-    return offsets
+        offset += next((len(each) for each in spellings if echo.text.startswith(each, offset)), 0)
+    return _columns(echo.logprobs, offsets)
 
 
-def _logprobs_json(entries: Sequence[TokenLogprob], offsets: list[int]) -> JsonObject:
+def _columns(entries: Sequence[TokenLogprob], offsets: list[int]) -> JsonObject:
     return {
         "tokens": [entry.token for entry in entries],
         "token_logprobs": [entry.logprob for entry in entries],

@@ -1,40 +1,47 @@
-"""From a request body to the engine's SamplingParams."""
+"""From a request body to a job for the core."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
+from radixserve.engine.types.data import TextData, TokenData
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.params import Draft, Grammar, SamplingParams
-from radixserve.handler.api.core.json_text import decode_json
-from radixserve.handler.api.openai.content import content_text
-from radixserve.handler.api.openai.schema import GenerationBody, JsonObject, SamplingFields, StructuredOutputs
+from radixserve.handler.api.core.conversation import Conversation
+from radixserve.handler.api.core.errors import renamed_fields
+from radixserve.handler.api.core.jobs import GenerationJob
+from radixserve.handler.api.core.json_text import JsonObject, decode_json
+from radixserve.handler.api.openai.messages import content_texts
+from radixserve.handler.api.openai.schema import GenerationBody, SamplingFields, StructuredOutputs
 
-_PREDICTION_CHARACTERS_PER_TOKEN = 16
 
-
-def sampling_params(body: GenerationBody, max_model_len: int, **overrides: Any) -> SamplingParams:
+def generation_job(
+    body: GenerationBody,
+    prompts: Conversation | Sequence[TextData | TokenData],
+    field_names: Mapping[str, str],
+    **params: Any,
+) -> GenerationJob:
+    """`params` are those of SamplingParams that the two endpoints spell differently."""
+    names = dict(field_names)
+    names["grammar"], params["grammar"] = _requested_grammar(body)
     if body.best_of is not None and body.best_of > max(body.n, 1):
         raise RequestError("best_of", "above n is not supported by this server")
     values = {name: getattr(body, name) for name in SamplingFields.__struct_fields__}
     values["priority"] = body.priority or 0  # clients send false for none
     if body.max_completion_tokens is not None:
-        values["max_tokens"] = body.max_completion_tokens
+        names["max_tokens"], values["max_tokens"] = "max_completion_tokens", body.max_completion_tokens
     if body.prediction:
-        prediction = content_text("prediction.content", body.prediction.content, "")
-        # It is only a hint, and what can't fit the context needn't be tokenized.
-        values["prediction"] = prediction[: _PREDICTION_CHARACTERS_PER_TOKEN * max_model_len]
+        values["prediction"] = "".join(content_texts("prediction.content", body.prediction.content))
     if body.draft:
         values["draft"] = Draft(**msgspec.structs.asdict(body.draft))
-    return SamplingParams(**values | overrides)
+    with renamed_fields(names):
+        return GenerationJob(
+            prompts, SamplingParams(**values | params), names, body.cache_salt, body.deadline_seconds
+        )
 
 
-def max_tokens_field(body: GenerationBody) -> str:
-    return "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-
-
-def requested_grammar(body: GenerationBody) -> tuple[str, Grammar | None]:
+def _requested_grammar(body: GenerationBody) -> tuple[str, Grammar | None]:
     """The shape that the reply must have, if any, after the name of the field that asks for it."""
     found = list(_grammars(body))
     if len(found) > 1:

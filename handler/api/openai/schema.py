@@ -4,9 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from radixserve.engine.types.params import MAX_CHOICES
-
-JsonObject = dict[str, Any]
+from radixserve.handler.api.core.json_text import JsonObject
+from radixserve.handler.api.core.tools import Function
 
 MAX_MESSAGES = 16_384
 MAX_DEADLINE_SECONDS = 86_400
@@ -47,8 +46,11 @@ class ContentPart(Struct):
     image_url: ImageUrl | str | None = None
 
 
+Content = str | list[ContentPart | str]
+
+
 class Prediction(Struct):
-    content: str | list[ContentPart | str]
+    content: Content
     type: Literal["content"] | None = None
 
 
@@ -99,11 +101,6 @@ class GenerationBody(SamplingFields, kw_only=True):
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
 
-    @property
-    def num_choices(self) -> int:
-        """Of each prompt. An `n` that the engine will refuse counts as 1."""
-        return self.n if 1 <= self.n <= MAX_CHOICES else 1
-
 
 class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
@@ -122,9 +119,9 @@ class ToolCall(Struct):
     id: str | None = None
 
 
-class Message(Struct):
+class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart | str] | None = None
+    content: Content | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -132,12 +129,6 @@ class Message(Struct):
     tool_call_id: str | None = None
     audio: Any = None
     function_call: Any = None
-
-
-class Function(Struct, omit_defaults=True):
-    name: str
-    description: str | None = None
-    parameters: JsonObject | None = None
 
 
 class Tool(Struct):
@@ -157,7 +148,7 @@ class ToolChoice(Struct):
 
 
 class ChatBody(GenerationBody, kw_only=True):
-    messages: Annotated[list[Message], Meta(max_length=MAX_MESSAGES)]
+    messages: Annotated[list[ChatMessage], Meta(max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: int = 0
     tools: list[Tool] = []
@@ -168,15 +159,6 @@ class ChatBody(GenerationBody, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     echo: bool = False
-
-    @property
-    def num_images(self) -> int:
-        parts = (part for item in self.messages if isinstance(item.content, list) for part in item.content)
-        return sum(isinstance(part, ContentPart) and part.type == "image_url" for part in parts)
-
-
-class CacheEventsBody(Struct):
-    cursor: str | None = None
 
 
 class TokenizeBody(Struct):

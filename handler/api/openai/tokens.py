@@ -1,34 +1,49 @@
-"""The /tokenize and /detokenize endpoints."""
+"""The /tokenize and /detokenize endpoints, as vLLM has them."""
 
 from collections.abc import Sequence
 
-from radixserve.engine.core.interface import AnyEngine
 from radixserve.engine.requests.request import salt_of
 from radixserve.engine.types.data import Data, TextData
-from radixserve.handler.api.core.conversation import ChatRenderer
+from radixserve.engine.types.errors import RequestError
 from radixserve.handler.api.core.errors import renamed_fields
+from radixserve.handler.api.core.json_text import JsonObject
+from radixserve.handler.api.core.route import Call, Task
 from radixserve.handler.api.core.transport import HttpReply
+from radixserve.handler.api.openai.fields import parse_body
+from radixserve.handler.api.openai.messages import conversation
 from radixserve.handler.api.openai.schema import ChatBody, DetokenizeBody, TokenizeBody
 
 MAX_TOKENIZED = 2**20  # or the context, if that is longer
 
 
-def tokenize_text(engine: AnyEngine, body: TokenizeBody) -> HttpReply:
-    return _listing(engine, [TextData(body.prompt, body.add_special_tokens)], salt=0)
+def tokenize(call: Call, fields: JsonObject) -> Task:
+    if "messages" not in fields:
+        text = parse_body(fields, TokenizeBody)
+        prompt = [TextData(text.prompt, text.add_special_tokens)]
+        return Task(lambda: _listing(call, prompt, salt=0), call.request.is_short)
+    if "prompt" in fields:
+        raise RequestError("prompt", "can't be combined with messages")
+    body = parse_body(fields, ChatBody)
+    chat = conversation(body)
 
-
-def tokenize_chat(engine: AnyEngine, renderer: ChatRenderer, body: ChatBody, tenant: str) -> HttpReply:
-    with renamed_fields({"prompt": "messages"}):
+    @renamed_fields({"prompt": "messages"})
+    def list_chat() -> HttpReply:
         # Images are remembered under a salt, or a quick reply would tell that another tenant has sent one.
-        return _listing(engine, renderer.render(body), salt_of(tenant, body.cache_salt))
+        return _listing(call, call.renderer.render(chat), salt_of(call.tenant, body.cache_salt))
+
+    return Task(list_chat, call.request.is_short and not chat.images)
 
 
-def detokenize(engine: AnyEngine, body: DetokenizeBody) -> HttpReply:
-    text = engine.tokenizer.decode(body.tokens, skip_special_tokens=body.skip_special_tokens)
-    return HttpReply.whole({"prompt": text})
+def detokenize(call: Call, fields: JsonObject) -> Task:
+    body, decode = parse_body(fields, DetokenizeBody), call.engine.tokenizer.decode
+    return Task(
+        lambda: HttpReply.whole({"prompt": decode(body.tokens, body.skip_special_tokens)}),
+        call.request.is_short,
+    )
 
 
-def _listing(engine: AnyEngine, prompt: Sequence[Data], salt: int) -> HttpReply:
-    engine.tokenizer.refuse_far_too_long(prompt, max(MAX_TOKENIZED, engine.max_model_len))
-    tokens = engine.tokenizer.encode_data(prompt, salt)
-    return HttpReply.whole({"count": len(tokens), "max_model_len": engine.max_model_len, "tokens": tokens})
+def _listing(call: Call, prompt: Sequence[Data], salt: int) -> HttpReply:
+    tokenizer, max_model_len = call.engine.tokenizer, call.engine.max_model_len
+    tokenizer.refuse_far_too_long(prompt, max(MAX_TOKENIZED, max_model_len))
+    tokens = tokenizer.encode_data(prompt, salt)
+    return HttpReply.whole({"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens})

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from radixserve.handler.api.core.errors import ApiError
 from radixserve.handler.api.core.generation import Generation
+from radixserve.handler.api.core.route import Route
 from radixserve.handler.api.core.transport import HttpReply
 
 logger = logging.getLogger(__name__)
@@ -14,8 +15,10 @@ logger = logging.getLogger(__name__)
 @dataclass(eq=False, slots=True)
 class Exchange:
     request_id: str  # the host's
-    route: str | None  # one of ours, or None for any other path
+    route_name: str | None  # None for a path that isn't ours
+    route: Route
     body_bytes: int
+    has_short_body: bool
     arrival_time: float = field(default_factory=time.monotonic)
     tenant: str = ""
     places: int = 0  # in the queue
@@ -24,24 +27,20 @@ class Exchange:
     holds_status_until: float = 0.0
     error: ApiError | None = None
 
-    def answer(self, reply: HttpReply) -> None:
-        reply.has_started = self.reply is not None and self.reply.has_started
-        self.reply = reply
-
     def fail(self, error: ApiError) -> None:
         self.reply = self.reply or HttpReply()
         if not self.reply.is_complete:
             self.error = error
-            self.reply.fail(error)
+            self.reply.fail(error, self.route.write_error)
 
     def log(self) -> None:
         """Nothing in the line is the client's text: not its path, and not an error's message."""
         reply, generation = self.reply, self.generation
-        if self.route == "stats" and not self.error:
+        if self.route_name in ("stats", "health") and not self.error:
             return
         fields: dict[str, object] = {
             "status": reply.status if reply and reply.has_started else "-",
-            "route": "unknown" if self.route is None else f"/{self.route}",
+            "route": "unknown" if self.route_name is None else f"/{self.route_name}",
             "tenant": self.tenant or "-",
             "id": self.request_id,
         }

@@ -1,9 +1,10 @@
 """Stable API keys, each of which names a tenant. The launcher imports this, so it needs no torch."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+
+import charset_normalizer
 
 from radixserve.engine.types.errors import StartupError
 
@@ -39,11 +40,9 @@ def read_keys(path: str | None, environ: Mapping[str, str]) -> dict[str, str]:
 
 def _read_text(path: str) -> str:
     try:
-        data = Path(path).expanduser().read_bytes()
+        return str(charset_normalizer.from_path(Path(path).expanduser()).best())
     except OSError as error:
         raise StartupError(f"can't read api_keys_file {path}: {error.strerror}") from None
-    # A comment may be in any encoding. In an entry, the replacement character is refused.
-    return data.decode(json.detect_encoding(data), "replace")
 
 
 def _entries(text: str) -> Iterator[tuple[str, str]]:

@@ -11,12 +11,13 @@ from radixserve.engine.types.errors import EngineFailure
 from radixserve.engine.types.outputs import RequestStreamOutput
 from radixserve.handler.api.core.errors import ApiError, to_api_error
 from radixserve.handler.api.core.generation import Generation
+from radixserve.handler.api.core.json_text import JsonObject
+from radixserve.handler.api.core.route import Outcome, Task
 from radixserve.handler.api.core.transport import HttpReply, HttpRequest
-from radixserve.handler.api.openai.schema import JsonObject
 from radixserve.handler.api.server.access import Access
 from radixserve.handler.api.server.admission import Admission
 from radixserve.handler.api.server.exchange import Exchange
-from radixserve.handler.api.server.routes import GENERATING_ROUTES, QUICK_BODY_BYTES, Routed, Router, Task
+from radixserve.handler.api.server.routes import Router
 from radixserve.handler.api.server.tasks import Tasks
 
 # A trip through the host costs one or two milliseconds, so quick steps share one. This is also the
@@ -49,7 +50,8 @@ class Service:
         self._observe = observe
         self._access = Access(tenants_by_key or {})
         self._admission = Admission(engine.settings, self._access.num_tenants, batch_size)
-        self._router = Router(engine, model_name, self._stats, self._access.num_tenants > 1)
+        queries = {"stats": self._stats, "health": lambda: {"draining": self.is_draining}}
+        self._router = Router(engine, model_name, queries, self._access.num_tenants)
         self._tasks = Tasks()
         self._open: dict[str, Exchange] = {}
         self._deadlines: dict[Exchange, float] = {}
@@ -61,7 +63,9 @@ class Service:
         return request_id in self._open
 
     def open(self, request_id: str, request: HttpRequest) -> None:
-        exchange = Exchange(request_id, self._router.find(request.path), len(request.body or b""))
+        exchange = Exchange(
+            request_id, *self._router.find(request.path), len(request.body or b""), request.is_short
+        )
         self._open[request_id] = exchange
         self._proceed(exchange, partial(self._let_in, exchange, request))
 
@@ -101,11 +105,12 @@ class Service:
                 self._collect_tasks()
         self._has_quick_reply = False
 
-    def _let_in(self, exchange: Exchange, request: HttpRequest) -> Routed:
-        exchange.tenant = self._access.identify(request.authorization)
+    def _let_in(self, exchange: Exchange, request: HttpRequest) -> Outcome:
+        if exchange.route_name != "health":
+            exchange.tenant = self._access.identify(request.authorization)
         if self.has_failed:
             raise _restarting()
-        if exchange.route in GENERATING_ROUTES:
+        if exchange.route.kind == "generation":
             if self.is_draining:
                 raise ApiError(503, "the server is shutting down", code="draining")
             self._hold_places(exchange, num_choices=1)
@@ -121,27 +126,30 @@ class Service:
         self._admission.release(exchange.tenant, exchange.places)
         exchange.places = 0
 
-    def _proceed(self, exchange: Exchange, work: Callable[[], Routed]) -> None:
+    def _proceed(self, exchange: Exchange, work: Callable[[], Outcome]) -> None:
         try:
-            routed: Routed | None = work()
-            while isinstance(routed, Task):
-                routed = self._start_task(exchange, routed)
-            if isinstance(routed, Generation):
-                self._submit(exchange, routed)
-            elif routed:
-                exchange.answer(routed)
-                self._has_quick_reply = True
+            outcome: Outcome | None = work()
+            while isinstance(outcome, Task):
+                outcome = self._start_task(exchange, outcome)
+            if isinstance(outcome, Generation):
+                self._submit(exchange, outcome)
+            elif isinstance(outcome, HttpReply):
+                exchange.reply, self._has_quick_reply = outcome, True
+            elif outcome is not None and exchange.generation:
+                exchange.generation.deliver(outcome)
+                self._has_quick_reply |= exchange.generation.reply.is_complete
+                self._write(exchange, exchange.generation)
         except (SystemExit, KeyboardInterrupt):
             raise
         except BaseException as error:  # a panic in a Rust library is no Exception
             self._fail([exchange], error)
 
-    def _start_task(self, exchange: Exchange, task: Task) -> Routed | None:
+    def _start_task(self, exchange: Exchange, task: Task) -> Outcome | None:
         """Its result, unless it has gone to the background."""
         if task.deadline_seconds is not None:
             self._deadlines[exchange] = exchange.arrival_time + task.deadline_seconds
             num_held = sum(each.holds_status_until > 0 for each in self._deadlines)
-            if exchange.body_bytes <= QUICK_BODY_BYTES and num_held < MAX_HELD_STATUSES:
+            if exchange.has_short_body and num_held < MAX_HELD_STATUSES:
                 exchange.holds_status_until = exchange.arrival_time + HOLD_STATUS_SECONDS
         runs_now = self._tasks.can_run_now(task)
         if exchange.places or not runs_now:
@@ -162,8 +170,7 @@ class Service:
             self._fail(expired, ApiError(408, message, "deadline_seconds", "deadline_exceeded"))
 
     def _submit(self, exchange: Exchange, generation: Generation) -> None:
-        exchange.generation = generation
-        exchange.answer(generation.reply)
+        exchange.generation, exchange.reply = generation, generation.reply
         for engine_id, request in generation.requests.items():
             self._engine.add(request)
             self._running[engine_id] = exchange, generation
@@ -185,15 +192,22 @@ class Service:
                 del self._running[output.request_id]
             try:
                 is_urgent |= generation.receive(output)
+                self._write(exchange, generation)
             except Exception as error:
                 self._fail([exchange], error)
                 is_urgent = True
-                continue
             if generation.is_finished:
                 self._deadlines.pop(exchange, None)
-                if not generation.reply.is_event_stream:
-                    self._proceed(exchange, partial(Task, generation.whole_reply, generation.ends_quickly))
         return is_urgent
+
+    def _write(self, exchange: Exchange, generation: Generation) -> None:
+        """Much to write goes to the background, and what comes meanwhile waits for it."""
+        if not generation.has_news or exchange in self._tasks:
+            return
+        if generation.writes_quickly:
+            generation.deliver(generation.take_news()())
+        else:
+            self._tasks.defer(exchange, Task(generation.take_news(), is_quick=False))
 
     def _fail(self, exchanges: Iterable[Exchange], error: BaseException) -> None:
         if isinstance(error, EngineFailure):

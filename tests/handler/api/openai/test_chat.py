@@ -7,9 +7,10 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from radixserve.engine.core.engine import Engine
 from radixserve.engine.types.outputs import ChoiceDelta
 from radixserve.engine.types.settings import Settings
-from radixserve.handler.api.core.tools import ToolPolicy
-from radixserve.handler.api.openai.chat import ChatChoice
-from radixserve.handler.api.openai.schema import Function
+from radixserve.handler.api.core.events import EventParser
+from radixserve.handler.api.core.tools import Function, ToolPolicy
+from radixserve.handler.api.openai.chat import ChatWriter
+from radixserve.handler.api.openai.schema import ChatBody
 from radixserve.handler.api.parsers.reasoning import ReasoningParser
 from tests.handler.api.host import Host
 from tests.tiny_models import SPECIAL_TOKENS
@@ -155,9 +156,8 @@ def test_a_free_reply_splits_into_reasoning_content_and_calls(allows_several, na
     policy = ToolPolicy([Function("a"), Function("b")], is_forced=False, allows_several=allows_several)
     calls = "".join(f'<tool_call>\n{{"name": "{name}", "arguments": {{}}}}\n</tool_call>\n' for name in "ab")
     delta = ChoiceDelta(0, decoded_text=f"<think>\nHmm.</think>\n\nSure.{calls}", finish_reason="stop")
-    choice = ChatChoice(ReasoningParser(opened_by_prompt=False), policy, wants_logprobs=False).whole(
-        delta, ()
-    )
+    update = EventParser(None, ReasoningParser(opened_by_prompt=False), policy).parse(delta)
+    choice = ChatWriter("tiny", ChatBody(messages=[])).choice(update)
     message = choice["message"]
     assert (message["reasoning_content"], message["content"]) == ("Hmm.", "Sure.")
     assert [call["function"]["name"] for call in message["tool_calls"]] == names

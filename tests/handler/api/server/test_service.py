@@ -98,6 +98,7 @@ def test_a_failed_step_reaches_each_client_in_the_only_way_left(host, engine, mo
             patch.setattr(engine.runner, "launch", launch_no_reply)
         status, events = host.read(started)
         assert (status, events[-1]["error"]["type"]) == (200, "server_error")
+        assert events[-1]["status"] == 500
         status, reply = host.read(fresh)
         assert (status, reply["error"]["type"]) == (500, "server_error")
     assert not engine.has_work
@@ -203,6 +204,15 @@ def test_a_grammar_that_cannot_go_on_is_the_requests_fault(host, monkeypatch):
     monkeypatch.setattr(Matcher, "error", "it is too slow")
     status, reply = host.read(request_id)
     assert (status, reply["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_health_needs_no_key_and_leaves_no_line_in_the_log(engine, caplog):
+    caplog.set_level("INFO")
+    host = Host(engine, TENANTS)
+    assert host.call("v1/health", b"") == (200, {"draining": False})
+    assert not caplog.text
+    host.service.has_failed = True
+    assert host.call("v1/health", b"")[0] == 503
 
 
 def test_a_large_reply_leaves_in_pieces():

@@ -1,0 +1,51 @@
+"""This protocol's paths."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from radixserve.handler.api.core.body import read_fields, read_object
+from radixserve.handler.api.core.json_text import JsonObject
+from radixserve.handler.api.core.route import Call, Route, Task
+from radixserve.handler.api.core.transport import HttpReply
+from radixserve.handler.api.openai.chat import converse
+from radixserve.handler.api.openai.completions import complete
+from radixserve.handler.api.openai.errors import write_error
+from radixserve.handler.api.openai.tokens import detokenize, tokenize
+
+PLAIN_TEXT_MAX_TOKENS = 128
+
+
+def openai_routes(model_name: str, max_model_len: int) -> dict[str, Route]:
+    card = {
+        "id": model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "radixserve",
+        "max_model_len": max_model_len,
+    }
+    return {
+        "": Route("generation", _answer_bare_url, write_error),
+        "completions": Route("generation", partial(_with_fields, complete), write_error),
+        "chat/completions": Route("generation", partial(_with_fields, converse), write_error),
+        "tokenize": Route("action", partial(_with_fields, tokenize), write_error),
+        "detokenize": Route("action", partial(_with_fields, detokenize), write_error),
+        "models": Route("query", lambda _: HttpReply.whole({"object": "list", "data": [card]}), write_error),
+        f"models/{model_name}": Route("query", lambda _: HttpReply.whole(card), write_error),
+    }
+
+
+def _with_fields(endpoint: Callable[[Call, JsonObject], Task], call: Call) -> Task:
+    return endpoint(call, read_fields(call.request.body))
+
+
+def _answer_bare_url(call: Call) -> Task:
+    content_type = call.request.content_type.lower()
+
+    def read(text: str) -> JsonObject:
+        if "json" in content_type or (not content_type.startswith("text/") and text.lstrip().startswith("{")):
+            return read_object(text)
+        return {"prompt": text, "max_tokens": PLAIN_TEXT_MAX_TOKENS}
+
+    fields = read_fields(call.request.body, read)
+    return (converse if "messages" in fields else complete)(call, fields)
