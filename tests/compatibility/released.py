@@ -1,10 +1,13 @@
 """What the tests share with the scripts that recorded release 0.1.0. It uses only the public API."""
 
 import json
+import shutil
 import zipfile
+from contextlib import contextmanager
 from pathlib import Path
 
 from radixserve.engine import SamplingParams
+from tests.handler.servers import STARTUP_SECONDS, plain_torchserve, wait_for
 
 RELEASE = Path(__file__).with_name("0.1.0")
 ARCHIVE = RELEASE / "tiny.mar"
@@ -23,6 +26,22 @@ def unpack_llama(folder):
     with zipfile.ZipFile(ARCHIVE) as archive:
         archive.extractall(folder)
     return folder
+
+
+@contextmanager
+def serving_archive(folder):
+    (folder / "model_store").mkdir()
+    shutil.copy(ARCHIVE, folder / "model_store")
+    with plain_torchserve(folder, ARCHIVE.name) as reach:
+        server, log = reach(ARCHIVE.stem), folder / "log"
+
+        def has_failed():
+            return "Load model failed" in log.read_text()
+
+        # TorchServe would hold every request while it starts one failing worker after another.
+        wait_for(lambda: has_failed() or "radixserve_" in server.metrics_text(), STARTUP_SECONDS)
+        assert not has_failed(), log.read_text()
+        yield server
 
 
 def greedy(llm, prompt, **params):
@@ -52,9 +71,9 @@ def drafted_replies(llm):
     ]
 
 
-def drafter_settings(method, folder=None):
+def drafter_settings(method):
     """An adaptive drafter goes by the clock, so its counts would vary."""
-    return {"method": method, "model": str(folder or RELEASE / "drafters" / method), "adaptive": False}
+    return {"method": method, "model": str(RELEASE / "drafters" / method), "adaptive": False}
 
 
 def cache_settings(case, disk_path):

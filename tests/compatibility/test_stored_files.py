@@ -1,10 +1,12 @@
 """Drafters and disk caches that release 0.1.0 wrote still open. Its archive is in test_server.py."""
 
+import re
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
-from radixserve.engine import LLM
+from radixserve.engine import LLM, StartupError
 from tests.compatibility import released
 from tests.compatibility.released import RELEASE, recorded
 
@@ -25,6 +27,18 @@ def test_a_drafter_drafts_as_it_did(llama, plain_replies, method, expected):
     )
     assert [reply["token_ids"] for reply in replies] == [reply["token_ids"] for reply in plain_replies]
     assert replies == expected
+
+
+@pytest.mark.parametrize("method", recorded("drafters"))
+def test_every_tensor_of_a_drafter_is_read(llama, tmp_path, method):
+    """A small tensor hardly changes the drafts, but a loader that passed over it would miss a wrong shape."""
+    head = shutil.copytree(RELEASE / "drafters" / method, tmp_path / "head")
+    (stored,) = (RELEASE / "drafters" / method).glob("*.safetensors")
+    tensors = load_file(stored)
+    for name in tensors.keys() - {"d2t", "t2d"}:  # they map nothing where a head has the whole vocabulary
+        save_file(tensors | {name: tensors[name][1:].clone()}, head / stored.name)
+        with pytest.raises(StartupError, match=re.escape(name)):
+            LLM(llama, device="cpu", speculative={"method": method, "model": str(head)})
 
 
 @pytest.mark.parametrize(("name", "case"), recorded("disk-caches").items(), ids=recorded("disk-caches"))
