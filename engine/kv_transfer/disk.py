@@ -45,10 +45,7 @@ class DiskTier(BaseTier):
         self._known: set[BlockKey] = set()  # as the event log has them
         self._uncounted_bytes = 0
         try:
-            self._root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for folder in (self._root, self._folder):
-                _make_private(folder)
-            self._recount(incoming_bytes=0)
+            self._open_folder()
         except OSError as error:
             self._turn_off(error)
 
@@ -64,6 +61,12 @@ class DiskTier(BaseTier):
         if self.enabled:
             self._writer.submit(touch)
 
+    def _open_folder(self) -> None:
+        self._root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (self._root, self._folder):
+            _make_private(folder)
+        self._recount(incoming_bytes=0)
+
     def _path(self, key: BlockKey) -> Path:
         return self._folder / disk_format.file_name(key)
 
@@ -74,6 +77,8 @@ class DiskTier(BaseTier):
         header = disk_format.header(self._model, key, page)
         size = len(header) + page.nbytes
         try:
+            if not self._folder.exists():  # deleting it is how an operator clears the cache
+                self._open_folder()
             if (
                 self.num_bytes + size > self.capacity_bytes
                 or self._uncounted_bytes > self.capacity_bytes * _SLACK
@@ -85,6 +90,8 @@ class DiskTier(BaseTier):
                 self._uncounted_bytes += size
                 self._known.add(key)
                 self._announce("stored", [key])
+        except FileNotFoundError:
+            self.counts["dropped"] += 1  # it is being deleted right now
         except OSError as error:
             self._turn_off(error)
 

@@ -19,9 +19,10 @@ class FakeDevice:
         for pool, source, target in copies:
             self.pools[pool][target] = list(self.pools[pool][source])
 
-    def write(self, entry, salt, tokens, start):
+    def write(self, entry, salt, tokens, start, only_locked=False):
         for memory, table in zip(self.pools, entry.tables, strict=True):
-            for position in range(start, len(tokens)):
+            first = max(start, len(table.unlocked) * self.page_size) if only_locked else start
+            for position in range(first, len(tokens)):
                 page, offset = divmod(position, self.page_size)
                 memory[table.locked_page(page)][offset] = (salt, *tokens[: position + 1])
 

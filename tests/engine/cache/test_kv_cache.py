@@ -42,6 +42,20 @@ class CacheAgainstFakeDevice(RuleBasedStateMachine):
             self.cache.slide_windows(entry, prompt_length)
             self.running[entry] = (salt, tokens + new)
 
+    @rule(salt=st.integers(0, 1), tokens=st.lists(st.integers(0, 1), min_size=20, max_size=20))
+    def restore(self, salt, tokens):
+        entry = self.cache.match_prefix(salt, tokens)
+        self.cache.discard(entry)
+        entry = self.cache.match_prefix(salt, tokens[: entry.length - entry.length % 4])
+        if entry.length % 4 or not self.cache.can_reserve(entry, entry.length, 20):
+            self.cache.discard(entry)
+            return
+        self.cache.reserve_for_import(entry, 20)
+        assert not self.cache.take_copies()
+        self.device.write(entry, salt, tokens, entry.length, only_locked=True)
+        self.cache.cache_tokens(entry, tokens[entry.length :])
+        self.running[entry] = (salt, tokens)
+
     @precondition(lambda self: self.running)
     @rule(data=st.data())
     def fork(self, data):

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -71,6 +72,34 @@ def test_replies_are_identical_computed_from_the_host_and_from_disk(tmp_path, on
     assert (from_host.choices, from_host.usage.cached_tokens) == (computed.choices, 192)
     tiers = small.stats()["tiers"]
     assert min(tiers["host"]["hits"], tiers["host"]["bytes"], tiers["device"]["evictions"]) > 0
+
+
+@pytest.mark.parametrize("tier", ["host_bytes", "disk_path"])
+def test_restoring_past_a_window_leaves_the_pools_shared_pages_alone(tmp_path, tier):
+    windows = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
+    model = save_tiny_model(tmp_path / "model", "qwen2", **windows)
+    engine = make_engine(model, kv_cache_tokens=2048, offload={tier: tmp_path if "path" in tier else 10**8})
+    long = random_prompt(300)
+    expected = ask(engine, long).choices
+    for round_ in range(3):
+        for seed in range(24):
+            for question in (7, 8):
+                generate(engine, [*random_prompt(96, 1 + 24 * round_ + seed), question], max_tokens=4)
+        completion = ask(engine, long)
+        assert (completion.choices, completion.usage.cached_tokens) == (expected, 288)
+
+
+def test_a_disk_cache_whose_folder_is_deleted_fills_again(tmp_path, on_disk, expected):
+    engine = on_disk()
+    ask(engine, random_prompt(50, seed=1))
+    shutil.rmtree(tmp_path / "kv")
+    ask(engine)
+    disk = engine.stats()["tiers"]["disk"]
+    assert disk["enabled"]
+    assert disk["bytes"] == sum(path.stat().st_size for path in entries(tmp_path / "kv"))
+    assert not any(path.stat().st_mode & 0o077 for path in (tmp_path / "kv").rglob("*"))
+    restored = ask(on_disk())
+    assert (restored.choices, restored.usage.cached_tokens) == (expected, 192)
 
 
 def test_pages_of_the_triton_back_end_survive_too_and_stay_apart(on_disk, ordered_dots):
