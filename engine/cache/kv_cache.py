@@ -45,6 +45,7 @@ class KVCache:
         # Oldest first. A hit needs no touch: the new sequence itself holds the shared pages from then on.
         self._finished: OrderedDict[CacheEntry, None] = OrderedDict()
         self.pinned: OrderedDict[CacheEntry, None] = OrderedDict()  # finished too, but evicted last
+        self.shrunk_pins: set[CacheEntry] = set()  # eviction has taken from them; for `Pins` to take out
         self.index = BlockHashIndex(self.page_size, listener or BlockListener())
         self._copies: list[PageCopy] = []
         # The entries that the current step writes to, each with the first position that it writes.
@@ -247,6 +248,8 @@ class KVCache:
         return pool.allocate()
 
     def _evict_tail(self, entry: CacheEntry) -> None:
+        if entry in self.pinned:
+            self.shrunk_pins.add(entry)
         if not entry.length % self.page_size:
             self.index.record_eviction(entry)
         length = (self.pages_for(entry.length) - 1) * self.page_size

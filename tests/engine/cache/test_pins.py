@@ -4,6 +4,7 @@ import math
 import pytest
 
 from radixserve.engine import SamplingParams, StartupError
+from radixserve.engine.cache import pins as pins_module
 from radixserve.engine.cache.pins import Pins
 from radixserve.engine.types.data import TokenData
 from tests.engine.cache.fake_device import make_cache
@@ -65,6 +66,20 @@ def test_a_tenant_takes_its_equal_part_of_a_used_up_quota_but_not_from_the_opera
     assert [pin(salt, 100, "second") for salt in range(5, 8)] == expected
     assert (pin(8, 100, "first"), pins.num_pages) == (0, 4)
     cache.check_integrity()
+
+
+def test_a_new_pin_reads_no_other_pins_pages(monkeypatch):
+    cache, read = make_cache(400), []
+    pins, pages_of = Pins(cache, share=1), pins_module._pages_of
+    monkeypatch.setattr(pins_module, "_pages_of", lambda entry: read.append(entry) or pages_of(entry))
+    for last in range(50):
+        keys = [*[7] * 40, 100 + last]
+        entry = cache.match_prefix(0, keys)
+        cache.reserve(entry, entry.length, 41)
+        cache.cache_tokens(entry, keys[entry.length :])
+        cache.free(entry)
+        assert pins.pin(0, keys, 100) == 41
+    assert (pins.num_pages, len(read)) == (10 + 50, 50)
 
 
 def test_a_warm_prompt_belongs_to_the_tenant_that_it_names(tiny_model, tmp_path):
