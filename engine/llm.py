@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from radixserve.engine.distributed.interface import create_engine
+from radixserve.engine.requests.request import Request
 from radixserve.engine.types.data import Data, TextData, TokenData
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.outputs import FinishReason, RequestStreamOutput, TokenLogprob, Usage
@@ -113,10 +114,12 @@ class LLM:
         if len(params) != len(prompts):
             raise RequestError("params", f"there are {len(params)} for {len(prompts)} prompts")
         # All are checked before any runs, so that a bad prompt costs no work.
-        requests = [
-            self._engine.prepare(next(self._request_ids), prompt, each, cache_salt)
-            for prompt, each in zip(prompts, params, strict=True)
-        ]
+        requests: list[Request] = []
+        for index, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
+            sibling = requests[-1] if index and each is params[index - 1] else None
+            requests.append(
+                self._engine.prepare(next(self._request_ids), prompt, each, cache_salt, "", sibling)
+            )
         completions = {
             request.request_id: Completion(request.prompt_ids, [Reply() for _ in range(request.params.n)])
             for request in requests

@@ -12,7 +12,8 @@ from radixserve.engine.core.stats import TOTALS, kv_stats, tier_stats
 from radixserve.engine.core.warm_prompts import warm_cache
 from radixserve.engine.models.weights import Weights
 from radixserve.engine.multimodal.source import ModelSource
-from radixserve.engine.requests.request import Request, RequestBuilder
+from radixserve.engine.requests.builder import RequestBuilder
+from radixserve.engine.requests.request import Request
 from radixserve.engine.runner.platform import Platform, choose_platform
 from radixserve.engine.types.data import Data
 from radixserve.engine.types.errors import EngineFailure
@@ -97,7 +98,6 @@ class Engine:
         return self._requests.take_outputs()
 
     def stats(self) -> dict[str, Any]:
-        self.pins.expire()
         kv = kv_stats(self.scheduler.cache, self.runner.forward.kv_store)
         return {
             "running": len(self.scheduler.running),

@@ -8,8 +8,8 @@ from radixserve.engine.core.fault_bisector import FaultBisector
 from radixserve.engine.core.live_requests import LiveRequests
 from radixserve.engine.core.loading import EngineParts
 from radixserve.engine.core.output_processor import OutputProcessor
+from radixserve.engine.requests.builder import RequestBuilder
 from radixserve.engine.requests.choice import Choice
-from radixserve.engine.requests.request import RequestBuilder
 from radixserve.engine.runner.runner import LaunchedStep
 from radixserve.engine.types.data import TokenData
 from radixserve.engine.types.errors import EngineFailure

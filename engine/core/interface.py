@@ -34,7 +34,7 @@ class AnyEngine(Protocol):
     ) -> "Request":
         """Tokenize and check a request, raising RequestError if it can't be served.
 
-        A `sibling` was prepared with the same `params` and tenant, and lends the work done on them.
+        A `sibling` was prepared with the same `params`, salt and tenant, and lends the work done on them.
         """
 
     def add(self, request: "Request") -> None: ...

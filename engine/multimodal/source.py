@@ -23,7 +23,7 @@ class ModelSource:
     def __init__(
         self, settings: Settings, weights: Weights | None = None, max_context: int | None = None
     ) -> None:
-        self._settings, self._weights, self._images = settings, weights, None
+        self.settings, self._weights, self._images = settings, weights, None
         if weights is None:
             self.folder = locate(settings.model)
             self.config = read_config(self.folder, settings)
@@ -46,7 +46,7 @@ class ModelSource:
 
     def load(self, backend: Backend[Any, Any], load_layers: LoadLayers = WholeLayers) -> LanguageModel:
         return load_model(
-            self.folder, self.config, self._settings, backend, self.context_length, load_layers, self._weights
+            self.folder, self.config, self.settings, backend, self.context_length, load_layers, self._weights
         )
 
     def load_image_encoder(self, backend: Backend[Any, Any]) -> ImageEncoder | None:

@@ -5,6 +5,7 @@ from collections import deque
 
 from radixserve.engine.multimodal.prompt_images import PromptImages, mark_images
 from radixserve.engine.requests.request import ReplySoFar, Request
+from radixserve.engine.sampling.logits_processors import TokenCounts
 from radixserve.engine.sampling.logprobs import Scores
 from radixserve.engine.sampling.matcher import MAX_RETOKENIZED_TOKENS, Jump, Matcher
 from radixserve.engine.scheduler.sequence import Sequence
@@ -33,9 +34,10 @@ class Choice(Sequence):
         if request.images and request.image_encoder:
             self.images = PromptImages(request.images, request.image_encoder, request.salt)
             self.has_slow_inputs = True
-        key = hashlib.blake2b(f"{request.params.seed} {index}".encode(), digest_size=8)
+        key = hashlib.blake2b(f"{request.seed} {index}".encode(), digest_size=8)
         self.seed = int.from_bytes(key.digest(), signed=True)
         self.matcher = request.matcher.copy() if request.matcher else None
+        self.token_counts = TokenCounts() if request.processors.has_penalty else None  # of the reply
         self.finish_reason: FinishReason | None = None
         self.first_token_time: float | None = None
         self.num_pinned_tokens = 0
@@ -49,6 +51,7 @@ class Choice(Sequence):
         prompt_tail = b"" if self.matcher else tokenizer.join_bytes(self.token_ids[-_MAX_CHARACTER_BYTES:])
         self._text = TextStream(request.params.stop, prompt_tail)
         self._delta = ChoiceDelta(index)
+        self._num_predicted = 0  # of the reply's first tokens, as far as they have been compared
         # Logprobs wait, with the offset of their token's text, until it is known that no stop trims it.
         self._held_logprobs: deque[tuple[int, TokenLogprob]] = deque()
         self._num_repeated_characters = 0  # that an earlier engine has sent already
@@ -63,6 +66,18 @@ class Choice(Sequence):
     def is_live(self) -> bool:
         """Whether it takes more tokens. One that has just ended keeps its slot until the step is over."""
         return not self.finish_reason and self.status is not SequenceStatus.FINISHED
+
+    def reply_tail(self, num_tokens: int) -> list[int]:
+        return self.token_ids[max(self.num_prompt_tokens, len(self.token_ids) - num_tokens) :]
+
+    def follows_prediction(self) -> bool:
+        """Whether the reply so far is the start of the caller's prediction or draft."""
+        predicted, length = self.request.predicted_ids, self.num_generated_tokens
+        while self._num_predicted < min(length, len(predicted)):
+            if predicted[self._num_predicted] != self.token_ids[self.num_prompt_tokens + self._num_predicted]:
+                break
+            self._num_predicted += 1
+        return self._num_predicted == length
 
     def is_ready(self, num_cached: int) -> bool:
         if self.images is None or self.images.request(num_cached):
@@ -121,6 +136,8 @@ class Choice(Sequence):
         self.finish_reason = reply.finish_reason
         if self.finish_reason:
             return
+        if self.token_counts:
+            self.token_counts.add(reply.token_ids)
         for token_id in reply.token_ids:
             self._delta.decoded_text += self._text.push(self._bytes_shown(token_id), may_stop=False)
             if self.matcher:
@@ -135,6 +152,8 @@ class Choice(Sequence):
     def _append(self, token_id: int, new_bytes: bytes) -> None:
         self.token_ids.append(token_id)
         self._delta.token_ids.append(token_id)
+        if self.token_counts:
+            self.token_counts.add([token_id])
         if self.matcher:
             self.matcher.consume(token_id)
         if token_id in self.request.ending_token_ids:
@@ -148,8 +167,7 @@ class Choice(Sequence):
             self._finish("length")
 
     def _jump_forward(self, matcher: Matcher) -> int | None:
-        tail_start = max(self.num_prompt_tokens, len(self.token_ids) - MAX_RETOKENIZED_TOKENS)
-        jump = matcher.find_jump(self.token_ids[tail_start:])
+        jump = matcher.find_jump(self.reply_tail(MAX_RETOKENIZED_TOKENS))
         first_changed = len(self.token_ids) - jump.num_replaced
         if jump.num_replaced and first_changed + len(jump.token_ids) > self.max_length:
             # A new spelling that is cut short might not even cover the text already sent.
@@ -172,6 +190,9 @@ class Choice(Sequence):
         replaced = self.token_ids[-jump.num_replaced :]
         del self.token_ids[-jump.num_replaced :]
         matcher.roll_back(jump.num_replaced)
+        if self.token_counts:
+            self.token_counts.add(replaced, -1)
+        self._num_predicted = min(self._num_predicted, self.num_generated_tokens)
         self._delta.num_replaced_tokens += max(0, jump.num_replaced - len(self._delta.token_ids))
         del self._delta.token_ids[-jump.num_replaced :]
         return len(self._tokenizer.join_bytes(replaced))

@@ -1,26 +1,22 @@
 """A request that has been tokenized and checked, and is ready to schedule."""
 
-import functools
 import hashlib
-import secrets
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.engine.multimodal.prompt_images import mark_images
-from radixserve.engine.multimodal.source import ModelSource
-from radixserve.engine.sampling.grammar import GrammarCompiler, define_grammar
+from radixserve.engine.requests.ngram_index import NgramIndex
 from radixserve.engine.sampling.logits_processors import LogitsProcessors
 from radixserve.engine.sampling.matcher import Matcher
-from radixserve.engine.types.data import Data, ImageData, SizedData, TokenData
-from radixserve.engine.types.errors import RequestError, StartupError
+from radixserve.engine.types.data import ImageData, SizedData, TokenData
 from radixserve.engine.types.outputs import FinishReason
 from radixserve.engine.types.params import SamplingParams
-
-_NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-_REMEMBERED_FAMILIES = 16  # a call's prompts arrive together
 
 
 class ReplySoFar(NamedTuple):
@@ -36,21 +32,24 @@ class ReplySoFar(NamedTuple):
 class Request:
     request_id: str
     prompt_ids: list[int]
-    params: SamplingParams  # with every default filled in
+    params: SamplingParams  # with the model's defaults filled in
+    seed: int  # the caller's, or a random one
     max_length: int  # of the prompt and the reply together
     tenant: str
     salt: int
     ending_token_ids: frozenset[int]
-    rules: LogitsProcessors
+    processors: LogitsProcessors
     grammar_definition: str | None
     family: str  # the same for the prompts of one call, so that a replica can reuse their matcher
     matcher: Matcher | None  # at the grammar's start; each choice follows a copy
     predicted_ids: list[int]  # the caller's prediction or draft
-    has_rules: bool  # whether anything edits this request's logits
+    ngram_index: NgramIndex | None  # of the prediction, or else of the prompt if a drafter looks there
+    edits_logits: bool
     reads_reply: bool  # whether a step depends on more of the reply than the device can supply
     arrival_time: float = field(default_factory=time.monotonic)
     images: Mapping[int, ImageData] = field(default_factory=dict)  # by the position of their first token
     image_encoder: ImageEncoder | None = None
+    distinct_prompt_ids: NDArray[np.int64] | None = None  # for a repetition penalty
     replies_so_far: Sequence[ReplySoFar] = ()  # for each choice of a request that is resumed
 
     def data(self) -> list[SizedData]:
@@ -67,139 +66,6 @@ class Request:
         keys = list(self.prompt_ids)
         mark_images(keys, 0, self.images)
         return keys
-
-
-class RequestBuilder:
-    """Checks requests against one model. Safe to use from several threads."""
-
-    def __init__(
-        self, source: ModelSource, max_model_len: int, image_encoder: ImageEncoder | None = None
-    ) -> None:
-        self._tokenizer = tokenizer = source.tokenizer
-        self._image_encoder = image_encoder
-        self._max_model_len = max_model_len
-        known_ids = {*source.config.eos_token_ids, tokenizer.pretrained.eos_token_id} - {None}
-        self._eos_token_ids = frozenset(i for i in known_ids if 0 <= i < tokenizer.vocab_size)
-        self._defaults = {**_NEUTRAL_SAMPLING, **source.config.sampling_defaults}
-        self._grammars = GrammarCompiler(tokenizer, self._eos_token_ids)
-        self._matcher_of_family = functools.lru_cache(_REMEMBERED_FAMILIES)(
-            lambda _family, definition: self._grammars.compile(definition)
-        )
-        try:
-            SamplingParams(**self._defaults)
-        except RequestError as error:
-            raise StartupError(f"the model's generation_config.json is unusable: {error}") from error
-
-    def build(
-        self,
-        request_id: str,
-        prompt: Sequence[Data],
-        params: SamplingParams,
-        cache_salt: str | None,
-        tenant: str,
-        sibling: Request | None = None,
-    ) -> Request:
-        salt = salt_of(tenant, cache_salt)
-        prompt_ids: list[int] = []
-        images: dict[int, ImageData] = {}
-        for piece in self._tokenizer.tokenize(prompt, salt):
-            if isinstance(piece, ImageData):
-                images[len(prompt_ids)] = piece
-            prompt_ids += piece.token_ids
-        self._check_prompt(prompt_ids, generates=params.max_tokens != 0)
-        params = self._with_defaults(params)
-        max_tokens = self._max_model_len if params.max_tokens is None else params.max_tokens
-        return replace(
-            sibling or self._without_prompt(params, tenant),
-            request_id=request_id,
-            prompt_ids=prompt_ids,
-            params=params,
-            max_length=min(len(prompt_ids) + max_tokens, self._max_model_len),
-            salt=salt,
-            arrival_time=time.monotonic(),
-            images=images,
-        )
-
-    def adopt(self, request: Request) -> Request:
-        """Take over a request that was built in another process, and came without its matcher."""
-        definition = request.grammar_definition
-        matcher = self._matcher_of_family(request.family, definition) if definition else None
-        return replace(
-            request, matcher=matcher, image_encoder=self._image_encoder, arrival_time=time.monotonic()
-        )
-
-    def _without_prompt(self, params: SamplingParams, tenant: str) -> Request:
-        """All that follows from the parameters alone, which can take seconds."""
-        self._tokenizer.check_ids("stop_token_ids", params.stop_token_ids)
-        self._tokenizer.check_ids("logit_bias", list(params.logit_bias))
-        ending_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_token_ids)
-        rules = LogitsProcessors(
-            repetition_penalty=params.repetition_penalty or 1.0,
-            frequency_penalty=params.frequency_penalty,
-            presence_penalty=params.presence_penalty,
-            bias=dict(params.logit_bias),
-            bad_phrases=self._spell_bad_words(params.bad_words),
-            min_tokens=params.min_tokens,
-            ending_token_ids=sorted(ending_ids),
-        )
-        definition = define_grammar(params.grammar, tenant) if params.grammar else None
-        predicted_ids = self._predicted_ids(params)
-        edits_by_reply = rules.reads_reply or definition is not None
-        return Request(
-            request_id="",
-            prompt_ids=[],
-            params=params,
-            max_length=0,
-            tenant=tenant,
-            salt=0,
-            ending_token_ids=ending_ids,
-            rules=rules,
-            grammar_definition=definition,
-            family=secrets.token_hex(8),
-            matcher=self._grammars.compile(definition) if definition else None,
-            predicted_ids=predicted_ids,
-            has_rules=edits_by_reply or bool(rules.bias),
-            reads_reply=edits_by_reply or bool(predicted_ids),
-            image_encoder=self._image_encoder,
-        )
-
-    def _check_prompt(self, prompt_ids: list[int], generates: bool) -> None:
-        if not prompt_ids:
-            raise RequestError("prompt", "must not be empty")
-        limit = self._max_model_len - generates
-        if len(prompt_ids) > limit:
-            context = f"the context is {self._max_model_len} tokens, reply included"
-            raise RequestError("prompt", f"has {len(prompt_ids)} tokens, but at most {limit} fit: {context}")
-        self._tokenizer.check_ids("prompt", prompt_ids)
-
-    def _with_defaults(self, params: SamplingParams) -> SamplingParams:
-        values = {name: default for name, default in self._defaults.items() if getattr(params, name) is None}
-        top_k = values.get("top_k", params.top_k) or 0
-        values["top_k"] = top_k if 0 < top_k < self._tokenizer.vocab_size else 0
-        values["seed"] = secrets.randbits(63) if params.seed is None else params.seed
-        return replace(params, **values)
-
-    def _predicted_ids(self, params: SamplingParams) -> list[int]:
-        if params.draft is None:
-            token_ids = self._encode("prediction", params.prediction) if params.prediction else []
-            self._tokenizer.check_ids("prediction", token_ids)
-            return token_ids[: self._max_model_len]
-        self._tokenizer.check_ids("draft.token_ids", params.draft.token_ids)
-        for distribution in params.draft.distributions or ():
-            self._tokenizer.check_ids("draft.distributions", list(distribution))
-        return list(params.draft.token_ids[: self._max_model_len])
-
-    def _encode(self, field_name: str, text: str) -> list[int]:
-        try:
-            return self._tokenizer.encode(text, add_special_tokens=False)
-        except RequestError as error:
-            raise RequestError(field_name, error.message) from None
-
-    def _spell_bad_words(self, words: Sequence[str]) -> list[list[int]]:
-        """A word is spelled differently after a space, so both spellings are banned."""
-        spellings = {form for word in words for form in (word, " " + word.lstrip())}
-        phrases = [self._encode("bad_words", form) for form in sorted(spellings)]
-        return [phrase for phrase in phrases if phrase and max(phrase) < self._tokenizer.vocab_size]
 
 
 def salt_of(tenant: str, cache_salt: str | None) -> int:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from radixserve.engine.requests.choice import Choice
-from radixserve.engine.sampling.logits_processors import RuledRow, apply_rules
+from radixserve.engine.sampling.logits_processors import ProcessedRow, process_logits
 from radixserve.engine.sampling.logprobs import Scores, score
 from radixserve.engine.sampling.rejection import judge_draft
 from radixserve.engine.scheduler.draft_tree import DraftTree
@@ -89,7 +89,7 @@ class Sampler:
             getattr(self._state, name)[slots] = upload(values, self._backend.device)
 
     def draw(self, logits: Tensor, slots: Sequence[int], positions: Sequence[int]) -> Tensor:
-        """A token per row, with no rule applied."""
+        """A token per row, with no logits processor applied."""
         return self._backend.sample(
             logits, self._state, *upload_indices([slots, positions], self._backend.device).unbind()
         )
@@ -101,13 +101,13 @@ class Sampler:
         if scored:
             scored_rows = upload_indices(scored, device)
             unedited_logits = logits[scored_rows]
-        ruled = [
-            _ruled_row(index, row)
+        processed = [
+            _processed_row(index, row)
             for index, row in enumerate(rows)
-            if row.choice.request.has_rules and not row.is_probe
+            if row.choice.request.edits_logits and not row.is_probe
         ]
-        if ruled:
-            apply_rules(logits, ruled)
+        if processed:
+            process_logits(logits, processed)
 
         slots = [row.choice.slot for row in rows]
         token_ids = self.draw(logits, slots, [row.choice.length + len(row.drafted) for row in rows])
@@ -120,11 +120,17 @@ class Sampler:
         return PendingSamples(Download(token_ids, *scores), scored)
 
 
-def _ruled_row(index: int, row: SampleRow) -> RuledRow:
-    choice = row.choice
-    allowed_tokens = choice.matcher.allowed_tokens(row.drafted) if choice.matcher else None
-    token_ids = [*choice.token_ids, *row.drafted] if row.drafted else choice.token_ids
-    return RuledRow(index, choice.request.rules, token_ids, choice.num_prompt_tokens, allowed_tokens)
+def _processed_row(index: int, row: SampleRow) -> ProcessedRow:
+    choice, processors = row.choice, row.choice.request.processors
+    tail = [*choice.reply_tail(processors.longest_bad_phrase), *row.drafted]
+    return ProcessedRow(
+        index,
+        processors,
+        choice.request.distinct_prompt_ids,
+        choice.token_counts.after(row.drafted) if choice.token_counts else None,
+        processors.banned_tokens(tail, choice.num_generated_tokens + len(row.drafted)),
+        choice.matcher.allowed_tokens(row.drafted) if choice.matcher else None,
+    )
 
 
 def _verdict(row: SampleRow, logits: Tensor) -> int | None:
@@ -133,7 +139,9 @@ def _verdict(row: SampleRow, logits: Tensor) -> int | None:
     draft = params.draft
     if not draft or (not draft.distributions and draft.acceptance_threshold is None):
         return None
-    reply = [*choice.token_ids[choice.num_prompt_tokens :], *row.drafted]
-    if len(reply) >= len(draft.token_ids) or reply != list(draft.token_ids[: len(reply)]):
+    start, stop = choice.num_generated_tokens, choice.num_generated_tokens + len(row.drafted)
+    if stop >= len(draft.token_ids) or not choice.follows_prediction():
         return None
-    return judge_draft(logits.cpu().numpy(), params, draft, len(reply), choice.seed)
+    if list(row.drafted) != list(draft.token_ids[start:stop]):
+        return None
+    return judge_draft(logits.cpu().numpy(), params, draft, stop, choice.seed)

@@ -1,7 +1,9 @@
 """Penalties, biases, bans and grammars: all that edits logits before sampling."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ _BANNED = -1e30
 
 @dataclass(frozen=True)
 class LogitsProcessors:
-    """A request's rules. They keep no state, so they hold after a rollback and along any draft."""
+    """What a request asks for. It keeps no state, so it holds after a rollback and along any draft."""
 
     repetition_penalty: float
     frequency_penalty: float
@@ -33,24 +35,53 @@ class LogitsProcessors:
 
     @property
     def reads_reply(self) -> bool:
-        """Whether the rules depend on the reply so far, which then has to be on the host."""
+        """Whether they depend on the reply so far, which then has to be on the host."""
         return bool(self.has_penalty or self.min_tokens or self.bad_phrases)
 
-    def banned_tokens(self, reply: Sequence[int]) -> list[int]:
-        latest = reply[-1] if reply else None
+    @cached_property
+    def longest_bad_phrase(self) -> int:
+        return max(map(len, self.bad_phrases), default=0)
+
+    def banned_tokens(self, reply_tail: list[int], reply_length: int) -> list[int]:
+        """`reply_tail` is the reply's end, as long as the longest bad phrase if the reply is."""
+        latest = reply_tail[-1] if reply_tail else None
         banned = [
             phrase[-1]
             for phrase in self.bad_phrases
-            if len(phrase) == 1 or (phrase[-2] == latest and list(reply[1 - len(phrase) :]) == phrase[:-1])
+            if len(phrase) == 1 or (phrase[-2] == latest and reply_tail[1 - len(phrase) :] == phrase[:-1])
         ]
-        return banned + self.ending_token_ids if len(reply) < self.min_tokens else banned
+        return banned + self.ending_token_ids if reply_length < self.min_tokens else banned
 
 
-class RuledRow(NamedTuple):
+class TokenCounts:
+    """How often each token is in a reply. It is kept up to date, so that no step reads the whole reply."""
+
+    def __init__(self) -> None:
+        self._places: dict[int, int] = {}
+        self._token_ids, self._counts = array("q"), array("q")
+
+    def add(self, token_ids: Sequence[int], times: int = 1) -> None:
+        for token_id in token_ids:
+            if token_id not in self._places:
+                self._places[token_id] = len(self._token_ids)
+                self._token_ids.append(token_id)
+                self._counts.append(0)
+            self._counts[self._places[token_id]] += times
+
+    def after(self, drafted: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The tokens that occur, and how often, once some drafted ones are added."""
+        self.add(drafted)
+        token_ids, counts = np.array(self._token_ids), np.array(self._counts)
+        self.add(drafted, -1)
+        return token_ids[counts > 0], counts[counts > 0]
+
+
+class ProcessedRow(NamedTuple):
     row: int
-    rules: LogitsProcessors
-    token_ids: list[int]  # all before the position that is sampled
-    num_prompt_tokens: int
+    processors: LogitsProcessors
+    prompt_ids: NDArray[np.int64] | None  # each once, if a repetition penalty needs them
+    reply_counts: tuple[NDArray[np.int64], NDArray[np.int64]] | None  # if any penalty does
+    banned_tokens: list[int]
     allowed_tokens: bytes | None  # a grammar's bit mask
 
 
@@ -75,18 +106,20 @@ class _Edits:
         return upload(np.concatenate(self._indices), device), upload(np.concatenate(self._amounts), device)
 
 
-def apply_rules(logits: Tensor, rows: Sequence[RuledRow]) -> None:
-    """Edit logits in place, with one device operation per kind of rule that is in use."""
+def process_logits(logits: Tensor, rows: Sequence[ProcessedRow]) -> None:
+    """Edit logits in place, with one device operation per kind of edit that is in use."""
     repeated, penalized, biased, banned = (_Edits(logits) for _ in range(4))
-    for row, rules, token_ids, num_prompt_tokens, _ in rows:
-        reply = token_ids[num_prompt_tokens:]
-        if rules.repetition_penalty != 1:
-            repeated.add(row, token_ids, rules.repetition_penalty)
-        if rules.frequency_penalty or rules.presence_penalty:
-            seen, counts = np.unique(np.asarray(reply, np.int64), return_counts=True)
-            penalized.add(row, seen, -(counts * rules.frequency_penalty + rules.presence_penalty))
-        biased.add(row, list(rules.bias), list(rules.bias.values()))
-        banned.add(row, rules.banned_tokens(reply), _BANNED)
+    for row, processors, prompt_ids, reply_counts, banned_tokens, _ in rows:
+        if reply_counts:
+            seen, counts = reply_counts
+            if prompt_ids is not None:
+                repeated.add(row, np.concatenate([prompt_ids, seen]), processors.repetition_penalty)
+            if processors.frequency_penalty or processors.presence_penalty:
+                penalized.add(
+                    row, seen, -(counts * processors.frequency_penalty + processors.presence_penalty)
+                )
+        biased.add(row, list(processors.bias), list(processors.bias.values()))
+        banned.add(row, banned_tokens, _BANNED)
 
     # Each edit reads before it writes, so a token that is listed twice is still edited once.
     flat = logits.view(-1)

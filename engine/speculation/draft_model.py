@@ -16,6 +16,8 @@ from radixserve.engine.speculation.drafter import Drafter
 Draw = Callable[[Tensor, Sequence[int], Sequence[int]], Tensor]  # logits, slots, positions
 _MAX_NODES = 7
 _MAX_STEP_BUDGETS = 4
+# A grammar's jumps may retokenize the end of a reply. Missing one that reaches further only spoils drafts.
+_UNCERTAIN_TOKENS = 32
 
 
 class _Shadow(ScheduledSequence):
@@ -24,6 +26,7 @@ class _Shadow(ScheduledSequence):
     def __init__(self, choice: Choice) -> None:
         super().__init__(list(choice.token_ids), choice.max_length, choice.salt)
         self.choice = choice
+        self.num_certain_tokens = 0  # those that need no comparing with the choice's again
         self.draft: list[int] = []
         self.num_nodes = 0  # how long the draft is to be
 
@@ -55,12 +58,7 @@ class DraftModelDrafter(Drafter):
             raise
 
     def _propose(self, choices: Sequence[Choice], max_nodes: int) -> list[DraftTree]:
-        vocab_size = self._forward.model.config.vocab_size
-        readable = dict.fromkeys(
-            choice
-            for choice in choices
-            if len(choice.token_ids) + max_nodes <= self._max_length and max(choice.token_ids) < vocab_size
-        )
+        readable = dict.fromkeys(choice for choice in choices if self._can_read(choice, max_nodes))
         for choice in self._shadows.keys() - readable.keys():
             self._scheduler.finish(self._shadows.pop(choice))
         for choice in readable:
@@ -71,17 +69,24 @@ class DraftModelDrafter(Drafter):
             budget -= num_tokens
         return [DraftTree.chain(self._shadows[c].draft if c in self._shadows else []) for c in choices]
 
+    def _can_read(self, choice: Choice, max_nodes: int) -> bool:
+        shadow = self._shadows.get(choice)
+        unread = choice.token_ids[shadow.num_certain_tokens if shadow else 0 :]
+        vocab_size = self._forward.model.config.vocab_size
+        return len(choice.token_ids) + max_nodes <= self._max_length and max(unread) < vocab_size
+
     def _catch_up(self, choice: Choice, num_nodes: int) -> None:
         shadow = self._shadows.get(choice)
         if shadow is None or shadow.status is SequenceStatus.FINISHED:
             shadow = self._shadows[choice] = _Shadow(choice)
             self._scheduler.add(shadow)
-        agreed = min(len(shadow.token_ids), len(choice.token_ids) - 1)
-        while shadow.token_ids[:agreed] != choice.token_ids[:agreed]:
-            agreed -= 1
+        agreed, most = shadow.num_certain_tokens, min(len(shadow.token_ids), len(choice.token_ids) - 1)
+        while agreed < most and shadow.token_ids[agreed] == choice.token_ids[agreed]:
+            agreed += 1
         self._scheduler.roll_back(shadow, agreed)
         shadow.token_ids[agreed:] = choice.token_ids[agreed:]
         shadow.draft, shadow.num_nodes = [], num_nodes
+        shadow.num_certain_tokens = max(0, len(choice.token_ids) - _UNCERTAIN_TOKENS)
 
     def _step(self) -> int:
         """Advance every unfinished draft, and return the number of tokens that it took."""

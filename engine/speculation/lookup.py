@@ -2,19 +2,19 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from weakref import WeakKeyDictionary
 
 from radixserve.engine.requests.choice import Choice
-from radixserve.engine.requests.request import Request
+from radixserve.engine.requests.ngram_index import NGRAM_SIZES
 from radixserve.engine.scheduler.draft_tree import DraftTree
 from radixserve.engine.speculation.drafter import Drafter
 
 _MAX_NODES = 15
 _OWN_SIZES = (2, 4, 8)
 _MAX_SHARED_NGRAMS = 200_000
+_MAX_SHARED_TOKENS = 4096  # the end of a text, which is indexed inside a step
 
 
-class NgramIndex:
+class GrowingIndex:
     """Where each n-gram of some texts last occurred with a token after it."""
 
     def __init__(self, sizes: Sequence[int], capacity: int | None = None) -> None:
@@ -44,18 +44,9 @@ def _in_proportion(size: int, continuation: Sequence[int]) -> DraftTree:
     return DraftTree.chain(continuation[: 2 * size])
 
 
-class _RequestIndexes:
-    """An index of one of each request's texts, made when first needed and shared by its choices."""
-
-    def __init__(self, sizes: Sequence[int]) -> None:
-        self._sizes = sizes
-        self._indexes: WeakKeyDictionary[Request, NgramIndex] = WeakKeyDictionary()
-
-    def get(self, request: Request, text: Sequence[int]) -> NgramIndex:
-        if request not in self._indexes:
-            self._indexes[request] = NgramIndex(self._sizes)
-            self._indexes[request].add(text)
-        return self._indexes[request]
+def _look_up(choice: Choice, context: Sequence[int], limit: int) -> tuple[int, Sequence[int]]:
+    index = choice.request.ngram_index
+    return index.find(context, limit) if index else (0, [])
 
 
 class PredictionDrafter(Drafter):
@@ -63,23 +54,20 @@ class PredictionDrafter(Drafter):
 
     max_nodes = _MAX_NODES
 
-    def __init__(self) -> None:
-        self._predictions = _RequestIndexes(sizes=(1, 2, 4, 8))
-
     def propose(self, choices: Sequence[Choice], max_nodes: int) -> list[DraftTree]:
         return [self._propose(choice, max_nodes) for choice in choices]
 
     def _propose(self, choice: Choice, max_nodes: int) -> DraftTree:
-        predicted, reply = choice.request.predicted_ids, choice.token_ids[choice.num_prompt_tokens :]
-        if predicted[: len(reply)] == reply:
-            return DraftTree.chain(predicted[len(reply) : len(reply) + max_nodes])
-        return _in_proportion(*self._predictions.get(choice.request, predicted).find(reply, max_nodes))
+        if choice.follows_prediction():
+            start = choice.num_generated_tokens
+            return DraftTree.chain(choice.request.predicted_ids[start : start + max_nodes])
+        return _in_proportion(*_look_up(choice, choice.reply_tail(max(NGRAM_SIZES)), max_nodes))
 
 
 class _IndexedReply:
     def __init__(self, choice: Choice) -> None:
         self.choice = choice
-        self.index = NgramIndex(_OWN_SIZES)
+        self.index = GrowingIndex(_OWN_SIZES)
         self.num_indexed = choice.num_prompt_tokens
 
 
@@ -88,8 +76,7 @@ class NgramDrafter(Drafter):
 
     def __init__(self, max_nodes: int | None, shares_between_requests: bool) -> None:
         self.max_nodes = max_nodes or _MAX_NODES
-        self._shared = NgramIndex((4, 8), _MAX_SHARED_NGRAMS) if shares_between_requests else None
-        self._prompts = _RequestIndexes(_OWN_SIZES)
+        self._shared = GrowingIndex((4, 8), _MAX_SHARED_NGRAMS) if shares_between_requests else None
         self._replies: dict[int, _IndexedReply] = {}  # by slot
 
     def reset(self, choices: Sequence[Choice]) -> None:
@@ -103,8 +90,7 @@ class NgramDrafter(Drafter):
         reply, text = self._replies[choice.slot], choice.token_ids
         reply.index.add(text, reply.num_indexed)
         reply.num_indexed = len(text)
-        prompt = self._prompts.get(choice.request, choice.request.prompt_ids)
-        matches = [reply.index.find(text, max_nodes), prompt.find(text, max_nodes)]
+        matches = [reply.index.find(text, max_nodes), _look_up(choice, text, max_nodes)]
         if self._shared:
             matches.append(self._shared.find(text, max_nodes, choice.salt))
         return _in_proportion(*max(matches, key=lambda match: match[0]))
@@ -115,4 +101,5 @@ class NgramDrafter(Drafter):
             choice = self._replies.pop(slot).choice
             if self._shared:
                 num_known = choice.num_prompt_tokens if choice.index else choice.num_cached_tokens or 0
-                self._shared.add(choice.token_ids, num_known, choice.salt)
+                start = max(num_known, len(choice.token_ids) - _MAX_SHARED_TOKENS)
+                self._shared.add(choice.token_ids, start, choice.salt)

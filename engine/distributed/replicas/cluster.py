@@ -14,7 +14,8 @@ from radixserve.engine.distributed.replicas.placement import Share
 from radixserve.engine.distributed.replicas.router import Router
 from radixserve.engine.distributed.replicas.stats import ClusterStats
 from radixserve.engine.multimodal.source import ModelSource
-from radixserve.engine.requests.request import Request, RequestBuilder
+from radixserve.engine.requests.builder import RequestBuilder
+from radixserve.engine.requests.request import Request
 from radixserve.engine.types.data import Data
 from radixserve.engine.types.errors import EngineFailure
 from radixserve.engine.types.faults import catch_fault

@@ -16,7 +16,8 @@ from radixserve.engine.distributed.replicas.messages import (
 )
 from radixserve.engine.distributed.replicas.routed_request import RoutedRequest
 from radixserve.engine.distributed.replicas.router import Router
-from radixserve.engine.requests.request import Request, RequestBuilder
+from radixserve.engine.requests.builder import RequestBuilder
+from radixserve.engine.requests.request import Request
 from radixserve.engine.types.outputs import RequestStreamOutput
 
 # A decoding replica computes fewer tokens than this sooner than it could be sent them.

@@ -6,7 +6,8 @@ from radixserve.engine.cache.blocks import hash_blocks
 from radixserve.engine.distributed.replicas.link import Link
 from radixserve.engine.distributed.replicas.router import Demand
 from radixserve.engine.distributed.replicas.transcript import Transcript
-from radixserve.engine.requests.request import Request, RequestBuilder
+from radixserve.engine.requests.builder import RequestBuilder
+from radixserve.engine.requests.request import Request
 from radixserve.engine.types.data import split_data
 from radixserve.engine.types.outputs import Usage
 from radixserve.engine.types.params import SamplingParams

@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from radixserve.engine import SamplingParams
+from radixserve.engine.sampling.logits_processors import TokenCounts
 from tests.engine.helpers import generate, load_reference, make_engine, random_prompt, reference_logits, run
 
 PROMPT = random_prompt(150)
@@ -41,6 +42,14 @@ def test_penalties_and_bias_follow_their_definitions_in_one_batch(engine, tiny_m
     reference = load_reference(tiny_model)
     assert actual == [greedy_by_definition(reference, params) for params in all_params]
     assert len(set(map(tuple, actual))) == len(options)
+
+
+def test_token_counts_follow_retractions_and_are_left_alone_by_drafts():
+    counts = TokenCounts()
+    counts.add([5, 9, 5, 3])
+    counts.add([3], -1)
+    assert [each.tolist() for each in counts.after([9, 4])] == [[5, 9, 4], [2, 2, 1]]
+    assert [each.tolist() for each in counts.after([])] == [[5, 9], [2, 1]]
 
 
 def test_min_tokens_holds_off_every_kind_of_stop(engine):

@@ -76,7 +76,7 @@ def refuse(*_arguments):
 @pytest.mark.parametrize(
     ("broken", "order", "answer"),
     [
-        ("requests.request.RequestBuilder.adopt", Generate, RequestStreamOutput("r", error=FAILED)),
+        ("requests.builder.RequestBuilder.adopt", Generate, RequestStreamOutput("r", error=FAILED)),
         ("kv_transfer.remote.KVTransfer.find_missing", QueryMissingBlocks, MissingBlocks("r", [])),
         ("kv_transfer.remote.KVTransfer.pack", lambda request: Prefill(request, []), Prefilled("r")),
     ],

@@ -63,4 +63,4 @@ def test_a_reply_is_the_same_wherever_it_is_resumed(engines, case):
 
 def test_an_unseeded_request_keeps_the_seed_that_it_was_given(engines):
     request = engines[0].prepare("unseeded", [TextData(PROMPT)], SamplingParams())
-    assert Transcript(request).remainder().params.seed == request.params.seed is not None
+    assert Transcript(request).remainder().seed == request.seed is not None

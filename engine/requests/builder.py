@@ -1,0 +1,161 @@
+"""Tokenizes and checks requests. Whatever takes long is done here, outside the step."""
+
+import functools
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from radixserve.engine.multimodal.encoder import ImageEncoder
+from radixserve.engine.multimodal.source import ModelSource
+from radixserve.engine.requests.ngram_index import NgramIndex
+from radixserve.engine.requests.request import Request, salt_of
+from radixserve.engine.sampling.grammar import GrammarCompiler, define_grammar
+from radixserve.engine.sampling.logits_processors import LogitsProcessors
+from radixserve.engine.types.data import Data, ImageData
+from radixserve.engine.types.errors import RequestError, StartupError
+from radixserve.engine.types.params import SamplingParams
+
+_NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_REMEMBERED_FAMILIES = 16  # a call's prompts arrive together
+
+
+class RequestBuilder:
+    """Checks requests against one model. Safe to use from several threads."""
+
+    def __init__(
+        self, source: ModelSource, max_model_len: int, image_encoder: ImageEncoder | None = None
+    ) -> None:
+        self._tokenizer = tokenizer = source.tokenizer
+        self._image_encoder = image_encoder
+        self._indexes_prompts = source.settings.speculative.method == "ngram"
+        self._max_model_len = max_model_len
+        known_ids = {*source.config.eos_token_ids, tokenizer.pretrained.eos_token_id} - {None}
+        self._eos_token_ids = frozenset(i for i in known_ids if 0 <= i < tokenizer.vocab_size)
+        self._defaults = {**_NEUTRAL_SAMPLING, **source.config.sampling_defaults}
+        self._grammars = GrammarCompiler(tokenizer, self._eos_token_ids)
+        self._matcher_of_family = functools.lru_cache(_REMEMBERED_FAMILIES)(
+            lambda _family, definition: self._grammars.compile(definition)
+        )
+        try:
+            SamplingParams(**self._defaults)
+        except RequestError as error:
+            raise StartupError(f"the model's generation_config.json is unusable: {error}") from error
+
+    def build(
+        self,
+        request_id: str,
+        prompt: Sequence[Data],
+        params: SamplingParams,
+        cache_salt: str | None,
+        tenant: str,
+        sibling: Request | None = None,
+    ) -> Request:
+        salt = sibling.salt if sibling else salt_of(tenant, cache_salt)
+        prompt_ids: list[int] = []
+        images: dict[int, ImageData] = {}
+        for piece in self._tokenizer.tokenize(prompt, salt):
+            if isinstance(piece, ImageData):
+                images[len(prompt_ids)] = piece
+            prompt_ids += piece.token_ids
+        self._check_prompt(prompt_ids, generates=params.max_tokens != 0)
+        request = sibling or self._without_prompt(self._with_defaults(params), tenant)
+        indexes_prompt = self._indexes_prompts and not request.predicted_ids
+        penalizes_prompt = request.processors.repetition_penalty != 1
+        max_tokens = self._max_model_len if params.max_tokens is None else params.max_tokens
+        return replace(
+            request,
+            request_id=request_id,
+            prompt_ids=prompt_ids,
+            seed=secrets.randbits(63) if params.seed is None else params.seed,
+            max_length=min(len(prompt_ids) + max_tokens, self._max_model_len),
+            salt=salt,
+            arrival_time=time.monotonic(),
+            images=images,
+            ngram_index=NgramIndex(prompt_ids, min_size=2) if indexes_prompt else request.ngram_index,
+            distinct_prompt_ids=np.unique(prompt_ids) if penalizes_prompt else None,
+        )
+
+    def adopt(self, request: Request) -> Request:
+        """Take over a request that was built in another process, and came without its matcher."""
+        definition = request.grammar_definition
+        matcher = self._matcher_of_family(request.family, definition) if definition else None
+        return replace(
+            request, matcher=matcher, image_encoder=self._image_encoder, arrival_time=time.monotonic()
+        )
+
+    def _without_prompt(self, params: SamplingParams, tenant: str) -> Request:
+        """All that follows from the parameters alone, which can take seconds."""
+        self._tokenizer.check_ids("stop_token_ids", params.stop_token_ids)
+        self._tokenizer.check_ids("logit_bias", list(params.logit_bias))
+        ending_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_token_ids)
+        processors = LogitsProcessors(
+            repetition_penalty=params.repetition_penalty or 1.0,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            bias=dict(params.logit_bias),
+            bad_phrases=self._spell_bad_words(params.bad_words),
+            min_tokens=params.min_tokens,
+            ending_token_ids=sorted(ending_ids),
+        )
+        definition = define_grammar(params.grammar, tenant) if params.grammar else None
+        predicted_ids = self._predicted_ids(params)
+        edits_by_reply = processors.reads_reply or definition is not None
+        return Request(
+            request_id="",
+            prompt_ids=[],
+            params=params,
+            seed=0,
+            max_length=0,
+            tenant=tenant,
+            salt=0,
+            ending_token_ids=ending_ids,
+            processors=processors,
+            grammar_definition=definition,
+            family=secrets.token_hex(8),
+            matcher=self._grammars.compile(definition) if definition else None,
+            predicted_ids=predicted_ids,
+            ngram_index=NgramIndex(predicted_ids, min_size=1) if predicted_ids else None,
+            edits_logits=edits_by_reply or bool(processors.bias),
+            reads_reply=edits_by_reply or bool(predicted_ids),
+            image_encoder=self._image_encoder,
+        )
+
+    def _check_prompt(self, prompt_ids: list[int], generates: bool) -> None:
+        if not prompt_ids:
+            raise RequestError("prompt", "must not be empty")
+        limit = self._max_model_len - generates
+        if len(prompt_ids) > limit:
+            context = f"the context is {self._max_model_len} tokens, reply included"
+            raise RequestError("prompt", f"has {len(prompt_ids)} tokens, but at most {limit} fit: {context}")
+        self._tokenizer.check_ids("prompt", prompt_ids)
+
+    def _with_defaults(self, params: SamplingParams) -> SamplingParams:
+        values = {name: default for name, default in self._defaults.items() if getattr(params, name) is None}
+        top_k = values.get("top_k", params.top_k) or 0
+        values["top_k"] = top_k if 0 < top_k < self._tokenizer.vocab_size else 0
+        return replace(params, **values)
+
+    def _predicted_ids(self, params: SamplingParams) -> list[int]:
+        if params.draft is None:
+            token_ids = self._encode("prediction", params.prediction) if params.prediction else []
+            self._tokenizer.check_ids("prediction", token_ids)
+            return token_ids[: self._max_model_len]
+        self._tokenizer.check_ids("draft.token_ids", params.draft.token_ids)
+        for distribution in params.draft.distributions or ():
+            self._tokenizer.check_ids("draft.distributions", list(distribution))
+        return list(params.draft.token_ids[: self._max_model_len])
+
+    def _encode(self, field_name: str, text: str) -> list[int]:
+        try:
+            return self._tokenizer.encode(text, add_special_tokens=False)
+        except RequestError as error:
+            raise RequestError(field_name, error.message) from None
+
+    def _spell_bad_words(self, words: Sequence[str]) -> list[list[int]]:
+        """A word is spelled differently after a space, so both spellings are banned."""
+        spellings = {form for word in words for form in (word, " " + word.lstrip())}
+        phrases = [self._encode("bad_words", form) for form in sorted(spellings)]
+        return [phrase for phrase in phrases if phrase and max(phrase) < self._tokenizer.vocab_size]
