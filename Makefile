@@ -2,13 +2,16 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: serve test lint
+.PHONY: serve test fuzz lint
 
 serve: .venv/installed
 	$(BIN)/radixserve serve $(MODEL) $(ARGS)
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+fuzz: .venv/installed
+	FUZZ_DRAWS=252 FUZZ_REQUESTS=440 $(BIN)/pytest --capture no tests/engine/test_mixed_load.py $(ARGS)
 
 # mypy and import-linter don't follow the package-dir mapping, so they read the source through links.
 lint: .venv/installed

@@ -1,12 +1,19 @@
-"""Under random settings, arrivals and cancels, each request gets what it gets alone on a plain engine."""
+"""Under random settings, arrivals and cancels, each request gets what it gets alone on a plain engine.
+
+`make fuzz` runs far more draws than the other tests do. A new kind of cache joins with a line in MODELS.
+"""
 
 import functools
+import os
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
 from radixserve.engine import Draft, Grammar, SamplingParams
+from radixserve.engine.distributed.replicas.routed_request import RoutedRequest
+from radixserve.engine.kv_transfer.remote import KVTransfer
 from radixserve.engine.llm import Completion, Reply, gather
 from radixserve.engine.types.data import TokenData
 from tests.engine.helpers import gpu_style_platform, make_engine, random_prompt, run
@@ -14,10 +21,17 @@ from tests.engine.speculation.heads import formats
 from tests.engine.speculation.test_methods import Oracle
 from tests.tiny_models import save_tiny_model
 
-SEEDS = range(7)
+NUM_DRAWS = int(os.environ.get("FUZZ_DRAWS", 21))
+NUM_REQUESTS = int(os.environ.get("FUZZ_REQUESTS", 60))  # in each draw
+NUM_JOBS = 2 * NUM_REQUESTS  # different ones, for each model
+MODELS = {
+    "full attention": ("llama", {}),
+    "windows in every other layer": ("gemma2", {"head_dim": 16, "sliding_window": 9}),
+    "windows in all layers": ("mistral", {"head_dim": 16, "sliding_window": 9}),
+}
 METHODS = ["none", "ngram", "lookahead", "draft", "eagle", "oracle", "oracle with KV"]
 CONTEXT = 192
-MAX_STEPS = 20_000
+MAX_STEPS_PER_REQUEST = 1500
 WORDS = Grammar("regex", r"((The|the|th)e? (quick|qui|lazy) brown [a-z]{1,3}umps over ?){1,4}")
 RECORD = {"type": "object", "properties": {"name": {"enum": ["fox", "forest"]}, "items": {"type": "integer"}}}
 FEATURES = [
@@ -31,6 +45,7 @@ FEATURES = [
     {"logit_bias": {2: 4.0}},
     {"logit_bias": {7: 9, 8: 9}},
     {"frequency_penalty": 0.5, "bad_words": ["the"]},
+    {"repetition_penalty": 1.3, "presence_penalty": 0.4},
     {"grammar": WORDS},
     {"grammar": Grammar("json_schema", {**RECORD, "required": ["name", "items"]})},
     {"pin_seconds": 600},
@@ -39,8 +54,10 @@ FEATURES = [
 
 def random_job(generator):
     """Prompts branch off a few stems, often at the edge of a page."""
-    stem = random_prompt(generator.choice([1, 15, 16, 17, 33, 64, 100, 150]), seed=generator.randrange(2))
-    prompt = stem + random_prompt(generator.choice([0, 0, 1, 16, 30]), seed=2 + generator.randrange(3))
+    stem = random_prompt(
+        generator.choice([1, 15, 16, 17, 33, 64, 100, 128, 150]), seed=generator.randrange(4)
+    )
+    prompt = stem + random_prompt(generator.choice([0, 0, 1, 16, 30]), seed=4 + generator.randrange(3))
     options = {"max_tokens": generator.choice([0, 1, 2, 20, 20, 40, 90]), "seed": generator.randrange(3)}
     for feature in generator.sample(FEATURES, generator.randrange(4)):
         options |= feature
@@ -57,65 +74,110 @@ def random_settings(generator, folder):
     settings = {
         "max_model_len": CONTEXT,
         "kv_cache_tokens": generator.choice([CONTEXT, 256, 512]),
-        "page_size": generator.choice([16, 16, 32]),
+        "page_size": generator.choice([16, 16, 32, 64]),
         "max_batch_tokens": generator.choice([7, 32, 64, 256]),
         "max_running": generator.choice([2, 6, 256]),
         "pinning": {"share": generator.choice([0.25, 1])},
     }
     if generator.random() < 0.4:
         settings["platform"] = gpu_style_platform(settings["max_batch_tokens"])
-    tiers = [{"host_bytes": generator.choice([30_000, 10**7])}, {"disk_path": folder / "kv"}]
-    return settings | generator.choice([{}, {"prefix_cache": False}, *({"offload": each} for each in tiers)])
+    host, disk = {"host_bytes": generator.choice([30_000, 10**7, 10**7])}, {"disk_path": folder / "kv"}
+    if generator.random() < 0.1:
+        return settings | {"prefix_cache": False}
+    offload = generator.choice([{}, host, host, disk, host | disk])
+    return settings | {"offload": offload, "prefill_replicas": generator.choice([0, 0, 1])}
 
 
-@pytest.fixture(scope="module", params=["llama", "gemma2", "mistral"])
-def model(request, tmp_path_factory):
-    """Windows in no layer, in every other one and in all. Gives the folder, and jobs with their replies."""
-    windows = {} if request.param == "llama" else {"head_dim": 16, "sliding_window": 9}
-    folder = save_tiny_model(tmp_path_factory.mktemp(request.param), request.param, **windows)
-    plain = make_engine(folder, max_model_len=CONTEXT, prefix_cache=False)
+@pytest.fixture(scope="module")
+def solved_job(tmp_path_factory):
+    """Gives a model's folder and one of its jobs, with the reply that the job gets alone."""
 
     @functools.cache
-    def solved_job(number):
-        job = random_job(random.Random(number))
-        return *job, run(plain, [job])[0]
+    def plain_engine(name):
+        model_type, config = MODELS[name]
+        folder = save_tiny_model(tmp_path_factory.mktemp(model_type), model_type, **config)
+        return folder, make_engine(folder, max_model_len=CONTEXT, prefix_cache=False, kv_cache_tokens=2048)
 
-    return folder, solved_job
+    @functools.cache
+    def solve(name, number):
+        (folder, plain), job = plain_engine(name), random_job(random.Random(number))
+        return folder, (*job, run(plain, [job])[0])
+
+    return solve
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_crowd_changes_no_reply_and_leaks_nothing(model, tmp_path, monkeypatch, caplog, seed):
-    (folder, solved_job), method = model, METHODS[seed % len(METHODS)]
-    generator = random.Random(f"{folder.name} {seed}")
-    jobs = [solved_job(generator.randrange(80)) for _ in range(14)]
-    speculative = {"method": method, "adaptive": False}
+@pytest.fixture(scope="module")
+def totals():
+    yield (counts := Counter())
+    print(f"\n{dict(counts)}")
+
+
+def speculative_settings(method, folder, expected, tmp_path, monkeypatch):
     if method in ("draft", "eagle"):
-        speculative["model"] = folder if method == "draft" else formats.save(tmp_path, *formats.eagle1())
-    elif method.startswith("oracle"):
+        model = folder if method == "draft" else formats.save(tmp_path, *formats.eagle1())
+        return {"method": method, "adaptive": False, "model": model}
+    if method.startswith("oracle"):
 
         def create_oracle(_settings, _source, target, *_):
-            oracle = Oracle([expected for _, _, expected in jobs])
+            oracle = Oracle(expected)
             oracle.attention_specs = tuple(target.attention_specs[-1:]) if "KV" in method else ()
             return oracle
 
         monkeypatch.setattr("radixserve.engine.core.loading.create_drafter", create_oracle)
-        speculative["method"] = "none"
-    engine = make_engine(folder, speculative=speculative, **random_settings(generator, tmp_path))
+        method = "none"
+    return {"method": method, "adaptive": False}
+
+
+def prefill_elsewhere(prefiller, decoder, request):
+    """What the dispatcher has two replicas do, before the decoding one is given the request."""
+    sender, receiver = (KVTransfer(each.scheduler.cache, each.connector) for each in (prefiller, decoder))
+    head = RoutedRequest(request, decoder.settings.page_size).cut_head(decoder.builder)
+    if head and (missing := receiver.find_missing(head)):
+        prefiller.add(head)
+        while prefiller.has_work:
+            prefiller.step()
+            prefiller.scheduler.cache.check_integrity()
+        receiver.inbox.hold(request.request_id, receiver.unpack(head, sender.pack(head, missing)()))
+
+
+@pytest.mark.parametrize("draw", range(NUM_DRAWS))
+def test_a_random_crowd_changes_no_reply_and_leaks_nothing(
+    solved_job, totals, tmp_path, monkeypatch, caplog, draw
+):
+    generator = random.Random(draw)
+    model, method = list(MODELS)[draw // len(METHODS) % len(MODELS)], METHODS[draw % len(METHODS)]
+    folders, jobs = zip(
+        *(solved_job(model, generator.randrange(NUM_JOBS)) for _ in range(NUM_REQUESTS)), strict=True
+    )
+    settings = random_settings(generator, tmp_path)
+    settings["speculative"] = speculative_settings(
+        method, folders[0], [expected for _, _, expected in jobs], tmp_path, monkeypatch
+    )
+    engine = make_engine(folders[0], **settings)
+    prefiller = make_engine(folders[0], **settings) if settings.get("prefill_replicas") else None
+    crowd_size = generator.choice([1, 3, 14])
+    owners = [(None, ""), *generator.choice([[], [(None, ""), ("salt", ""), (None, "a"), (None, "b")]])]
 
     arrivals, live = list(jobs), {}
-    for _ in range(MAX_STEPS):
-        while arrivals and generator.random() < 0.3:
+    for _ in range(MAX_STEPS_PER_REQUEST * NUM_REQUESTS):
+        while arrivals and len(live) < crowd_size and generator.random() < 0.5:
             prompt, params, expected = arrivals.pop()
             params = replace(with_guess(generator, params, expected), priority=generator.choice([0, 0, 1]))
-            salt, tenant = generator.choice([(None, ""), (None, ""), ("salt", ""), (None, "a"), (None, "b")])
-            request = engine.prepare(str(len(arrivals)), [TokenData(prompt)], params, salt, tenant)
+            request = engine.prepare(
+                str(len(arrivals)), [TokenData(prompt)], params, *generator.choice(owners)
+            )
+            if prefiller and generator.random() < 0.5:
+                prefill_elsewhere(prefiller, engine, request)
             engine.add(request)
             live[request.request_id] = Completion(prompt, [Reply() for _ in range(params.n)]), expected
-        if live and generator.random() < 0.01:
+        if live and generator.random() < 0.003:
             engine.cancel(request_id := generator.choice(list(live)))
+            engine.connector.inbox.release(request_id)
             del live[request_id]
+            totals["cancelled"] += 1
         for output in engine.step():
             assert output.error is None
+            engine.connector.inbox.release(output.request_id)
             completion, expected = live[output.request_id]
             gather(completion, output)
             if output.usage:
@@ -123,15 +185,20 @@ def test_a_random_crowd_changes_no_reply_and_leaks_nothing(model, tmp_path, monk
                 assert completion.prompt_logprobs == expected.prompt_logprobs
                 assert completion.usage.completion_tokens == expected.usage.completion_tokens
                 del live[output.request_id]
+                totals["compared"] += 1
         engine.scheduler.cache.check_integrity()
+        pinned_pages = {page for entry in engine.scheduler.cache.pinned for page in entry.tables[0].pages}
+        assert engine.pins.num_pages == len(pinned_pages - {None})
         if not arrivals and not live:
             break
 
+    assert not arrivals
     assert not live
-    assert not [
-        record for record in caplog.records if record.levelname == "ERROR"
-    ]  # no fault was papered over
+    assert not [each for each in caplog.records if each.levelname == "ERROR"]  # no fault was papered over
     assert not engine.has_work
     assert not any(pool.num_locked for pool in engine.scheduler.cache.pools)
-    free_slots = engine.scheduler._free_slots
-    assert sorted(free_slots) == list(range(engine.runner.forward.kv_store.num_slots))
+    assert sorted(engine.scheduler._free_slots) == list(range(engine.runner.forward.kv_store.num_slots))
+    totals["preemptions"] += engine.scheduler.num_preemptions
+    totals["restored pages"] += sum(
+        each.counts["hits"] for each in (*engine.connector.tiers, engine.connector.inbox)
+    )
