@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from radixserve.handler.api.core.transport import HttpRequest
 from radixserve.handler.api.server.keys import read_keys
-from radixserve.handler.torchserve import fast_reader
+from radixserve.handler.torchserve import PATH_HEADER, fast_reader
 from radixserve.handler.torchserve.metrics import Metrics
 from radixserve.handler.torchserve.model_config import read_settings
 from radixserve.handler.torchserve.startup import start_engine, starting
@@ -138,6 +138,7 @@ def _http_request(parameters: Mapping[str, Any], context: Any, index: int) -> Ht
     headers = {name.lower(): value for name, value in given.items() if isinstance(value, str)}
     body = parameters.get("body", parameters.get("data"))  # `curl -F data=@file` is a TorchServe custom
     path = str(given.get("url_path", ""))  # in TorchServe's spelling only: another would be the client's
+    path = path or headers.get(PATH_HEADER, "")
     return HttpRequest(path, headers.get("content-type", ""), body, headers.get("authorization", ""))
 
 
