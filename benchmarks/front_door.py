@@ -20,17 +20,14 @@ VOCAB_SIZE = 64
 PROMPT_TOKENS, OUTPUT_TOKENS = 32, 256
 
 
-def save_free_model(folder: Path) -> None:
+def save_free_model(folder: Path, word: str = "w", **sizes: int) -> None:
     """So small that its tokens cost next to nothing."""
-    config = LlamaConfig(
-        vocab_size=VOCAB_SIZE,
-        hidden_size=16,
-        intermediate_size=16,
-        num_hidden_layers=1,
-        num_attention_heads=1,
-    )
+    least = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = LlamaConfig(vocab_size=VOCAB_SIZE, **least | sizes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    tokenizer = Tokenizer(models.WordLevel({f" w{index}": index for index in range(VOCAB_SIZE)}, " w0"))
+    tokenizer = Tokenizer(
+        models.WordLevel({f" {word}{index}": index for index in range(VOCAB_SIZE)}, f" {word}0")
+    )
     tokenizer.decoder = decoders.Fuse()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 

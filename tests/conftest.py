@@ -20,6 +20,12 @@ def _skip_unused_overflow_checks():
         interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_memory_claims(tmp_path_factory):
+    """So that pools aren't sized by whatever else runs on this machine, pytest's other processes included."""
+    os.environ["RADIXSERVE_CLAIMS_DIR"] = str(tmp_path_factory.mktemp("claims"))
+
+
 @pytest.fixture
 def ordered_dots(monkeypatch):
     """Treat every row alike, as a GPU does. The interpreter calls BLAS, whose order varies by row."""

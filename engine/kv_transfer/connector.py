@@ -16,6 +16,7 @@ from radixserve.engine.kv_transfer.restorer import Restorer
 from radixserve.engine.kv_transfer.saver import Saver
 from radixserve.engine.kv_transfer.tier import PageSource
 from radixserve.engine.models.checkpoint import model_files
+from radixserve.engine.runner.claims import claim
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.page_mover import PageMover
 from radixserve.engine.scheduler.connector import KVConnector
@@ -40,6 +41,8 @@ class TieredConnector(KVConnector):
         self._settings, self._model_folder, self._forward = settings, model_folder, forward
         options, disk = settings.offload, None
         host = HostTier(options.host_bytes, self.events) if options.host_bytes else None
+        if host:
+            claim(host, options.host_bytes)
         if options.disk_path:
             page_bytes = [pool.shape[1] for pool in mover.pools]
             disk = DiskTier(

@@ -8,6 +8,7 @@ import torch
 from radixserve.engine.cache.block_table import BlockTable
 from radixserve.engine.cache.kinds import CacheManager
 from radixserve.engine.cache.kv_cache import KVCache, PageCopy
+from radixserve.engine.runner import claims
 from radixserve.engine.runner.kv_layout import KVLayout
 from radixserve.engine.runner.memory import kv_budget_bytes
 from radixserve.engine.scheduler.batch import ScheduledRequests
@@ -41,11 +42,11 @@ class KVStore:
         self._settings = settings
         self.num_slots = settings.max_running
         self.layout = layout = KVLayout(backend, layers, kv_dtype, settings, context_length)
-        if not page_counts:
-            num_tokens = settings.kv_cache_tokens or layout.tokens_within(self._budget_bytes(memory_share))
-            if not num_tokens:
-                raise StartupError("the weights leave no memory for the KV cache: try quantization=int8")
-            page_counts = layout.page_counts(num_tokens)
+        with claims.taking_turns():
+            page_counts = page_counts or layout.page_counts(self._count_tokens(memory_share))
+            num_bytes = layout.num_bytes(page_counts[0] * settings.page_size)
+            if backend.device.type == "cpu":
+                claims.claim(self, num_bytes)
         self.capacity_tokens = min(page_counts) * settings.page_size  # of the longest sequence that fits
         table_shape = (self.num_slots, -(-context_length // settings.page_size))
         try:
@@ -58,7 +59,7 @@ class KVStore:
                 for spec, count, size in zip(layout.pool_specs, page_counts, layout.page_bytes, strict=True)
             ]
         except RuntimeError as error:
-            needed = layout.num_bytes(page_counts[0] * settings.page_size) / 2**30
+            needed = num_bytes / 2**30
             raise StartupError(f"setting kv_cache_tokens: no room for {needed:.1f} GiB of KV") from error
         self.layer_caches = [LayerCache(self.pools[pool], place) for pool, place in layout.places]
         # For each pool and slot, as the device has them: the index of the first locked page, and those pages.
@@ -112,5 +113,16 @@ class KVStore:
             self.write_block_tables(index, changes)
         self._uploaded[index].update(changed_rows)
 
+    def _count_tokens(self, memory_share: float) -> int:
+        num_tokens = self._settings.kv_cache_tokens or self.layout.tokens_within(
+            self._budget_bytes(memory_share)
+        )
+        if not num_tokens:
+            raise StartupError(
+                "the weights, and any other models, leave no memory for the KV cache: "
+                "try quantization=int8, or lower the others' kv_cache_tokens"
+            )
+        return num_tokens
+
     def _budget_bytes(self, memory_share: float) -> float:
-        return kv_budget_bytes(self._backend.device) * memory_share
+        return kv_budget_bytes(self._backend.device, self._settings, memory_share)

@@ -1,8 +1,13 @@
 """How much memory the KV pools may take."""
 
+import math
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+
+from radixserve.engine.runner.claims import read_claims
+from radixserve.engine.types.settings import Settings
 
 # The host is shared with the JVM, the page cache and perhaps other servers.
 _HOST_SHARE = 0.4
@@ -16,13 +21,53 @@ _CGROUP_FILES = (
 )
 
 
-def kv_budget_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(device)
-        reserved = max(int(total * _GPU_RESERVED_SHARE), _GPU_RESERVED_BYTES)
-        return max(free - reserved, free // 4)
-    return int(available_host_bytes() * _HOST_SHARE)
+class HostMemory(NamedTuple):
+    unclaimed_bytes: int  # available, less what the KV pools of running engines have yet to fill
+    claimed_bytes: int = 0  # the whole size of those pools
+
+    @classmethod
+    def read(cls) -> "HostMemory":
+        import psutil
+
+        claims = read_claims()
+        unfilled = sum(claim.unfilled_bytes for claim in claims)
+        unfilled_here = sum(claim.unfilled_bytes for claim in claims if claim.shares_our_limits)
+        unclaimed = min(psutil.virtual_memory().available - unfilled, available_host_bytes() - unfilled_here)
+        return cls(max(0, unclaimed), sum(claim.num_bytes for claim in claims))
+
+    def kv_budget_bytes(self, settings: Settings, memory_share: float) -> int:
+        """An equal part of the memory that there would be without any pool, whoever starts first.
+
+        One model gets 40%, two 27% each and three 20% each. But engines can start unannounced, so none takes
+        more than 40% of what is still unclaimed; the ranks of a group, which size together, divide that.
+        """
+        part = _HOST_SHARE * 2 / (settings.colocated_models + 1) * memory_share
+        most = self.unclaimed_bytes * _HOST_SHARE / settings.tensor_parallel
+        return int(min(part * (self.unclaimed_bytes + self.claimed_bytes), most))
+
+    def after_claiming(self, num_bytes: int) -> "HostMemory":
+        return HostMemory(max(0, self.unclaimed_bytes - num_bytes), self.claimed_bytes + num_bytes)
+
+
+def kv_budget_bytes(device: torch.device, settings: Settings, memory_share: float) -> int:
+    """`memory_share` is this process's part of what its model may take of the device."""
+    if device.type != "cuda":
+        return HostMemory.read().kv_budget_bytes(settings, memory_share)
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    own = torch.cuda.memory_reserved(device)
+    return int(gpu_budget_bytes(free, total, own, models_per_gpu(settings)) * memory_share)
+
+
+def models_per_gpu(settings: Settings) -> int:
+    """TorchServe deals its workers out to the GPUs in turn."""
+    return math.ceil(settings.colocated_models / torch.cuda.device_count())
+
+
+def gpu_budget_bytes(free: int, total: int, own: int, num_models: int) -> int:
+    """Each model has an equal slice for its weights and its KV, of which it holds `own` bytes already."""
+    reserved = max(int(total * _GPU_RESERVED_SHARE / num_models), _GPU_RESERVED_BYTES)
+    return max(min(free, total // num_models - own) - reserved, free // 4 // num_models)
 
 
 def available_host_bytes() -> int:

@@ -23,6 +23,7 @@ _RANGES = {
     "offload.host_bytes": (0, None),
     "offload.disk_bytes": (1, None),
     "pinning.share": (0, 1),
+    "colocated_models": (1, None),
     "tensor_parallel": (1, None),
     "replicas": (1, None),
     "prefill_replicas": (0, None),
@@ -74,6 +75,7 @@ class Settings:
     quantization: Literal["none", "int8", "int4"] = "none"
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
+    colocated_models: int = 1
     page_size: int = 16
     max_batch_tokens: int | None = None
     max_running: int = 256

@@ -1,4 +1,4 @@
-"""The `radixserve` command: serve, archive, doctor, chat, bench and train-drafter."""
+"""The `radixserve` command: serve, gateway, archive, doctor, chat, bench and train-drafter."""
 
 from radixserve.handler.cli.app import main
 

@@ -1,10 +1,11 @@
 """The `radixserve` command. Only commands that compute import torch, and only when they run."""
 
-import os
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
 
@@ -14,11 +15,14 @@ from radixserve.engine.types.settings import parse_settings
 from radixserve.handler.cli.bench.command import bench
 from radixserve.handler.cli.chat import TerminalChat
 from radixserve.handler.cli.doctor import examine
+from radixserve.handler.cli.model_options import model_settings, named_settings
 from radixserve.handler.cli.train_drafter import train_drafter
 from radixserve.handler.client import Client, ClientError
-from radixserve.handler.launch.archive import model_name, write_archive
-from radixserve.handler.launch.front_end import NUM_PORTS, check_ports
-from radixserve.handler.launch.serve import DRAIN_SECONDS, run_server
+from radixserve.handler.gateway.server import GatewayServer, listen
+from radixserve.handler.gateway.settings import GatewaySettings
+from radixserve.handler.launch.archive import MODEL_VERSION, model_name, write_archive
+from radixserve.handler.launch.front_end import HOST, NUM_PORTS, check_ports
+from radixserve.handler.launch.serve import DRAIN_SECONDS, listen_beside, run_server
 from radixserve.handler.torchserve.model_config import ARCHIVED_PATHS
 
 app = typer.Typer(
@@ -37,28 +41,80 @@ Port = Annotated[
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="An engine setting. Can be repeated.")
 ]
+ScopedAssignments = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="[NAME:]KEY=VALUE", help="An engine setting, for one model or all. Can be repeated."
+    ),
+]
+DrainSeconds = Annotated[float, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")]
+GatewayPort = Annotated[
+    int | None, typer.Option("--gateway", min=1, max=65535, help="Serve every model as /v1 on this port.")
+]
+GatewayHost = Annotated[str | None, typer.Option(help="The gateway's address.", show_default=HOST)]
+
+
+def _server_url(url: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url.rstrip("/")
+    raise typer.BadParameter("it must look like http://HOST:PORT")
 
 
 @app.command()
 def serve(
-    model: Model,
+    models: Annotated[
+        list[str], typer.Argument(metavar="[NAME=]MODEL...", help="Hugging Face ids or folders.")
+    ],
     name: Name = None,
     port: Port = 8080,
     no_auth: Annotated[
         bool, typer.Option("--no-auth", help="Turn TorchServe's token auth off, on every port.")
     ] = False,
-    assignments: Assignments = None,
-    drain_seconds: Annotated[
-        float, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")
-    ] = DRAIN_SECONDS,
+    assignments: ScopedAssignments = None,
+    drain_seconds: DrainSeconds = DRAIN_SECONDS,
+    gateway_port: GatewayPort = None,
+    gateway_host: GatewayHost = None,
 ) -> None:
-    """Run TorchServe with the model, in the foreground."""
-    name, settings = model_name(model, name), _settings(model, assignments)
+    """Run TorchServe with the models, in the foreground."""
+    settings_by_name = named_settings(models, name, assignments)
     check_ports(port)
-    folder = checkpoint.locate(model)
-    if Path(model).expanduser().is_dir() or not settings.get("ray_address"):  # other nodes need a hub id
-        settings["model"] = str(folder.absolute())  # the worker reads the weights in place
-    run_server(name, settings, port, auth=not no_auth, on_ready=_announce, drain_seconds=drain_seconds)
+    listener = listen_beside(port, gateway_host, gateway_port)
+    for settings in settings_by_name.values():
+        model = settings["model"]
+        folder = checkpoint.locate(model)
+        if Path(model).expanduser().is_dir() or not settings.get("ray_address"):  # other nodes need a hub id
+            settings["model"] = str(folder.absolute())  # the worker reads the weights in place
+    run_server(
+        settings_by_name,
+        port,
+        auth=not no_auth,
+        on_ready=_announce,
+        drain_seconds=drain_seconds,
+        gateway_listener=listener,
+    )
+
+
+@app.command()
+def gateway(
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The gateway's own port.")] = 8000,
+    host: Annotated[str, typer.Option(help="The address that it listens on.")] = HOST,
+    inference_url: Annotated[
+        str, typer.Option(callback=_server_url, help="TorchServe's inference_address.")
+    ] = GatewaySettings.inference_url,
+    management_url: Annotated[
+        str, typer.Option(callback=_server_url, help="TorchServe's management_address.")
+    ] = GatewaySettings.management_url,
+    key_file: Annotated[
+        Path, typer.Option(help="TorchServe's keys, if its token auth is on.")
+    ] = GatewaySettings.key_file,
+    drain_seconds: DrainSeconds = DRAIN_SECONDS,
+) -> None:
+    """Give the models of a running TorchServe one /v1 address."""
+    server = GatewayServer(listen(host, port), GatewaySettings(inference_url, management_url, key_file))
+    print(f"Listening. For OpenAI clients:\n  export OPENAI_BASE_URL={server.base_url}", flush=True)
+    server.run(drain_seconds)
 
 
 @app.command()
@@ -70,9 +126,13 @@ def archive(
         bool, typer.Option("--with-weights", help="Pack a hub model's weights, as a folder's always are.")
     ] = False,
     assignments: Assignments = None,
+    version: Annotated[
+        str | None,
+        typer.Option(help="The model's version, for NAME-VERSION.mar.", show_default=MODEL_VERSION),
+    ] = None,
 ) -> None:
     """Pack the model for a TorchServe of your own."""
-    name, settings = model_name(model, name), _settings(model, assignments)
+    name, settings = model_name(model, name), model_settings(model, assignments)
     folder = checkpoint.locate(model)
     files = _take_local_files(settings)
     if with_weights or Path(model).expanduser().is_dir():
@@ -81,7 +141,7 @@ def archive(
         settings["model"] = "."
     if keys_file := settings.get("api_keys_file"):  # it may lie among the model's or the drafter's files
         files = {inner: path for inner, path in files.items() if path.resolve() != Path(keys_file).resolve()}
-    print(write_archive(name, settings, files, export_path))
+    print(write_archive(name, settings, files, export_path, version))
 
 
 @app.command()
@@ -102,16 +162,19 @@ def chat(
 
 @app.command()
 def doctor(
-    model: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="Also check that this model fits.")
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[[NAME=]MODEL...]", help="Also check that these models fit."),
     ] = None,
     port: Port = 8080,
-    assignments: Assignments = None,
+    assignments: ScopedAssignments = None,
 ) -> None:
     """Check that `radixserve serve` can start here with these options."""
-    settings = parse_settings(_settings(model or "none", assignments))
+    models = list(filter(None, models or ()))
+    given = named_settings(models or ["none"], None, assignments)
+    settings = {name: parse_settings(values) for name, values in given.items()}
     has_failed = False
-    for finding in examine(settings, port, has_model=bool(model)):
+    for finding in examine(settings, port, has_model=bool(models)):
         print(finding, flush=True)
         has_failed |= finding.verdict == "FAIL"
     raise typer.Exit(int(has_failed))
@@ -119,27 +182,6 @@ def doctor(
 
 app.command()(bench)
 app.command()(train_drafter)
-
-
-def _settings(model: str, assignments: list[str] | None) -> dict[str, Any]:
-    """The handler section for MODEL and the --set options, checked."""
-    settings: dict[str, Any] = {"model": model}
-    for assignment in assignments or ():
-        key, equals, value = assignment.partition("=")
-        if not equals or key.strip() == "model":
-            raise StartupError(f"--set takes KEY=VALUE, for any setting but model, not {assignment!r}")
-        settings[key.strip()] = value
-    for key in (*ARCHIVED_PATHS, "offload.disk_path", "api_keys_file"):  # the worker runs in another folder
-        path = os.path.expanduser(settings.get(key, ""))  # noqa: PTH111  (Path.expanduser raises on ~unknown)
-        if path and (key != "speculative.model" or Path(path).is_dir()):  # else it is a hub id
-            settings[key] = str(Path(path).absolute())
-    template = parse_settings(settings).chat_template
-    if template and os.path.isfile(template):  # noqa: PTH113  (Path.is_file raises on a long template)
-        try:  # the worker runs in another folder, or on another machine
-            settings["chat_template"] = Path(template).read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise StartupError(f"setting chat_template: {error}") from None
-    return settings
 
 
 def _take_local_files(settings: dict[str, Any]) -> dict[str, Path]:
@@ -158,11 +200,12 @@ def _take_local_files(settings: dict[str, Any]) -> dict[str, Path]:
     return files
 
 
-def _announce(base_url: str, key: str | None) -> None:
+def _announce(base_urls: list[str], key: str | None) -> None:
+    others = "".join(f"  # another model: {url}\n" for url in base_urls[1:])
     print(
         "Ready. For `radixserve chat` and OpenAI clients:\n"
-        f"  export OPENAI_BASE_URL={base_url}\n"
-        f"  export OPENAI_API_KEY={shlex.quote(key or 'unused')}\n",
+        f"  export OPENAI_BASE_URL={base_urls[0]}\n"
+        f"  export OPENAI_API_KEY={shlex.quote(key or 'unused')}\n{others}",
         end="",  # in one write even if unbuffered, or a line of the log could be glued to the key
         flush=True,
     )

@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -18,14 +18,14 @@ from radixserve.handler.torchserve import SUPPORTED_VERSION
 _OLDEST_JAVA = 17
 
 
-def examine(settings: Settings, port: int, *, has_model: bool) -> Iterator[Finding]:
-    yield from examine_host(settings, port)
+def examine(settings_by_name: Mapping[str, Settings], port: int, *, has_model: bool) -> Iterator[Finding]:
+    yield from examine_host(settings_by_name.values(), port)
     from radixserve.handler.cli.doctor_device import examine_device  # this brings in torch
 
-    yield from examine_device(settings, has_model=has_model)
+    yield from examine_device(settings_by_name, has_model=has_model)
 
 
-def examine_host(settings: Settings, port: int) -> Iterator[Finding]:
+def examine_host(models: Collection[Settings], port: int) -> Iterator[Finding]:
     yield _java()
     if (installed := version("torchserve")) != SUPPORTED_VERSION:
         yield Finding(
@@ -36,12 +36,13 @@ def examine_host(settings: Settings, port: int) -> Iterator[Finding]:
         yield Finding("ok", "Ports", f"{port} to {port + NUM_PORTS - 1} are free")
     except StartupError as error:
         yield Finding("FAIL", "Ports", str(error))
-    try:
-        if keys := read_keys(settings.api_keys_file, os.environ):
-            yield Finding("ok", "Keys", f"{len(keys)} in all, for {len(set(keys.values()))} tenant(s)")
-    except StartupError as error:
-        yield Finding("FAIL", "Keys", str(error))
-    if settings.uses_ray:
+    for keys_file in dict.fromkeys(settings.api_keys_file for settings in models):
+        try:
+            if keys := read_keys(keys_file, os.environ):
+                yield Finding("ok", "Keys", f"{len(keys)} in all, for {len(set(keys.values()))} tenant(s)")
+        except StartupError as error:
+            yield Finding("FAIL", "Keys", str(error))
+    if any(settings.uses_ray for settings in models):
         if find_spec("ray"):
             yield Finding("ok", "Ray", version("ray"))
         else:

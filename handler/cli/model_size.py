@@ -42,7 +42,7 @@ class ModelSize:
         largest = max(self._headers, key=lambda header: math.prod(header.shape))
         self.config = replace(config, stored_dtype=_DTYPES.get(largest.dtype, torch.float32))
         self.context_length = config.context_length(settings.max_model_len)
-        self._settings = settings
+        self.settings = settings
         self._drafter_bytes = _drafter_bytes(settings.speculative.model) if settings.speculative.model else 0
         if settings.tensor_parallel > 1:
             check_divides(config, settings.tensor_parallel)
@@ -63,12 +63,12 @@ class ModelSize:
         return round(sum(self._tensor_bytes(platform))) + self._drafter_bytes
 
     def kv_layout(self, platform: Platform) -> KVLayout:
-        shard = Shard(0, self._settings.tensor_parallel)
+        shard = Shard(0, self.settings.tensor_parallel)
         layers = [shard.of_attention(layer) for layer in self.layers(torch.device("cpu"))]
-        return KVLayout(platform.backend, layers, platform.kv_dtype, self._settings, self.context_length)
+        return KVLayout(platform.backend, layers, platform.kv_dtype, self.settings, self.context_length)
 
     def _tensor_bytes(self, platform: Platform) -> Iterator[float]:
-        backend, quantization = platform.backend, self._settings.quantization
+        backend, quantization = platform.backend, self.settings.quantization
         for name, shape, _ in self._headers:
             if name.endswith("lm_head.weight") and self.config.ties_embeddings:
                 continue
@@ -80,7 +80,7 @@ class ModelSize:
                 width = _QUANTIZED_BYTES["int8" if is_table else quantization]
             elif is_packed and backend.device.type == "cpu":
                 width = self.config.dtype.itemsize
-            num_shards = self._settings.tensor_parallel if is_packed and not is_table else 1
+            num_shards = self.settings.tensor_parallel if is_packed and not is_table else 1
             yield math.prod(shape) * width / num_shards
 
 

@@ -3,7 +3,7 @@
 import itertools
 import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,13 +21,20 @@ _LOOPBACK = "0100007F"  # as /proc spells 127.0.0.1, alone or at the end of an I
 
 
 def drain(
-    workers: Sequence[psutil.Process], clients: Sequence[Client], port: int, given_up: threading.Event
+    workers: Sequence[psutil.Process],
+    clients_by_model: Sequence[Sequence[Client]],
+    port: int,
+    is_gateway_idle: Callable[[], bool],
+    given_up: threading.Event,
 ) -> None:
-    """Return when every reply has reached its client. One of `clients` must have a key that works."""
+    """Return when every reply has reached its client. Each model needs a client whose key works."""
     signal_each(workers, signal.SIGUSR1)
-    for client in itertools.cycle(clients):
-        if not any(map(is_alive, workers)) or _has_no_requests(client) or given_up.wait(_POLL_SECONDS):
-            break
+    for clients in clients_by_model:
+        for client in itertools.cycle(clients):
+            if not any(map(is_alive, workers)) or _has_no_requests(client) or given_up.wait(_POLL_SECONDS):
+                break
+    while not (is_gateway_idle() or given_up.wait(_POLL_SECONDS)):
+        pass
     polls_left = _QUIET_POLLS
     while polls_left and not given_up.wait(_POLL_SECONDS):
         polls_left = _QUIET_POLLS_AFTER_A_BACKLOG if _unsent_bytes(port) else polls_left - 1

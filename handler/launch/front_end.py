@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,9 +48,10 @@ def check_ports(first_port: int) -> None:
 class FrontEnd:
     """Starts on construction, and copies TorchServe's log to stderr from `release_log` on."""
 
-    def __init__(self, archive: Path, port: int, *, auth: bool) -> None:
+    def __init__(self, archives: Sequence[Path], port: int, *, auth: bool) -> None:
         self.startup_failure: str | None = None
-        self._folder = archive.parent
+        self._folder = archives[0].parent
+        self.key_file = self._folder / "key_file.json"
         self._is_stopping = False
         self._held_log: list[str] | None = []  # so that a start that fails for a known reason shows only that
         self._log_lock = threading.Lock()
@@ -64,11 +66,8 @@ class FrontEnd:
         command = [sys.executable, "-m", "radixserve.handler.launch.keeper", str(self._folder)]
         command += ["--start", "--no-config-snapshots"]
         command += ["--ts-config=config.properties", f"--log-config={PACKAGE_FILES / 'log4j2.xml'}"]
-        command += [
-            "--model-store=.",
-            f"--models={archive.name}",
-            *([] if auth else ["--disable-token-auth"]),
-        ]
+        command += ["--model-store=.", *([] if auth else ["--disable-token-auth"])]
+        command += ["--models", *(archive.name for archive in archives)]
         self._keeper = psutil.Popen(
             command,
             cwd=self._folder,
@@ -85,7 +84,7 @@ class FrontEnd:
     def inference_key(self) -> str | None:
         """None until TorchServe has written it."""
         with suppress(OSError, ValueError, KeyError):
-            return str(json.loads((self._folder / "key_file.json").read_text())["inference"]["key"])
+            return str(json.loads(self.key_file.read_text())["inference"]["key"])
         return None
 
     def release_log(self) -> None:

@@ -2,11 +2,13 @@
 
 import os
 import signal
+import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -14,9 +16,11 @@ from typing import Any
 from radixserve.engine.types.errors import StartupError
 from radixserve.handler.api.server.keys import read_keys
 from radixserve.handler.client import Client, ClientError
+from radixserve.handler.gateway.server import GatewayServer, listen
+from radixserve.handler.gateway.settings import GatewaySettings
 from radixserve.handler.launch.archive import MODEL_VERSION, write_archive
 from radixserve.handler.launch.drain import drain
-from radixserve.handler.launch.front_end import HOST, FrontEnd, write_log
+from radixserve.handler.launch.front_end import HOST, NUM_PORTS, FrontEnd, write_log
 
 DRAIN_SECONDS = 25.0  # under the 30 that Kubernetes allows by default
 KEY_PLACEHOLDER = "YOUR_KEY"
@@ -40,56 +44,93 @@ class _Signals:
         return None
 
 
+class _Model:
+    """How the launcher itself reaches one model."""
+
+    def __init__(self, name: str, settings: Mapping[str, Any], port: int) -> None:
+        self.base_url = f"http://{HOST}:{port}/predictions/{name}/{MODEL_VERSION}/v1"
+        self._keys_file = settings.get("api_keys_file")
+        self.stable_key = self._any_stable_key()
+
+    def clients(self, front_end: FrontEnd) -> list[Client]:
+        """Each worker reads the stable keys anew, so it may know today's or those of the start."""
+        if not self.stable_key:
+            return [Client(self.base_url, front_end.inference_key())]
+        with suppress(StartupError):
+            return [Client(self.base_url, key) for key in (self._any_stable_key(), self.stable_key)]
+        return [Client(self.base_url, self.stable_key)]
+
+    def _any_stable_key(self) -> str | None:
+        return next(iter(read_keys(self._keys_file, os.environ)), None)
+
+
+def listen_beside(port: int, gateway_host: str | None, gateway_port: int | None) -> socket.socket | None:
+    """The socket for a gateway before the TorchServe on `port`, if one is wanted."""
+    if gateway_port is None:
+        if gateway_host is not None:
+            raise StartupError("--gateway-host needs --gateway PORT")
+        return None
+    if port <= gateway_port < port + NUM_PORTS:
+        raise StartupError(
+            f"--gateway: TorchServe takes ports {port} to {port + NUM_PORTS - 1}; choose another"
+        )
+    return listen(gateway_host or HOST, gateway_port)
+
+
 def run_server(
-    name: str,
-    settings: Mapping[str, Any],
+    settings_by_name: Mapping[str, Mapping[str, Any]],
     port: int,
     *,
     auth: bool,
-    on_ready: Callable[[str, str | None], None],
+    on_ready: Callable[[list[str], str | None], None],
     drain_seconds: float = DRAIN_SECONDS,
+    gateway_listener: socket.socket | None = None,
 ) -> None:
-    """Serve until SIGINT, SIGTERM or SIGHUP. `on_ready` gets the base URL and a key that may be shown."""
-    stable_key = _any_stable_key(settings)
+    """Serve until SIGINT, SIGTERM or SIGHUP. `on_ready` gets the base URLs and a key that may be shown."""
+    models = {name: _Model(name, settings, port) for name, settings in settings_by_name.items()}
+    has_stable_keys = any(model.stable_key for model in models.values())
+    if auth and has_stable_keys and (keyless := [name for name in models if not models[name].stable_key]):
+        raise StartupError(
+            f"API keys turn TorchServe's token auth off, which would leave {keyless[0]} open to all: "
+            "give it an api_keys_file too, or add --no-auth"
+        )
     signals = _Signals()
-    base_url = f"http://{HOST}:{port}/predictions/{name}/{MODEL_VERSION}/v1"
     with tempfile.TemporaryDirectory(prefix="radixserve-", ignore_cleanup_errors=True) as folder:
-        archive = write_archive(name, settings, {}, Path(folder))
-        front_end = FrontEnd(archive, port, auth=auth and not stable_key)
-
-        def connect() -> Client:
-            if not stable_key:
-                return Client(base_url, front_end.inference_key())
-            with suppress(StartupError):  # each worker reads the keys anew
-                return Client(base_url, _any_stable_key(settings))
-            return Client(base_url, stable_key)
-
+        archives = [write_archive(name, each, {}, Path(folder)) for name, each in settings_by_name.items()]
+        front_end = FrontEnd(archives, port, auth=auth and not has_stable_keys)
         try:
-            if not _wait_until_ready(front_end, connect, signals):
+            gateway = _start_gateway(gateway_listener, front_end, port) if gateway_listener else None
+            if not _wait_until_ready(front_end, models.values(), signals):
                 return
             front_end.note_descendants()
             front_end.release_log()
-            if stable_key:
+            if has_stable_keys:
                 write_log(
                     "Your API keys are checked, so TorchServe's token auth is off. Its management and gRPC "
                     f"ports ({port + 1}, {port + 3}, {port + 4}) ask for no key, and stay on {HOST}.\n"
                 )
-            on_ready(base_url, KEY_PLACEHOLDER if stable_key else front_end.inference_key())
+            base_urls = [gateway.base_url] if gateway else [model.base_url for model in models.values()]
+            on_ready(base_urls, KEY_PLACEHOLDER if has_stable_keys else front_end.inference_key())
             while not (number := signals.wait(_SERVING_POLL_SECONDS)):
                 if not front_end.is_running():
                     raise StartupError("TorchServe has exited; its log is above")
             if number == signal.SIGTERM and drain_seconds > 0:
-                clients = [connect(), *([Client(base_url, stable_key)] if stable_key else [])]
-                _drain(front_end, clients, port, drain_seconds, signals)
+                clients = [model.clients(front_end) for model in models.values()]
+                is_gateway_idle = gateway.is_idle if gateway else lambda: True
+                finish = partial(drain, front_end.answering_workers(), clients, port, is_gateway_idle)
+                _drain(front_end, finish, drain_seconds, signals)
         finally:
             front_end.stop()
 
 
-def _any_stable_key(settings: Mapping[str, Any]) -> str | None:
-    return next(iter(read_keys(settings.get("api_keys_file"), os.environ)), None)
+def _start_gateway(listener: socket.socket, front_end: FrontEnd, port: int) -> GatewayServer:
+    settings = GatewaySettings(f"http://{HOST}:{port}", f"http://{HOST}:{port + 1}", front_end.key_file)
+    gateway = GatewayServer(listener, settings)
+    gateway.start()
+    return gateway
 
 
-def _wait_until_ready(front_end: FrontEnd, connect: Callable[[], Client], signals: _Signals) -> bool:
+def _wait_until_ready(front_end: FrontEnd, models: Iterable[_Model], signals: _Signals) -> bool:
     """False if a signal came first."""
     finished = threading.Event()
 
@@ -97,7 +138,8 @@ def _wait_until_ready(front_end: FrontEnd, connect: Callable[[], Client], signal
         # TorchServe holds this request until the worker has loaded the model.
         while not finished.wait(_POLL_SECONDS):
             with suppress(ClientError):
-                connect().get("models")
+                for model in models:
+                    model.clients(front_end)[0].get("models")
                 finished.set()
 
     threading.Thread(target=probe, daemon=True).start()
@@ -118,12 +160,13 @@ def _wait_until_ready(front_end: FrontEnd, connect: Callable[[], Client], signal
         finished.set()
 
 
-def _drain(front_end: FrontEnd, clients: list[Client], port: int, seconds: float, signals: _Signals) -> None:
+def _drain(
+    front_end: FrontEnd, finish: Callable[[threading.Event], None], seconds: float, signals: _Signals
+) -> None:
     """In a thread, because a stuck worker would hold a call to /stats past the deadline."""
     write_log(f"Finishing the open requests, for up to {seconds:g} s. A second signal stops at once.\n")
     given_up = threading.Event()
-    arguments = (front_end.answering_workers(), clients, port, given_up)
-    draining = threading.Thread(target=drain, args=arguments, daemon=True)
+    draining = threading.Thread(target=finish, args=[given_up], daemon=True)
     draining.start()
     deadline = time.monotonic() + seconds
     while draining.is_alive() and front_end.is_running():

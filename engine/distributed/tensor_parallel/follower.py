@@ -45,7 +45,7 @@ class Follower:
             specs, kv_dtype = layers.attention_specs, rank.platform.kv_dtype
             if rank.platform.self_check:
                 check_attention_shapes(backend, specs, kv_dtype, config.activation, settings)
-            budget_bytes = kv_budget_bytes(backend.device) * memory_share * rank.memory_share
+            budget_bytes = kv_budget_bytes(backend.device, settings, memory_share * rank.memory_share)
             with group.collective():
                 group.report({"layout": rank.layout, "budget_bytes": budget_bytes})
                 num_slots, page_counts = group.hear_leader()

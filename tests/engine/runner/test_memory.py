@@ -1,4 +1,13 @@
-from radixserve.engine.runner.memory import container_headrooms
+from types import SimpleNamespace
+
+import pytest
+
+from radixserve.engine.runner import memory
+from radixserve.engine.runner.claims import Claim
+from radixserve.engine.runner.memory import HostMemory, container_headrooms, gpu_budget_bytes
+from radixserve.engine.types.settings import Settings
+
+GIB = 2**30
 
 
 def lay_out(root, files):
@@ -31,3 +40,33 @@ def test_a_version_1_group_mounted_at_the_root_counts(tmp_path):
 
 def test_no_control_groups_means_no_limit(tmp_path):
     assert container_headrooms(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "memory_share", "budgets"),
+    [
+        ({}, 1, [400, 240, 144]),
+        ({"colocated_models": 3}, 1, [200, 200, 200, 160]),
+        ({"replicas": 4}, 1 / 4, [100] * 4),
+        ({"tensor_parallel": 2}, 1 / 2, [200, 120, 72]),
+    ],
+)
+def test_engines_in_turn_never_promise_more_than_there_is(settings, memory_share, budgets):
+    host, settings = HostMemory(1000), Settings("model", **settings)
+    for expected in budgets:
+        assert host.kv_budget_bytes(settings, memory_share) == pytest.approx(expected, abs=1)
+        host = host.after_claiming(expected * settings.tensor_parallel)
+
+
+@pytest.mark.parametrize(("headroom", "unclaimed"), [(10_000, 500), (300, 200), (50, 0)])
+def test_a_claim_counts_against_a_containers_limit_only_from_inside(monkeypatch, headroom, unclaimed):
+    monkeypatch.setattr(memory, "read_claims", lambda: [Claim(150, 100, True), Claim(400, 400, False)])
+    monkeypatch.setattr(memory, "container_headrooms", lambda: [headroom])
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
+    assert HostMemory.read().unclaimed_bytes == unclaimed
+
+
+def test_models_on_one_gpu_get_equal_slices_whoever_is_first():
+    assert gpu_budget_bytes(64 * GIB, 80 * GIB, 16 * GIB, 1) == 56 * GIB
+    assert gpu_budget_bytes(64 * GIB, 80 * GIB, 16 * GIB, 2) == 20 * GIB
+    assert gpu_budget_bytes((80 - 16 - 20 - 16) * GIB, 80 * GIB, 16 * GIB, 2) == 20 * GIB

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from radixserve.engine.core.engine import Engine
+from radixserve.engine.runner.memory import HostMemory
 from radixserve.engine.runner.platform import choose_platform
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import parse_settings
 from radixserve.handler.cli import doctor
 from radixserve.handler.cli.doctor_device import examine_device
+from radixserve.handler.cli.doctor_memory import _FRONT_END_BYTES
 from radixserve.handler.cli.model_size import ModelSize
 from radixserve.kernels.cpu.backend import CpuBackend
 from tests.handler.servers import BIN, STARTUP_SECONDS, free_ports
@@ -29,11 +31,11 @@ def about(subject, findings):
 
 
 def on_host(subject, **values):
-    return about(subject, doctor.examine_host(settings_of("none", **values), free_ports()))
+    return about(subject, doctor.examine_host([settings_of("none", **values)], free_ports()))
 
 
 def on_device(subject, model, **values):
-    return about(subject, examine_device(settings_of(model, **values), has_model=True))
+    return about(subject, examine_device({"m": settings_of(model, **values)}, has_model=True))
 
 
 def test_it_goes_on_after_a_failure_and_then_exits_with_1(tiny_model):
@@ -42,7 +44,7 @@ def test_it_goes_on_after_a_failure_and_then_exits_with_1(tiny_model):
         command = [BIN / "radixserve", "doctor", tiny_model, "--port", str(port), "--set", "device=cpu"]
         result = subprocess.run(command, capture_output=True, text=True, timeout=STARTUP_SECONDS)
     verdicts = {line.split()[1]: line.split()[0] for line in result.stdout.splitlines()}
-    assert verdicts == dict.fromkeys(["Java", "Model", "Device", "Memory", "Kernels"], "ok") | {
+    assert verdicts == dict.fromkeys(["Java", "Model", "Device", "Memory", "Total", "Kernels"], "ok") | {
         "Ports": "FAIL"
     }
     assert f"port {port + 2}" in result.stdout
@@ -104,7 +106,7 @@ def test_sizes_agree_with_a_loaded_engine(tiny_model):
 )
 def test_whether_a_model_fits(real_model, monkeypatch, available, values, verdict, advice):
     """It has 257 MiB of weights, and 180 MiB of KV for each context."""
-    monkeypatch.setattr("radixserve.engine.runner.memory.available_host_bytes", lambda: int(available))
+    monkeypatch.setattr(HostMemory, "read", lambda: HostMemory(int(available) + _FRONT_END_BYTES))
     finding = on_device("Memory", real_model, **values)
     assert finding.verdict == verdict
     assert advice in finding.fix
@@ -121,7 +123,7 @@ def test_unusable_models_and_devices_are_findings(tiny_model, tmp_path):
 
 def test_the_front_door_of_a_cluster_needs_no_device_of_its_own(tiny_model):
     settings = settings_of(tiny_model, ray_address="head:6379", device="cuda", dtype="bfloat16")
-    assert [each.verdict for each in examine_device(settings, has_model=True)] == ["ok", "warn"]
+    assert [each.verdict for each in examine_device({"m": settings}, has_model=True)] == ["ok", "warn"]
     with pytest.raises(StartupError, match="Ray assigns"):
         settings_of(tiny_model, replicas=2, device="cuda:0")
 
@@ -130,3 +132,18 @@ def test_a_wrong_kernel_is_named(tiny_model, monkeypatch):
     monkeypatch.setattr(CpuBackend, "rms_norm", lambda _, x, *__: x)
     finding = on_device("Kernels", tiny_model)
     assert (finding.verdict, "RMSNorm" in finding.text) == ("FAIL", True)
+
+
+def test_several_models_get_equal_caches_and_their_sum_is_judged(real_model, monkeypatch):
+    def examine(available, **values):
+        monkeypatch.setattr(HostMemory, "read", lambda: HostMemory(int(available)))
+        models = dict.fromkeys("abc", settings_of(real_model, colocated_models=3, **values))
+        findings = list(examine_device(models, has_model=True))
+        return [each for each in findings if each.subject == "Memory"], about("Total", findings)
+
+    each, total = examine(10 * GIB)
+    assert [finding.text.partition(": ")[0] for finding in each] == ["a", "b", "c"]
+    assert len({finding.text.partition(": ")[2] for finding in each}) == 1
+    assert (total.verdict, float(total.text.split()[0])) == ("ok", pytest.approx(7, abs=0.2))
+    each, total = examine(10 * GIB, kv_cache_tokens=150_000)  # 3.2 GiB each
+    assert [finding.verdict for finding in (*each, total)] == ["ok", "ok", "FAIL", "FAIL"]

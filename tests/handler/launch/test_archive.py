@@ -5,7 +5,8 @@ import zipfile
 import pytest
 import yaml
 
-from radixserve.handler.launch.archive import model_name
+from radixserve.engine.types.errors import StartupError
+from radixserve.handler.launch.archive import model_name, write_archive
 from tests.handler.servers import BIN, ROOT, plain_archive, plain_torchserve, wait_for
 
 
@@ -34,6 +35,12 @@ def test_an_archive_of_a_hub_id_names_it_and_replaces_an_older_one(real_model, t
     assert list(map(str, tmp_path.iterdir())) == [path] == [f"{tmp_path}/SmolLM2-135M-Instruct.mar"]
     assert names == {"MAR-INF/MANIFEST.json", "model-config.yaml", "radixserve_handler.py"}
     assert (config["radixserveFormat"], config["handler"]) == (1, {"model": real_model, "page_size": "32"})
+
+
+@pytest.mark.parametrize("version", ["", "all", "../2", "2.0/stats", "2..0"])
+def test_a_version_is_numbers(tmp_path, version):
+    with pytest.raises(StartupError, match="--version"):
+        write_archive("name", {}, {}, tmp_path, version)
 
 
 def test_an_archive_names_the_keys_file_and_never_holds_it(tiny_model, tmp_path, monkeypatch):

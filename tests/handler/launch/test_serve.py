@@ -7,7 +7,9 @@ import sys
 import psutil
 import pytest
 
+from radixserve.engine.types.errors import StartupError
 from radixserve.handler.launch.front_end import _is_worker
+from radixserve.handler.launch.serve import listen_beside
 from tests.handler.servers import BIN, STARTUP_SECONDS, free_ports, has_ended, serving, wait_for
 
 
@@ -26,6 +28,7 @@ def failure_of(*arguments, port=None):
         (["--set", "page_size=big"], "setting page_size"),
         (["--set", "page_size"], "KEY=VALUE"),
         (["--name", "a/b"], "--name"),
+        (["--gateway-host", "127.0.0.1"], "needs --gateway"),
         pytest.param(["--set", "max_model_len=99999"], "setting max_model_len", id="seen only by the worker"),
     ],
 )
@@ -42,6 +45,22 @@ def test_a_busy_port_stops_the_start_with_one_line(tiny_model):
     port = free_ports()
     with socket.create_server(("127.0.0.1", port + 3)):
         assert f"port {port + 3}: Address already in use" in failure_of(tiny_model, port=port)
+
+
+def test_the_gateway_needs_a_free_port_and_its_extra(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(StartupError, match="already in use"):
+        listen_beside(8080, None, taken.getsockname()[1])
+    with pytest.raises(StartupError, match="TorchServe takes ports 8080 to 8084"):
+        listen_beside(8080, None, 8082)
+    monkeypatch.setattr("radixserve.handler.gateway.server.find_spec", lambda _: None)
+    with pytest.raises(StartupError, match="`gateway` extra"):
+        listen_beside(8080, None, 8000)
+
+
+def test_one_models_keys_do_not_leave_another_open(tiny_model, tmp_path):
+    (tmp_path / "keys").write_text("team:0123456789abcdef")
+    models = [f"guarded={tiny_model}", f"bare={tiny_model}"]
+    assert "leave bare open" in failure_of(*models, "--set", f"guarded:api_keys_file={tmp_path / 'keys'}")
 
 
 def test_a_worker_that_dies_while_loading_stops_the_start(tiny_model):
@@ -78,5 +97,6 @@ def test_it_serves_beside_another_without_java_or_a_key_and_leaves_nothing(
 
 
 def test_the_command_line_imports_no_torch():
-    code = "import sys, radixserve.handler.cli; print(sorted({'torch', 'transformers'} & set(sys.modules)))"
+    heavy = {"aiohttp", "torch", "transformers"}
+    code = f"import sys, radixserve.handler.cli; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -26,7 +26,7 @@ def test_a_replica_comes_back_with_its_pool_when_less_memory_looks_free(
     tmp_path, monkeypatch, model_type, budget_bytes, max_model_len
 ):
     budgets = iter([budget_bytes, budget_bytes // 2])
-    monkeypatch.setattr("radixserve.engine.runner.kv_store.kv_budget_bytes", lambda device: next(budgets))
+    monkeypatch.setattr("radixserve.engine.runner.kv_store.kv_budget_bytes", lambda *_: next(budgets))
     monkeypatch.setattr(ray, "get_runtime_context", type("Context", (), {"get_node_id": lambda self: "here"}))
     monkeypatch.setattr(link, "Processes", LocalProcesses)
     model = save_tiny_model(tmp_path, model_type, head_dim=16, sliding_window=24)
