@@ -153,6 +153,7 @@ def test_a_random_crowd_changes_no_reply_and_leaks_nothing(
     settings["speculative"] = speculative_settings(
         method, folders[0], [expected for _, _, expected in jobs], tmp_path, monkeypatch
     )
+    settings["speculative"]["max_nodes"] = generator.choice([1, 3, 3, None])
     engine = make_engine(folders[0], **settings)
     prefiller = make_engine(folders[0], **settings) if settings.get("prefill_replicas") else None
     crowd_size = generator.choice([1, 3, 14])
