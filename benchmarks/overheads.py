@@ -14,7 +14,7 @@ from radixserve.engine.cache.kv_cache import KVCache
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence
 from radixserve.engine.types.data import TokenData
-from radixserve.kernels.cpu.team import Team
+from radixserve.kernels.cpu.threads import ThreadPool
 
 PERSON = {
     "type": "object",
@@ -36,7 +36,7 @@ def python_share(quantization: str) -> str:
     params = SamplingParams(temperature=0, ignore_eos=True)
     engine.add(engine.prepare("stream", [TokenData(range(1000, 1128))], params))
     engine.step()
-    in_kernels, run = [0.0], Team.run
+    in_kernels, run = [0.0], ThreadPool.run
 
     def timed_run(*arguments: Any) -> None:
         started = time.perf_counter()
@@ -44,7 +44,7 @@ def python_share(quantization: str) -> str:
         in_kernels[0] += time.perf_counter() - started
 
     num_steps, started = 256, time.perf_counter()
-    with patch.object(Team, "run", timed_run):
+    with patch.object(ThreadPool, "run", timed_run):
         for _ in range(num_steps):
             engine.step()
     total = time.perf_counter() - started

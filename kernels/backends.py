@@ -1,7 +1,5 @@
 """Choose the kernel back end for a device."""
 
-from typing import Any
-
 import torch
 
 from radixserve.kernels.interface import Backend
@@ -9,7 +7,7 @@ from radixserve.kernels.interface import Backend
 
 def create_backend(
     device: torch.device, dtype: torch.dtype, deterministic: bool, num_processes: int = 1
-) -> Backend[Any, Any]:
+) -> Backend:
     """Each back end is imported only when chosen: Triton doesn't exist on every platform.
 
     On CPU, `num_processes` such back ends divide the cores.
@@ -17,9 +15,9 @@ def create_backend(
     if device.type == "cpu":
         from radixserve.kernels.cpu.backend import CpuBackend
         from radixserve.kernels.cpu.cores import usable_cores
-        from radixserve.kernels.cpu.team import Team
+        from radixserve.kernels.cpu.threads import ThreadPool
 
-        return CpuBackend(Team(max(1, usable_cores() // num_processes)) if num_processes > 1 else None)
+        return CpuBackend(ThreadPool(max(1, usable_cores() // num_processes)) if num_processes > 1 else None)
 
     from radixserve.kernels.triton.backend import TritonBackend
 

@@ -4,9 +4,9 @@ Index tensors are int32 and live on the back end's device. No operation waits fo
 and on a GPU in deterministic mode, a token's result never depends on the other tokens in its batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from torch import Tensor
 Quantization = Literal["int8", "int4"]
 KVDtype = Literal["float32", "float16", "bfloat16", "int8"]
 Activation = Literal["silu", "gelu_tanh"]
+Matrix = Any  # a `Projection`, or what a back end has packed one into
+Value = Any  # activations, a row for each token: a tensor, or what stands for one while a back end records
 
 
 @dataclass(frozen=True)
@@ -96,33 +98,35 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class LayerWeights:
-    """One decoder layer as the checkpoint stores it: CPU tensors, matrices as [outputs, inputs].
+class Projection:
+    """A matrix as the checkpoint stores it: bfloat16, float16 or float32 [outputs, inputs], of any size."""
 
-    It computes, with RMS norms (float32 weights), and skipping the parts that are None:
+    parts: tuple[Tensor, ...]  # their outputs lie end to end
+    bias: Tensor | None = None
+    gate: Activation | None = (
+        None  # if given, there is no bias, and the result is gate(first part) * second part
+    )
 
-        x += attention_output_norm(output(attention(q_norm, k_norm, qkv(attention_norm(x)))))
-        x += mlp_output_norm(down(activation(gate(h)) * up(h))), where h = mlp_norm(x)
-    """
+    @classmethod
+    def of(cls, weight: "Projection | Tensor") -> "Projection":
+        return weight if isinstance(weight, Projection) else cls((weight,))
 
-    attention: AttentionSpec
-    activation: Activation
-    norm_eps: float
-    attention_norm: Tensor
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMSNorm of each head of the queries and keys, before RoPE."""
+
     query: Tensor
     key: Tensor
-    value: Tensor
-    output: Tensor
-    mlp_norm: Tensor
-    gate: Tensor
-    up: Tensor
-    down: Tensor
-    qkv_bias: Tensor | None = None  # float32, of the query, key and value outputs end to end
-    output_bias: Tensor | None = None
-    query_norm: Tensor | None = None  # [head_dim], applied to each head before RoPE
-    key_norm: Tensor | None = None
-    attention_output_norm: Tensor | None = None
-    mlp_output_norm: Tensor | None = None
+    eps: float
 
 
 @dataclass(frozen=True)
@@ -136,35 +140,72 @@ class SamplingState:
     seed: Tensor  # int64
 
 
-class LayerStack(Protocol):
-    """Consecutive decoder layers, bound to their KV and fused as far as the back end can."""
+class Operations(Protocol):
+    """What the blocks of a layer are written in. A back end may run each at once, or record and fuse them."""
 
-    def __call__(self, hidden: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
+    def linear(self, x: Value, matrix: Matrix) -> Value:
+        """As the matrix's `Projection` says."""
+
+    def rms_norm(self, x: Value, weight: Tensor, eps: float) -> Value:
+        """Normalize each row and scale it by a float32 weight."""
+
+    def attend(
+        self,
+        qkv: Value,
+        spec: AttentionSpec,
+        cache: LayerCache,
+        batch: Batch,
+        norms: HeadNorms | None = None,
+        rows: Tensor | None = None,
+    ) -> Value:
+        """`Backend.attend`, for the tokens that `rows` names or for all. Every token's KV is stored."""
+
+    def experts(self, x: Value, packed: Any, shared: Value | None, batch: Batch | None) -> Value:
+        """`shared`, plus the weighted results of each token's experts. No other expert is read."""
+
+    def select(self, x: Value, rows: Tensor) -> Value:
+        """The tokens that `rows` names."""
+
+    def add_and_norm(
+        self, hidden: Value, update: Value, scale: float, update_norm: Norm | None, next_norm: Norm | None
+    ) -> tuple[Value, Value]:
+        """hidden + scale * update_norm(update), and next_norm of that. No earlier value may be used again."""
+
+    def call(self, function: Callable[[Tensor], Tensor], x: Value) -> Value:
+        """Hand the latest result to a function that keeps its shape, such as a sum over ranks."""
+
+
+class LayerStack(Protocol):
+    """Consecutive layers, bound to their caches and fused as far as the back end can."""
+
+    def __call__(
+        self, hidden: Tensor, batch: Batch, rows: Tensor | None = None, normed: Tensor | None = None
+    ) -> Tensor:
         """Run `hidden` [num_tokens, hidden_size] through the layers, which may overwrite it.
 
         Every token's KV is stored. The result holds the tokens that `rows` names (in any order, perhaps
-        repeated or none), or all of them.
+        repeated or none), or all of them. `normed`, if given, is the first mixer's input.
         """
 
 
-Matrix = TypeVar("Matrix")
-Layer = TypeVar("Layer")
+# A `LayerStack` written in `Operations`. It hands the batch and the rows on without looking into them.
+Fusable = Callable[[Operations, Value, Batch, Tensor | None, Value | None], Value]
 
 
-class Backend(Protocol[Matrix, Layer]):
-    """The kernels of one kind of device. `Matrix` and `Layer` are weights in its own packed form."""
+class Backend(Protocol):
+    """The kernels of one kind of device."""
 
     device: torch.device
     dtype: torch.dtype  # of activations
 
-    def pack_matrix(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:
-        """Copy a bfloat16, float16 or float32 CPU matrix [outputs, inputs] of any size to the device."""
+    def pack_matrix(self, weight: Projection | Tensor, quantization: Quantization | None = None) -> Matrix:
+        """Copy a matrix to the device. A tensor stands for a projection of one part."""
 
-    def pack_layer(self, weights: LayerWeights, quantization: Quantization | None = None) -> Layer:
-        """Copy a layer to the device, keeping no reference to the checkpoint's tensors."""
+    def pack_experts(self, stored: Any, quantization: Quantization | None = None) -> Any:
+        """Copy `Experts` to the device."""
 
-    def stack(self, layers: Sequence[Layer], caches: Sequence[LayerCache]) -> LayerStack:
-        """Bind layers of one shape to the places where they keep their KV."""
+    def fuse(self, function: Fusable) -> LayerStack:
+        """Run a function on this back end's operations."""
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         """Rows of a matrix, so that tied embeddings are stored once."""

@@ -130,4 +130,7 @@ def _roughen(model):
     """The usual start (tiny matrices, unit norms, zero biases) would hide most mistakes."""
     for parameter in model.parameters():
         parameter += torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.15)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer += torch.randn_like(buffer) * 0.2
     return model

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from radixserve.engine.runner.self_check import replay_error, replay_tolerance
+from radixserve.kernels.experts import Routing
 from radixserve.kernels.interface import AttentionSpec, KVPool, LayerCache, PoolSpec
 from radixserve.kernels.testing import reference
 from radixserve.kernels.testing.check import KernelMismatch, check_backend
@@ -24,14 +25,19 @@ from .workload import random_job, step, submit
 def kernels(rig: Rig) -> Iterator[Figure]:
     """Starting an engine checks its own shapes too, so the plainest case is left to the later sections."""
     odd = _attention((3, 1, 24) if rig.tiny else (21, 3, 80), rotary_dim=16)
+    grouped = Routing(4 if rig.tiny else 24, 2, sigmoid=True, scale=2.5, num_groups=2, top_groups=1)
     cases: dict[str, tuple[AttentionSpec, dict[str, Any]]] = {
-        "odd heads, a window, a soft cap, int8 KV and int4 weights": (
+        "odd heads, a window, a soft cap, int8 KV, int4 weights and grouped experts": (
             replace(odd, window=50, soft_cap=30.0),
-            {"kv_dtype": "int8", "page_size": 32, "quantization": "int4", "activation": "gelu_tanh"},
+            {"kv_dtype": "int8", "page_size": 32, "quantization": "int4", "activation": "gelu_tanh"}
+            | {"routing": grouped},
         )
     }
     if not rig.tiny:  # the interpreter's product is slow, and varies by row
-        plain, pool = _attention(rig.sizes.heads), {"kv_dtype": rig.dtype_name, "page_size": 16}
+        plain, pool = (
+            _attention(rig.sizes.heads),
+            {"kv_dtype": rig.dtype_name, "page_size": 16, "routing": Routing(128, 8)},
+        )
         cases["int8 weights"] = plain, {**pool, "quantization": "int8"}
         cases["deterministic"] = plain, {**pool, "deterministic": True}
     for name, (spec, options) in cases.items():

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from radixserve.engine.models.checkpoint import read_json
-from radixserve.engine.models.families import ACTIVATIONS, Family, find_family
-from radixserve.engine.models.rope import exact_context_length, rope_table
+from radixserve.engine.models.families import find_family
+from radixserve.engine.models.families.base import Family
+from radixserve.engine.models.rope import exact_context_length
 from radixserve.engine.types.errors import StartupError
-from radixserve.kernels.interface import Activation, AttentionSpec
+from radixserve.kernels.interface import AttentionSpec
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _DEFAULT_CONTEXT = 2048  # for a config that states none
@@ -29,7 +31,7 @@ class ModelConfig:
     @classmethod
     def read(cls, folder: Path, trust_remote_code: bool = False) -> "ModelConfig":
         written = read_json(folder / "config.json")
-        family = find_family(written)
+        family_name = find_family(written)
         is_foreign = written["model_type"] not in CONFIG_MAPPING
         if is_foreign and not (trust_remote_code and "auto_map" in written):
             advice = (
@@ -48,6 +50,7 @@ class ModelConfig:
         eos_ids = [getattr(each, "eos_token_id", None) for each in (whole, pretrained)]
         merged = frozenset(i for each in (*eos_ids, generation.get("eos_token_id")) for i in _as_list(each))
         defaults = {name: generation[name] for name in _SAMPLING_DEFAULTS if generation.get(name) is not None}
+        family = resolve_name(family_name)(pretrained) if family_name else None
         return cls(family, pretrained, merged, defaults, None if whole is pretrained else whole)
 
     @property
@@ -67,10 +70,6 @@ class ModelConfig:
     def ties_embeddings(self) -> bool:
         return any(getattr(each, "tie_word_embeddings", False) for each in (self.multimodal, self.pretrained))
 
-    @property
-    def activation(self) -> Activation:
-        return ACTIVATIONS[getattr(self.pretrained, "hidden_activation", None) or self.pretrained.hidden_act]
-
     def context_length(self, requested: int | None) -> int:
         limit = getattr(self.pretrained, "max_position_embeddings", None) or requested or _DEFAULT_CONTEXT
         exact = exact_context_length(self.pretrained) or limit
@@ -81,28 +80,8 @@ class ModelConfig:
         return int(requested or exact)
 
     def attention_specs(self, context_length: int, device: torch.device) -> list[AttentionSpec]:
-        """One per layer. Layers of one type share theirs, and with it the RoPE table."""
-        config = self.pretrained
         assert self.family is not None
-        window = config.sliding_window if self.family.has_windows else None
-        uniform_type = "sliding_attention" if window else "full_attention"
-        layer_types = getattr(config, "layer_types", None) or [uniform_type] * config.num_hidden_layers
-        if not window or window >= context_length:
-            window = None
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        specs = {
-            layer_type: AttentionSpec(
-                num_heads=config.num_attention_heads,
-                num_kv_heads=config.num_key_value_heads,
-                head_dim=head_dim,
-                scale=getattr(config, "query_pre_attn_scalar", head_dim) ** -0.5,
-                rope=rope_table(config, layer_type, head_dim, context_length).to(device),
-                window=window if layer_type == "sliding_attention" else None,
-                soft_cap=config.attn_logit_softcapping if self.family.caps_scores else None,
-            )
-            for layer_type in set(layer_types)
-        }
-        return [specs[layer_type] for layer_type in layer_types]
+        return self.family.attention_specs(context_length, device)
 
 
 def _as_list(token_ids: int | list[int] | None) -> list[int]:

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.layers import Layers
+from radixserve.engine.models.tensors import Tensors
 from radixserve.engine.models.weights import Weights
-from radixserve.kernels.interface import Backend, Batch, LayerCache, LayerStack, Quantization
+from radixserve.kernels.blocks import pack
+from radixserve.kernels.interface import Backend, Batch, LayerCache, LayerStack, Matrix, Norm, Quantization
 
 
 class Decoder:
@@ -22,7 +23,7 @@ class Decoder:
         self,
         config: ModelConfig,
         weights: Weights,
-        backend: Backend[Any, Any],
+        backend: Backend,
         layers: Layers,
         quantization: Quantization | None = None,
     ) -> None:
@@ -30,26 +31,19 @@ class Decoder:
         self.config = config
         self.backend = backend
         self.attention_specs = layers.attention_specs
-        self.weight_bytes = layers.weight_bytes  # as the checkpoint stores them
-        pretrained = config.pretrained
-        hidden_size = self._hidden_size = pretrained.hidden_size
-        self._norm_eps = pretrained.rms_norm_eps
-        self._embedding_scale = hidden_size**0.5 if config.family.scales_embeddings else None
-        self._logit_cap = getattr(pretrained, "final_logit_softcapping", None)
+        self._family, tensors = config.family, Tensors(weights)
+        self._hidden_size = config.pretrained.hidden_size
 
-        def read(name: str, *shape: int) -> Tensor:
-            tensor = weights.read({name: shape})[name]
-            self.weight_bytes += tensor.nbytes
-            return tensor
-
-        def load_table(name: str) -> Any:
+        def load_table(name: str) -> Matrix:
             # Four bits cost the output head far more accuracy than they cost a layer.
-            return backend.pack_matrix(read(name, config.vocab_size, hidden_size), quantization and "int8")
+            return backend.pack_matrix(
+                tensors.take(name, config.vocab_size, self._hidden_size), quantization and "int8"
+            )
 
         self._embeddings = load_table("model.embed_tokens.weight")
         self._head = self._embeddings if _shares_head(config, weights) else load_table("lm_head.weight")
-        final_norm = read("model.norm.weight", hidden_size).float() + config.family.norm_offset
-        self._final_norm = final_norm.to(backend.device)
+        self._final_norm: Norm = pack(config.family.norm(tensors, "model.norm"), backend)
+        self.weight_bytes = layers.weight_bytes + sum(tensors.taken.values())  # as the checkpoint stores them
         self._layers = layers
         self._stacks: list[LayerStack | None] = []
 
@@ -59,8 +53,8 @@ class Decoder:
         self._stacks = [self._layers.stack(a, b, caches) if a < b else None for a, b in bounds]
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        embeddings = self.backend.embed(token_ids, self._embeddings)
-        return embeddings.mul_(self._embedding_scale) if self._embedding_scale else embeddings
+        embeddings, scale = self.backend.embed(token_ids, self._embeddings), self._family.embedding_scale
+        return embeddings if scale == 1 else embeddings.mul_(scale)
 
     def forward(self, embeddings: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
         """The final hidden states of the tokens that `rows` names, or of all, and their taps beside them."""
@@ -70,14 +64,18 @@ class Decoder:
             hidden = stack(hidden, batch) if stack else hidden
             taps.append(hidden.clone() if rows is None else hidden[rows])
         assert last is not None
-        hidden = self.backend.rms_norm(last(hidden, batch, rows), self._final_norm, self._norm_eps)
+        hidden = self.backend.rms_norm(
+            last(hidden, batch, rows), self._final_norm.weight, self._final_norm.eps
+        )
         return torch.cat([hidden, *taps], dim=1) if taps else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         if hidden.shape[1] > self._hidden_size:
             hidden = hidden[:, : self._hidden_size].contiguous()  # without the taps
         logits = self.backend.logits(hidden, self._head)
-        return logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap) if self._logit_cap else logits
+        if (divisor := self._family.logit_divisor) != 1:
+            logits.div_(divisor)
+        return logits.div_(cap).tanh_().mul_(cap) if (cap := self._family.logit_cap) else logits
 
 
 def _shares_head(config: ModelConfig, weights: Weights) -> bool:

@@ -1,7 +1,7 @@
 """What the engine asks of a model."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from radixserve.kernels.interface import AttentionSpec, Backend, Batch, LayerCac
 
 class LanguageModel(Protocol):
     config: ModelConfig
-    backend: Backend[Any, Any]
+    backend: Backend
     attention_specs: list[AttentionSpec]  # one for each layer that keeps KV
     weight_bytes: int
     can_be_captured: bool  # in a CUDA graph

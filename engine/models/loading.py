@@ -1,10 +1,8 @@
 """From a checkpoint's folder to a loaded language model."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -13,6 +11,7 @@ from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.decoder import Decoder
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.models.layers import Layers
+from radixserve.engine.models.shard import Shard
 from radixserve.engine.models.weights import LanguageWeights, SafetensorsWeights, Weights, stored_dtype
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
@@ -20,16 +19,14 @@ from radixserve.kernels.interface import Backend, Quantization
 
 logger = logging.getLogger(__name__)
 
-LoadLayers = Callable[[ModelConfig, Weights, Backend[Any, Any], int, Quantization | None], Layers]
-
 
 def load_model(
     folder: Path,
     config: ModelConfig,
     settings: Settings,
-    backend: Backend[Any, Any],
+    backend: Backend,
     context_length: int,
-    load_layers: LoadLayers,
+    shard: Shard | None,
     weights: Weights | None,
 ) -> LanguageModel:
     if torch.promote_types(config.dtype, backend.dtype) != backend.dtype:
@@ -37,7 +34,7 @@ def load_model(
     if config.family:
         logger.info("%s runs on the built-in decoder", config.pretrained.model_type)
         weights, quantization = open_weights(folder, config, weights), quantization_of(settings)
-        layers = load_layers(config, weights, backend, context_length, quantization)
+        layers = Layers(config, weights, backend, context_length, quantization, shard)
         return Decoder(config, weights, backend, layers, quantization)
 
     # Importing transformers' modelling code takes seconds, which the built-in families are spared.

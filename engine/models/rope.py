@@ -22,13 +22,13 @@ def exact_context_length(config: Any) -> int | None:
     return None
 
 
-def rope_table(config: Any, layer_type: str, head_dim: int, length: int) -> Tensor:
+def rope_table(config: Any, layer_type: str, head_dim: int, length: int, is_partial: bool = False) -> Tensor:
     """Cosines then sines for each position, rounded just as transformers rounds them."""
     is_per_type = layer_type in config.rope_parameters
     parameters = config.rope_parameters[layer_type] if is_per_type else config.rope_parameters
     rope_type = parameters["rope_type"]
     if rope_type == "default":
-        size = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
+        size = int(head_dim * parameters.get("partial_rotary_factor", 1.0)) if is_partial else head_dim
         frequencies, magnitude = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
     elif rope_type in ROPE_INIT_FUNCTIONS:
         frequencies, magnitude = ROPE_INIT_FUNCTIONS[rope_type](

@@ -1,53 +1,62 @@
 """The part of each decoder layer that one tensor-parallel rank holds."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.types.errors import StartupError
-from radixserve.kernels.interface import AttentionSpec, LayerWeights
+from radixserve.kernels.blocks import Attention, GatedMLP, Layer, SumOverRanks
+from radixserve.kernels.experts import MixtureOfExperts
+from radixserve.kernels.interface import AttentionSpec, Projection
 
 
 @dataclass(frozen=True)
 class Shard:
-    """An equal run of the query heads, the KV heads that they read, and an equal run of the MLP."""
+    """A run of the query heads, the KV heads that they read, and a run of every MLP, be it an expert's."""
 
     rank: int
     size: int
+    sum: SumOverRanks | None = None  # of the parts that the ranks give for a block
 
-    def of_layer(self, whole: LayerWeights) -> LayerWeights:
+    def of_layer(self, whole: Layer) -> Layer:
         """The matrices are views, so the rest of a mapped checkpoint is never read."""
-        spec = whole.attention
-        num_kv_parts = min(self.size, spec.num_kv_heads)  # with fewer heads than ranks, neighbours share one
-
-        def own(tensor: Tensor, dimension: int = 0) -> Tensor:
-            return tensor.chunk(self.size, dimension)[self.rank]
-
-        def own_kv(tensor: Tensor) -> Tensor:
-            return tensor.chunk(num_kv_parts)[self.rank * num_kv_parts // self.size]
-
-        qkv_bias = None
-        if whole.qkv_bias is not None:
-            query, key, value = whole.qkv_bias.split([len(whole.query), len(whole.key), len(whole.value)])
-            qkv_bias = torch.cat([own(query), own_kv(key), own_kv(value)])
-        return replace(
-            whole,
-            attention=self.of_attention(spec),
-            query=own(whole.query),
-            key=own_kv(whole.key),
-            value=own_kv(whole.value),
-            qkv_bias=qkv_bias,
-            output=own(whole.output, 1),
-            gate=own(whole.gate),
-            up=own(whole.up),
-            down=own(whole.down, 1),
-        )
+        return Layer(*(replace(block, body=self._of_body(block.body)) for block in vars(whole).values()))
 
     def of_attention(self, whole: AttentionSpec) -> AttentionSpec:
         num_kv_heads = max(1, whole.num_kv_heads // self.size)
         return replace(whole, num_heads=whole.num_heads // self.size, num_kv_heads=num_kv_heads)
+
+    def _of_body(self, body: Any) -> Any:
+        match body:
+            case Attention(spec, qkv, output):
+                kv_pieces = min(
+                    self.size, spec.num_kv_heads
+                )  # with fewer heads than ranks, neighbours share one
+                qkv = self._of_outputs(qkv, [self.size, kv_pieces, kv_pieces])
+                return replace(body, spec=self.of_attention(spec), qkv=qkv, output=self._of_inputs(output))
+            case GatedMLP(gate_up, down):
+                return GatedMLP(self._of_outputs(gate_up, [self.size] * 2), self._of_inputs(down))
+            case MixtureOfExperts(experts, shared):
+                mlps = tuple(map(self._of_body, experts.mlps))
+                return MixtureOfExperts(replace(experts, mlps=mlps), shared and self._of_body(shared))
+        raise StartupError(f"setting tensor_parallel: can't split {type(body).__name__} layers")
+
+    def _of_outputs(self, whole: Projection, pieces: list[int]) -> Projection:
+        def own(parts: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return tuple(
+                p.tensor_split(n)[self.rank * n // self.size] for p, n in zip(parts, pieces, strict=True)
+            )
+
+        bias = None if whole.bias is None else torch.cat(own(whole.bias.split(list(map(len, whole.parts)))))
+        return replace(whole, parts=own(whole.parts), bias=bias)
+
+    def _of_inputs(self, whole: Projection) -> Projection:
+        """The ranks' results are added up, so only one adds the bias."""
+        parts = tuple(part.tensor_split(self.size, 1)[self.rank] for part in whole.parts)
+        return Projection(parts, None if self.rank else whole.bias)
 
 
 def check_divides(config: ModelConfig, size: int) -> None:
@@ -58,10 +67,10 @@ def check_divides(config: ModelConfig, size: int) -> None:
             "setting tensor_parallel: needs the built-in decoder, "
             f"but {model.model_type} runs on transformers' modelling code"
         )
-    heads, kv_heads, mlp = model.num_attention_heads, model.num_key_value_heads, model.intermediate_size
-    sizes = [n for n in range(1, heads + 1) if not (heads % n or mlp % n or (kv_heads % n and n % kv_heads))]
+    heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
+    sizes = [n for n in range(1, heads + 1) if not (heads % n or (kv_heads % n and n % kv_heads))]
     if size not in sizes:
         raise StartupError(
-            f"setting tensor_parallel: {size} doesn't divide this model's {heads} attention heads, "
-            f"{kv_heads} KV heads and MLP of width {mlp}; the sizes that do are {', '.join(map(str, sizes))}"
+            f"setting tensor_parallel: {size} doesn't divide this model's {heads} attention heads "
+            f"and {kv_heads} KV heads; the sizes that do are {', '.join(map(str, sizes))}"
         )

@@ -27,9 +27,7 @@ class TransformersDecoder:
 
     can_be_captured = False  # modelling code may branch on its tensors, as expert routing does
 
-    def __init__(
-        self, config: ModelConfig, folder: Path, backend: Backend[Any, Any], context_length: int
-    ) -> None:
+    def __init__(self, config: ModelConfig, folder: Path, backend: Backend, context_length: int) -> None:
         self.config = config
         self.backend = backend
         self.attention_specs: list[AttentionSpec] = []

@@ -14,6 +14,7 @@ from radixserve.engine.types.errors import StartupError
 Shapes = Mapping[str, tuple[int, ...]]
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_ROUTER = ".gate.weight"
 # Where multimodal checkpoints of various ages keep what a plain one has under "model.".
 _BODY_PREFIXES = ("language_model.model.", "model.language_model.", "language_model.", "model.text_model.")
 
@@ -69,8 +70,8 @@ class LanguageWeights:
 
 
 def stored_dtype(paths: Sequence[Path]) -> torch.dtype | None:
-    """The narrowest type that holds every matrix exactly. Norms and biases are often wider, and stay so."""
-    tensors = (file.get_slice(name) for file in map(_open, paths) for name in file.keys())  # noqa: SIM118
+    """The narrowest type that holds every matrix exactly. Norms, biases and routers may stay wider."""
+    tensors = (f.get_slice(n) for f in map(_open, paths) for n in f.keys() if not n.endswith(_ROUTER))  # noqa: SIM118
     names = {tensor.get_dtype() for tensor in tensors if len(tensor.get_shape()) in (2, 3)}
     dtypes = [_DTYPES[name] for name in names & _DTYPES.keys()]
     return reduce(torch.promote_types, dtypes) if dtypes else None

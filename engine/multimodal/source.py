@@ -1,14 +1,13 @@
 """From the `model` setting to a language model and to what reads its prompts, be they text or images."""
 
 from pathlib import Path
-from typing import Any
 
 from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.families.vision import VISION_ARCHITECTURES
 from radixserve.engine.models.interface import LanguageModel
-from radixserve.engine.models.layers import WholeLayers
-from radixserve.engine.models.loading import LoadLayers, load_model, read_config
+from radixserve.engine.models.loading import load_model, read_config
+from radixserve.engine.models.shard import Shard
 from radixserve.engine.models.weights import Weights
 from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.engine.multimodal.tower import VisionTower
@@ -44,12 +43,12 @@ class ModelSource:
             settings.trust_remote_code,
         )
 
-    def load(self, backend: Backend[Any, Any], load_layers: LoadLayers = WholeLayers) -> LanguageModel:
+    def load(self, backend: Backend, shard: Shard | None = None) -> LanguageModel:
         return load_model(
-            self.folder, self.config, self.settings, backend, self.context_length, load_layers, self._weights
+            self.folder, self.config, self.settings, backend, self.context_length, shard, self._weights
         )
 
-    def load_image_encoder(self, backend: Backend[Any, Any]) -> ImageEncoder | None:
+    def load_image_encoder(self, backend: Backend) -> ImageEncoder | None:
         if self._images is None:
             return None
         return ImageEncoder(

@@ -1,7 +1,6 @@
 """Which pools a model's layers need, and how large they are. The engine and `doctor` both size by this."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from radixserve.engine.cache.kinds import CacheSpec
 from radixserve.engine.types.settings import Settings
@@ -13,7 +12,7 @@ class KVLayout:
 
     def __init__(
         self,
-        backend: Backend[Any, Any],
+        backend: Backend,
         layers: Sequence[AttentionSpec],
         kv_dtype: KVDtype,
         settings: Settings,

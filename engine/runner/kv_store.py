@@ -1,7 +1,7 @@
 """The device's side of the KV cache: a pool of pages for each kind of cache."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -30,7 +30,7 @@ class TokenMove(NamedTuple):
 class KVStore:
     def __init__(
         self,
-        backend: Backend[Any, Any],
+        backend: Backend,
         layers: Sequence[AttentionSpec],
         kv_dtype: KVDtype,
         settings: Settings,

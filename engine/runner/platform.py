@@ -1,7 +1,7 @@
 """How the engine runs on a given device."""
 
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import torch
 
@@ -14,7 +14,7 @@ from radixserve.kernels.interface import Backend, KVDtype
 
 @dataclass(frozen=True)
 class Platform:
-    backend: Backend[Any, Any]
+    backend: Backend
     kv_dtype: KVDtype
     max_batch_tokens: int
     overlap: bool = False  # read a step's tokens only after the next step has been launched

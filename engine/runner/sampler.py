@@ -57,7 +57,7 @@ class PendingSamples:
 
 
 class Sampler:
-    def __init__(self, backend: Backend[Any, Any], num_slots: int, keep_last_tokens: bool) -> None:
+    def __init__(self, backend: Backend, num_slots: int, keep_last_tokens: bool) -> None:
         def column(dtype: torch.dtype) -> Tensor:
             return torch.zeros(num_slots, dtype=dtype, device=backend.device)
 

@@ -3,16 +3,16 @@
 import logging
 import math
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import replace
 
-from radixserve.engine.models.decoder import Decoder
+from radixserve.engine.models.families.base import Family
 from radixserve.engine.models.loading import quantization_of
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
-from radixserve.kernels.interface import Activation, AttentionSpec, Backend, KVDtype
+from radixserve.kernels.interface import AttentionSpec, Backend, KVDtype
 from radixserve.kernels.testing import reference
 from radixserve.kernels.testing.check import TOKEN_COUNTS, KernelMismatch, check_backend
 
@@ -25,19 +25,18 @@ _NUM_STEPS = 4  # a prefill, then a decode step that is seen, one that is record
 def check_kernels(forward: ForwardPass, settings: Settings) -> None:
     """Refuse to serve if a kernel differs from the reference at this model's attention shapes."""
     model, kv_dtype = forward.model, forward.kv_store.pools[0].spec.dtype
-    activation = model.config.activation if isinstance(model, Decoder) else "silu"
-    check_attention_shapes(model.backend, model.attention_specs, kv_dtype, activation, settings)
+    check_attention_shapes(model.backend, model.attention_specs, kv_dtype, model.config.family, settings)
     compile_tiles(forward, model.config.context_length(settings.max_model_len))
 
 
 def check_attention_shapes(
-    backend: Backend[Any, Any],
+    backend: Backend,
     specs: Iterable[AttentionSpec],
     kv_dtype: KVDtype,
-    activation: Activation,
+    family: Family | None,
     settings: Settings,
 ) -> None:
-    for spec in {id(spec): spec for spec in specs}.values():
+    for spec in {(replace(spec, rope=None), id(spec.rope)): spec for spec in specs}.values():
         try:
             check_backend(
                 backend,
@@ -45,7 +44,8 @@ def check_attention_shapes(
                 kv_dtype,
                 settings.page_size,
                 quantization_of(settings),
-                activation=activation,
+                activation=family.activation if family else "silu",
+                routing=family.routing if family else None,
                 deterministic=settings.deterministic or backend.device.type == "cpu",
                 trees=settings.speculative.method not in ("none", "ngram", "draft"),
             )

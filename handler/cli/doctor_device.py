@@ -82,8 +82,9 @@ def _kernels(size: ModelSize | None, platform: Platform, settings: Settings) -> 
     backend = platform.backend
     try:
         layers = size.layers(backend.device) if size else [_TYPICAL_LAYER]
-        activation = size.config.activation if size and size.config.family else "silu"
-        check_attention_shapes(backend, layers, platform.kv_dtype, activation, settings)
+        check_attention_shapes(
+            backend, layers, platform.kv_dtype, size.config.family if size else None, settings
+        )
     except Exception as error:  # a compiler's failure is a finding too
         fix = "upgrade numba, and delete its cached code (NUMBA_CACHE_DIR, or __pycache__ in radixserve)"
         if backend.device.type == "cuda":

@@ -74,7 +74,7 @@ class ModelSize:
                 continue
             is_table = name.endswith(_TABLES)
             # Vision towers and transformers' own models load at the width of the activations.
-            is_packed = self.config.family is not None and len(shape) == 2 and "vision" not in name
+            is_packed = self.config.family is not None and len(shape) in (2, 3) and "vision" not in name
             width: float = backend.dtype.itemsize
             if is_packed and quantization != "none":
                 width = _QUANTIZED_BYTES["int8" if is_table else quantization]

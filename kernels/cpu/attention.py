@@ -7,6 +7,8 @@ once it has been read, and agree bit for bit.
 
 from typing import NamedTuple
 
+import torch
+
 from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import load_first, store_first
 from radixserve.kernels.cpu.functions import round_up
@@ -15,10 +17,13 @@ from radixserve.kernels.cpu.norm import normalize_row
 from radixserve.kernels.cpu.pages import BLOCK, Block, Cache, find_chunk, read_block, read_token, store_token
 from radixserve.kernels.cpu.plan import Queries, Query, Sequences, share_block, table_of
 from radixserve.kernels.cpu.softmax import Chunks, begin_row, end_row, lay_out, mask, merge, row_floats, score
-from radixserve.kernels.cpu.tiles import STRIP, Rows
+from radixserve.kernels.cpu.tensors import address
+from radixserve.kernels.cpu.tiles import STRIP, Rows, multiply_strip
 from radixserve.kernels.cpu.vector import LANES
+from radixserve.kernels.interface import AttentionSpec, HeadNorms
 
 BUNDLE_ROWS = 96
+_NO_WINDOW = 2**40
 
 
 class Heads(NamedTuple):
@@ -49,9 +54,28 @@ class Attention(NamedTuple):
     scratch: Rows  # a row of `scratch_floats` for each thread
 
 
-def scratch_floats(group: int, head_dim: int) -> int:
+def describe_heads(spec: AttentionSpec, norms: HeadNorms | None) -> Heads:
+    if spec.rope is not None and not spec.rope.is_contiguous():
+        raise ValueError("the RoPE table must be contiguous")
+    return Heads(
+        num_heads=spec.num_heads,
+        num_kv_heads=spec.num_kv_heads,
+        scale=spec.scale,
+        soft_cap=spec.soft_cap or 0.0,
+        window=spec.window or _NO_WINDOW,
+        rope=address(spec.rope, torch.float32),
+        rotary_dim=0 if spec.rope is None else spec.rope.shape[1],
+        query_norm=address(norms.query, torch.float32) if norms else 0,
+        key_norm=address(norms.key, torch.float32) if norms else 0,
+        eps=norms.eps if norms else 0.0,
+        strip_kernel=multiply_strip.address("float32"),
+    )
+
+
+def scratch_floats(spec: AttentionSpec) -> int:
     """Room for a `Block`, then the `Softmax` of a bundle."""
-    return 2 * BLOCK * round_up(head_dim, STRIP) + max(BUNDLE_ROWS, group) * row_floats(head_dim)
+    rows = max(BUNDLE_ROWS, spec.num_heads // spec.num_kv_heads)
+    return 2 * BLOCK * round_up(spec.head_dim, STRIP) + rows * row_floats(spec.head_dim)
 
 
 @kernel(Attention)
@@ -65,7 +89,7 @@ def store_kv(jobs: Pointer, task: int, _: int) -> None:
         x = row + head * head_dim
         norm = heads.query_norm if head < heads.num_heads else heads.key_norm
         if norm:
-            normalize_row(x, head_dim, norm, heads.eps, x, False)
+            normalize_row(x, head_dim, norm, heads.eps, x, False, 1.0)
         _rotate(x, angles, heads.rotary_dim // 2)
     for head in range(heads.num_kv_heads):
         key = row + (heads.num_heads + head) * head_dim

@@ -1,26 +1,26 @@
 """The CPU back end."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from radixserve.kernels.cpu import matmul, norm, pages, rounding, sampling
+from radixserve.kernels.cpu import experts, matmul, norm, pages, rounding, sampling
 from radixserve.kernels.cpu.functions import round_up
 from radixserve.kernels.cpu.packing import PackedMatrix, Packer
-from radixserve.kernels.cpu.stack import CpuStack, PackedLayer, attend_alone, pack_layer
-from radixserve.kernels.cpu.team import Team, shared_team
-from radixserve.kernels.cpu.tensors import Workspace, address, rows_of
+from radixserve.kernels.cpu.recorder import Program
+from radixserve.kernels.cpu.tensors import Workspace, address, prefer_huge_pages, rows_of
+from radixserve.kernels.cpu.threads import ThreadPool, shared_pool
 from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import LANES
+from radixserve.kernels.experts import Experts
 from radixserve.kernels.interface import (
     AttentionSpec,
     Batch,
+    Fusable,
     KVPool,
     LayerCache,
     LayerStack,
-    LayerWeights,
     PoolSpec,
+    Projection,
     Quantization,
     SamplingState,
 )
@@ -28,27 +28,44 @@ from radixserve.kernels.moves import move_between
 
 
 class CpuBackend:
-    """`Backend[PackedMatrix, PackedLayer]` in Numba, on every usable core unless given a team."""
+    """A `Backend` in Numba, on every usable core unless given a pool of threads."""
 
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, team: Team | None = None) -> None:
+    def __init__(self, pool: ThreadPool | None = None) -> None:
         # torch's threads spin for milliseconds after each operation, on the cores that the kernels need.
         torch.set_num_threads(1)
-        self._team = team or shared_team()
-        self._packer = Packer(self._team.crew.size)
+        self._pool = pool or shared_pool()
+        self._packer = Packer(self._pool.threads.size)
         self._workspace = Workspace()
         self._sample = sampling.sample.address()  # compiled now, and not on the first request
 
-    def pack_matrix(self, weight: Tensor, quantization: Quantization | None = None) -> PackedMatrix:
-        return self._packer.stacked([weight], quantization)
+    def pack_matrix(
+        self, weight: Projection | Tensor, quantization: Quantization | None = None
+    ) -> PackedMatrix:
+        return self._packer.pack(Projection.of(weight), quantization)
 
-    def pack_layer(self, weights: LayerWeights, quantization: Quantization | None = None) -> PackedLayer:
-        return pack_layer(self._packer, weights, quantization)
+    def pack_experts(
+        self, stored: Experts, quantization: Quantization | None = None
+    ) -> experts.PackedExperts:
+        return experts.pack(self._packer, stored, quantization)
 
-    def stack(self, layers: Sequence[PackedLayer], caches: Sequence[LayerCache]) -> LayerStack:
-        return CpuStack(self._team, self._workspace, layers, caches)
+    def fuse(self, function: Fusable) -> LayerStack:
+        programs: dict[object, Program] = {}
+
+        def run(
+            hidden: Tensor, batch: Batch, rows: Tensor | None = None, normed: Tensor | None = None
+        ) -> Tensor:
+            arguments = hidden.contiguous(), batch, rows, None if normed is None else normed.contiguous()
+            form = hidden.shape[1], rows is None, None if normed is None else normed.shape[1]
+            if form not in programs:
+                programs[form] = Program(function, *arguments)
+                for cache in programs[form].recorded.caches:
+                    prefer_huge_pages(cache.pool.pages)
+            return programs[form].run(self._pool, self._workspace, *arguments)
+
+        return run
 
     def embed(self, token_ids: Tensor, table: PackedMatrix) -> Tensor:
         weights, ids = table.weights, token_ids.tolist()
@@ -58,7 +75,7 @@ class CpuBackend:
             )
         result = torch.empty(len(ids), weights.inputs, dtype=torch.float32)
         job = matmul.Lookup(address(token_ids, torch.int32), weights, result.data_ptr())
-        self._team.run(matmul.look_up.address(table.element), job, len(ids))
+        self._pool.run(matmul.look_up.address(table.element), job, len(ids))
         return result
 
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
@@ -70,10 +87,10 @@ class CpuBackend:
             stride = rounding.rounded_floats(weights.inputs)
             rounded = Rows(self._workspace.reserve(num_rows * stride)[0], stride)
             rounding_job = rounding.Rounding(source, num_rows, weights.inputs, rounded)
-            self._team.run(weights.round_kernel, rounding_job, rounding.count_tasks(rounding_job))
+            self._pool.run(weights.round_kernel, rounding_job, rounding.count_tasks(rounding_job))
             source = rounded
-        job = matmul.Multiplication(source, num_rows, weights, target, matmul.ASSIGN)
-        self._team.run(matmul.multiply.address(), job, matmul.count_tasks(job))
+        job = matmul.Multiplication(source, num_rows, weights, target, matrix.finish)
+        self._pool.run(matmul.multiply.address(), job, matmul.count_tasks(job))
         return result
 
     def logits(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
@@ -86,14 +103,16 @@ class CpuBackend:
         job = norm.Normalization(
             source, x.numel() // size, size, address(weight, torch.float32), eps, target, matmul.ASSIGN
         )
-        self._team.run(norm.normalize.address(), job, norm.count_tasks(job))
+        self._pool.run(norm.normalize.address(), job, norm.count_tasks(job))
         return result
 
     def page_bytes(self, spec: PoolSpec) -> int:
         return pages.page_bytes(spec)
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
-        return attend_alone(self._team, self._workspace, qkv, spec, cache, batch)
+        arguments = qkv.contiguous(), batch, None, None
+        program = Program(lambda ops, x, *_: ops.attend(x, spec, cache, batch), *arguments)
+        return program.run(self._pool, self._workspace, *arguments)
 
     def copy_pages(self, pool: KVPool, sources: Tensor, targets: Tensor) -> None:
         for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
@@ -107,7 +126,7 @@ class CpuBackend:
         num_rows, vocabulary = logits.shape
         result = torch.empty(num_rows, dtype=torch.int32)
         padded = round_up(vocabulary, LANES)
-        (scratch,) = self._workspace.reserve(self._team.crew.size * padded)
+        (scratch,) = self._workspace.reserve(self._pool.threads.size * padded)
         job = sampling.Sampling(
             rows_of(logits, vocabulary),
             vocabulary,
@@ -121,5 +140,5 @@ class CpuBackend:
             result.data_ptr(),
             Rows(scratch, padded),
         )
-        self._team.run(self._sample, job, num_rows)
+        self._pool.run(self._sample, job, num_rows)
         return result

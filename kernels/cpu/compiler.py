@@ -17,7 +17,7 @@ from numba.extending import register_jitable
 from radixserve.kernels.cpu.memory import PointerType, numba_type
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-KernelFunction = Callable[[Any, int, int], None]
+KernelFunction = Callable[[Any, Any, int], None]
 
 _FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 CPU_FEATURES = frozenset(feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+"))
@@ -49,8 +49,8 @@ class Kernel:
     Kernels call each other by address, so each is compiled once, and only if it is used.
     """
 
-    def __init__(self, job: type, function: KernelFunction) -> None:
-        self._job = job
+    def __init__(self, job: type, context: type, function: KernelFunction) -> None:
+        self._job, self._context = job, context
         self._function = function
         self._variants: dict[str, Any] = {}
 
@@ -70,12 +70,14 @@ class Kernel:
         # that matters in the name, no code is stale, and processes never race to fill one file differently.
         function = FunctionType(self._function.__code__, self._function.__globals__)
         function.__qualname__ = f"{function.__name__}_{stored}_{_fingerprint()}"
-        signature = types.void(PointerType(numba_type(self._job, stored)), types.int64, types.int64)
+        second = types.int64 if self._context is int else PointerType(numba_type(self._context))
+        signature = types.void(PointerType(numba_type(self._job, stored)), second, types.int64)
         return numba.cfunc(signature, cache=cache, **_OPTIONS)(function)
 
 
-def kernel(job: type) -> Callable[[KernelFunction], Kernel]:
-    return functools.partial(Kernel, job)
+def kernel(job: type, context: type = int) -> Callable[[KernelFunction], Kernel]:
+    """With a `context`, the kernel takes a pointer to such a struct in place of its task."""
+    return functools.partial(Kernel, job, context)
 
 
 @functools.cache

@@ -65,6 +65,7 @@ class Multiplication(NamedTuple):
     weights: Weights
     result: Rows
     finish: int
+    scale: float = 1.0  # of what ADD adds
 
 
 class Lookup(NamedTuple):
@@ -88,7 +89,7 @@ def _strip(weights: Weights, index: int) -> Strip:
 @kernel(Multiplication)
 def multiply(jobs: Pointer, task: int, worker: int) -> None:
     """One block of rows times one strip."""
-    x, num_rows, weights, result, finish = jobs[0]
+    x, num_rows, weights, result, finish, scale = jobs[0]
     block, index = divmod(task, weights.num_strips)
     block_rows = ceil_divide(num_rows, ceil_divide(num_rows, _BLOCK_ROWS) * TILE_ROWS) * TILE_ROWS
     first = block * block_rows
@@ -110,11 +111,13 @@ def multiply(jobs: Pointer, task: int, worker: int) -> None:
     ahead = Prefetch(start, strip.plane_stride, ceil_divide(strip.round_stride, num_tiles))
     product = Product(x, strip, weights.depth, Rows(sums, STRIP), ahead)
     call_kernel(weights.strip_kernel, address_of(product), height, worker)
-    _finish(sums, height, result, index, weights.outputs, finish)
+    _finish(sums, height, result, index, weights.outputs, finish, scale)
 
 
 @compiled
-def _finish(sums: Floats, height: int, result: Rows, strip: int, outputs: int, finish: int) -> None:
+def _finish(
+    sums: Floats, height: int, result: Rows, strip: int, outputs: int, finish: int, scale: float
+) -> None:
     for row in range(height):
         source, target = sums + row * STRIP, result.data + row * result.stride
         if finish >= SILU_GATED:
@@ -128,7 +131,7 @@ def _finish(sums: Floats, height: int, result: Rows, strip: int, outputs: int, f
                 column = strip * STRIP + offset
                 vector = load(source + offset)
                 if finish == ADD:
-                    vector += load_first(target + column, outputs - column, 0.0)
+                    vector = vector * scale + load_first(target + column, outputs - column, 0.0)
                 store_first(target + column, outputs - column, vector)
 
 

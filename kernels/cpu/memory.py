@@ -101,8 +101,11 @@ def _layout(struct_class: type) -> tuple[struct.Struct, list[int]]:
 
 
 def _cast(_: Any, pointer: Any, element: Any) -> Any:
-    """View memory as the element with this name, or as that of this other pointer."""
-    result = element if isinstance(element, PointerType) else PointerType(element.literal_value)
+    """View memory as the element with this name, as this struct, or as the element of this other pointer."""
+    result = element
+    if not isinstance(element, PointerType):
+        is_struct = isinstance(element, types.NamedTupleClass)
+        result = PointerType(numba_type(element.instance_class) if is_struct else element.literal_value)
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         return builder.bitcast(values[0], context.get_value_type(result))

@@ -18,10 +18,11 @@ class Normalization(NamedTuple):
     x: Rows
     num_rows: int
     size: int
-    weight: Floats
+    weight: Floats  # or none, to leave the rows as they are
     eps: float
     result: Rows
     finish: int  # ASSIGN or ADD
+    scale: float = 1.0  # of what ADD adds
 
 
 @inlined
@@ -30,24 +31,27 @@ def count_tasks(job: Normalization) -> int:
 
 
 @compiled
-def normalize_row(x: Floats, size: int, weight: Floats, eps: float, result: Floats, add: bool) -> None:
+def normalize_row(
+    x: Floats, size: int, weight: Floats, eps: float, result: Floats, add: bool, scale: float
+) -> None:
     squares = broadcast(0.0)
     for start in range(0, size, LANES):
         vector = load_first(x + start, size - start, 0.0)
         squares = multiply_add(vector, vector, squares)
-    scale = broadcast(1 / math.sqrt(sum_lanes(squares) / size + eps))
+    inverse = broadcast(1 / math.sqrt(sum_lanes(squares) / size + eps))
     for start in range(0, size, LANES):
         left = size - start
-        vector = load_first(x + start, left, 0.0) * scale * load_first(weight + start, left, 0.0)
+        vector = load_first(x + start, left, 0.0)
+        if weight:
+            vector = vector * inverse * load_first(weight + start, left, 0.0)
         if add:
-            vector += load_first(result + start, left, 0.0)
+            vector = vector * scale + load_first(result + start, left, 0.0)
         store_first(result + start, left, vector)
 
 
 @kernel(Normalization)
 def normalize(jobs: Pointer, task: int, _: int) -> None:
-    x, num_rows, size, weight, eps, result, finish = jobs[0]
+    x, num_rows, size, weight, eps, result, finish, scale = jobs[0]
     for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, num_rows)):
-        normalize_row(
-            x.data + row * x.stride, size, weight, eps, result.data + row * result.stride, finish == ADD
-        )
+        source, target = x.data + row * x.stride, result.data + row * result.stride
+        normalize_row(source, size, weight, eps, target, finish == ADD, scale)

@@ -2,7 +2,7 @@
 
 import functools
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -12,27 +12,27 @@ from torch import Tensor
 from radixserve.kernels.cpu.elements import VECTOR_BYTES
 from radixserve.kernels.cpu.functions import ceil_divide, round_up
 from radixserve.kernels.cpu.integers import GROUP_STEPS
-from radixserve.kernels.cpu.matmul import Weights
+from radixserve.kernels.cpu.matmul import ASSIGN, GELU_GATED, SILU_GATED, Weights
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS
 from radixserve.kernels.cpu.rounding import round_rows
 from radixserve.kernels.cpu.tensors import prefer_huge_pages
 from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, multiply_strip
 from radixserve.kernels.cpu.vector import LANES
 from radixserve.kernels.formats.quantize import GROUP_SIZE, quantize
-from radixserve.kernels.interface import Quantization
+from radixserve.kernels.interface import Projection, Quantization
 
 _ELEMENTS = {torch.bfloat16: "bfloat16_pairs", torch.float16: "float16", torch.float32: "float32"}
 _SLICE_WEIGHTS = 2**17  # packed at a time, so temporaries are small and stay in the cache
 _CACHE_WAY = 4096  # planes start at different places within this, so they fall in different cache sets
 _REGION_BYTES = 2**26
-
-RowReader = Callable[[int, int], Tensor]  # gives rows start to stop - 1, with zeros past the end
+_FINISHES = {None: ASSIGN, "silu": SILU_GATED, "gelu_tanh": GELU_GATED}
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
     weights: Weights
     element: str
+    finish: int
     tensors: tuple[Tensor | None, ...]  # own the memory that `weights` points to
 
 
@@ -43,31 +43,9 @@ class Packer:
         self._num_threads = num_threads
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def stacked(
-        self, parts: Sequence[Tensor], quantization: Quantization | None, bias: Tensor | None = None
-    ) -> PackedMatrix:
-        """One matrix with the outputs of `parts` end to end."""
-        outputs = sum(len(part) for part in parts)
-        return self._pack(functools.partial(_read_rows, parts), parts, outputs, outputs, quantization, bias)
-
-    def gated(self, gate: Tensor, up: Tensor, quantization: Quantization | None) -> PackedMatrix:
-        """One matrix whose panels come from `gate` and `up` in turn."""
-
-        def read(start: int, stop: int) -> Tensor:
-            halves = [_read_rows([part], start // 2, stop // 2) for part in (gate, up)]
-            return torch.stack([half.unflatten(0, (-1, LANES)) for half in halves], 1).flatten(0, 2)
-
-        return self._pack(read, (gate, up), 2 * len(gate), len(gate), quantization, None)
-
-    def _pack(
-        self,
-        read: RowReader,
-        parts: Sequence[Tensor],
-        columns: int,
-        outputs: int,
-        quantization: Quantization | None,
-        bias: Tensor | None,
-    ) -> PackedMatrix:
+    def pack(self, projection: Projection, quantization: Quantization | None) -> PackedMatrix:
+        parts, bias = projection.parts, projection.bias
+        columns, read = sum(map(len, parts)), _read_gated_rows if projection.gate else _read_rows
         element = _element(parts, quantization)
         inputs, num_strips = parts[0].shape[1], ceil_divide(columns, STRIP)
         num_groups = ceil_divide(inputs, GROUP_SIZE) if quantization else 0
@@ -84,7 +62,7 @@ class Packer:
         def pack_slice(start: int) -> None:
             stop = min(start + slice_strips, num_strips)
             with torch.inference_mode():
-                rows = read(start * STRIP, stop * STRIP)
+                rows = read(parts, start * STRIP, stop * STRIP)
                 if quantization:
                     codes, row_scales = quantize(rows, quantization)
                     scales[start:stop] = row_scales.unflatten(0, (-1, STRIP)).mT
@@ -104,11 +82,11 @@ class Packer:
             inputs=inputs,
             depth=depth,
             round_kernel=round_rows.address() if quantization else 0,
-            outputs=outputs,
+            outputs=columns // 2 if projection.gate else columns,
             bias=0 if bias is None else bias.data_ptr(),
             strip_kernel=multiply_strip.address(element),
         )
-        return PackedMatrix(weights, element, (planes, scales, bias))
+        return PackedMatrix(weights, element, _FINISHES[projection.gate], (planes, scales, bias))
 
     def _allocate(self, size: int) -> Tensor:
         """A mapping takes memory only where it is written, and lasts as long as any tensor in it."""
@@ -131,13 +109,19 @@ def _element(parts: Sequence[Tensor], quantization: Quantization | None) -> str:
 
 
 def _read_rows(parts: Sequence[Tensor], start: int, stop: int) -> Tensor:
-    """`torch.cat` widens parts of different types to one that holds them all exactly."""
+    """With zeros past the end. `torch.cat` widens parts of different types to one that holds them exactly."""
     pieces = []
     for part in parts:
         pieces.append(part[max(start, 0) : max(stop, 0)])
         start, stop = start - len(part), stop - len(part)
     padding = parts[0].new_zeros(max(stop, 0) - max(start, 0), parts[0].shape[1])
     return torch.cat([*pieces, padding])
+
+
+def _read_gated_rows(parts: Sequence[Tensor], start: int, stop: int) -> Tensor:
+    """Panels come from the two parts in turn."""
+    halves = [_read_rows([part], start // 2, stop // 2) for part in parts]
+    return torch.stack([half.unflatten(0, (-1, LANES)) for half in halves], 1).flatten(0, 2)
 
 
 def _write_strips(rows: Tensor, element: str, strips: Tensor) -> None:

@@ -16,7 +16,7 @@ from radixserve.kernels.cpu.functions import round_up
 from radixserve.kernels.cpu.memory import Bytes, Floats, Ints, Pointer, Stored, cast, prefetch
 from radixserve.kernels.cpu.tensors import address
 from radixserve.kernels.cpu.vector import LANES, broadcast, lane, largest_lane, maximum
-from radixserve.kernels.interface import KVPool, LayerCache, PoolSpec
+from radixserve.kernels.interface import AttentionSpec, KVPool, LayerCache, PoolSpec
 
 BLOCK = 64  # the positions that attention takes at a time
 
@@ -64,8 +64,12 @@ def token_views(pool: KVPool) -> list[Tensor]:
     return views
 
 
-def describe_cache(cache: LayerCache) -> Cache:
+def describe_cache(cache: LayerCache, heads: AttentionSpec) -> Cache:
     pool, spec = cache.pool, cache.pool.spec
+    if (spec.num_kv_heads, spec.head_dim) != (heads.num_kv_heads, heads.head_dim):
+        raise ValueError(f"{heads.num_kv_heads} KV heads of size {heads.head_dim} don't fit the pool: {spec}")
+    if pool.pages.shape[1] != page_bytes(spec):
+        raise ValueError(f"pages must have {page_bytes(spec)} bytes, not {pool.pages.shape[1]}")
     head_bytes = spec.page_size // LANES * _chunk_bytes(spec)
     return Cache(
         pages=pool.pages.data_ptr() + cache.layer * spec.num_kv_heads * head_bytes,

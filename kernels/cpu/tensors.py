@@ -3,17 +3,23 @@
 import ctypes
 import mmap
 import threading
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from radixserve.kernels.cpu.functions import round_up
+from radixserve.kernels.cpu.memory import to_bytes
 from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import LANES
 
 
-def address(tensor: Tensor, dtype: torch.dtype) -> int:
-    """The address of a tensor whose last dimension has no gaps."""
+def address(tensor: Tensor | None, dtype: torch.dtype) -> int:
+    """The address of a tensor whose last dimension has no gaps, or 0 for none."""
+    if tensor is None:
+        return 0
     if tensor.dtype != dtype:
         raise TypeError(f"expected a tensor of {dtype}, not {tensor.dtype}")
     if not tensor.is_contiguous() and tensor.stride(-1) != 1:
@@ -26,6 +32,15 @@ def rows_of(tensor: Tensor, size: int) -> Rows:
     if tensor.shape[-1] != size:
         raise ValueError(f"expected rows of size {size}, not a tensor of shape {tuple(tensor.shape)}")
     return Rows(address(tensor, torch.float32), size)
+
+
+def struct_array(structs: Iterable[Any]) -> tuple[Tensor, list[int]]:
+    """The bytes of structs end to end, and the offset of each."""
+    parts = list(map(to_bytes, structs))
+    return torch.frombuffer(bytearray().join(parts), dtype=torch.uint8), [
+        0,
+        *accumulate(map(len, parts[:-1])),
+    ]
 
 
 def prefer_huge_pages(tensor: Tensor) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 from radixserve.kernels.interface import Quantization
 
 GROUP_SIZE = 32
-_BITS = {"int8": 8, "int4": 4}
+BITS = {"int8": 8, "int4": 4}
 
 
 def quantize(weight: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor]:
@@ -14,7 +14,7 @@ def quantize(weight: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor
 
     A weight is its code times its group's scale. The inputs are padded with zeros to whole groups.
     """
-    lowest = -(2 ** (_BITS[quantization] - 1))
+    lowest = -(2 ** (BITS[quantization] - 1))
     padded = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % GROUP_SIZE))
     groups = padded.unflatten(1, (-1, GROUP_SIZE))
     # The sign of the scale puts each group's extreme on the lowest code, which has no positive twin.

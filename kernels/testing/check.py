@@ -1,12 +1,14 @@
 """A short comparison of a back end with the reference, for a server to run before it trusts a GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from radixserve.kernels.blocks import Layer, pack, stack
+from radixserve.kernels.experts import Routing
 from radixserve.kernels.interface import (
     Activation,
     AttentionSpec,
@@ -17,8 +19,9 @@ from radixserve.kernels.interface import (
     Quantization,
     TreeMask,
 )
-from radixserve.kernels.testing import reference
+from radixserve.kernels.testing import experts, reference
 from radixserve.kernels.testing.synthetic import (
+    OPTIONAL_PARTS,
     Chunk,
     batch_of,
     indices,
@@ -41,23 +44,25 @@ class KernelMismatch(RuntimeError):
 
 
 def check_backend(
-    backend: Backend[Any, Any],
+    backend: Backend,
     attention: AttentionSpec,
     kv_dtype: KVDtype,
     page_size: int,
     quantization: Quantization | None = None,
     *,
     activation: Activation = "silu",
+    routing: Routing | None = None,
     deterministic: bool = False,
     trees: bool = False,
 ) -> dict[str, float]:
     """Return each kernel's error on random data, or raise `KernelMismatch` for the first that is wrong.
 
-    `deterministic` also requires results that don't depend on the batch, and `trees` adds draft trees.
+    `routing` adds experts, `trees` draft trees, and `deterministic` that results don't depend on the batch.
     """
     checks = _Checks(backend, attention, kv_dtype, page_size, quantization, deterministic)
     errors: dict[str, float] = {}
-    for findings in (checks.matrices(), checks.attention(trees), checks.layer(activation), checks.sampling()):
+    layer = checks.layer(activation, routing)
+    for findings in (checks.matrices(), checks.attention(trees), layer, checks.sampling()):
         for name, error, allowed in findings:
             if not error <= allowed:
                 raise KernelMismatch(
@@ -75,7 +80,7 @@ def _identical(name: str, actual: Tensor, expected: Tensor) -> Finding:
 class _Checks:
     def __init__(
         self,
-        backend: Backend[Any, Any],
+        backend: Backend,
         spec: AttentionSpec,
         kv_dtype: KVDtype,
         page_size: int,
@@ -168,15 +173,27 @@ class _Checks:
         backend.copy_pages(cache.pool, indices([first, 0], self.device), indices([0, other], self.device))
         yield _identical("page copy", pages[other], source)
 
-    def layer(self, activation: Activation) -> Iterator[Finding]:
-        parts = ["qkv_bias", "output_bias", "key_norm", "attention_output_norm", "mlp_output_norm"]
-        weights = random_layer(self.spec, _WIDTH, _WIDTH, self.generator, activation, parts)
-        weights = replace(weights, query_norm=torch.full((self.spec.head_dim,), self.query_factor))
-        stack = self.backend.stack([self.backend.pack_layer(weights, self.quantization)], [self._cache()])
+    def layer(self, activation: Activation, routing: Routing | None) -> Iterator[Finding]:
+        def run(layer: Layer, hidden: Tensor, counts: Sequence[int]) -> list[Tensor]:
+            fused = stack(self.backend, [pack(layer, self.backend, self.quantization)], [self._cache()])
+            batches = [batch_of([Chunk(0, 0, count)], self.device) for count in counts]
+            return [fused(hidden[: len(each.positions)].to(self.device, copy=True), each) for each in batches]
+
+        layer = random_layer(self.spec, _WIDTH, _WIDTH, self.generator, activation, OPTIONAL_PARTS)
         hidden = self._random(min(5, self.length), _WIDTH)
-        expected = reference.layer(hidden, weights, self.kv_dtype, self.quantization)
-        actual = stack(hidden.to(self.device), batch_of([Chunk(0, 0, len(hidden))], self.device))
+        expected = reference.layer(hidden, layer, self.kv_dtype, self.quantization)
+        (actual,) = run(layer, hidden, [len(hidden)])
         yield self._close("fused layer (norms, biases or activation)", actual, expected, self.kv_dtype)
+        if routing:
+            layer = experts.alone_in(
+                layer, experts.random_mixture(routing, _WIDTH, 48, self.generator, activation)
+            )
+            hidden = self._random(min(TOKEN_COUNTS[1], self.length), _WIDTH)
+            few, many = run(layer, hidden, [min(TOKEN_COUNTS[0], self.length), len(hidden)])
+            expected = reference.layer(hidden, layer, self.kv_dtype, self.quantization)
+            yield self._close("experts", torch.cat([few, many]), torch.cat([expected[: len(few)], expected]))
+            if self.deterministic:
+                yield _identical("batch-invariant experts", few, many[: len(few)])
 
     def sampling(self) -> Iterator[Finding]:
         def draw(logits: Tensor, settings: list[dict[str, Any]]) -> Tensor:

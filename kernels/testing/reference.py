@@ -1,10 +1,24 @@
 """The kernels' operations in plain float64 torch, on whole sequences, to check the back ends against."""
 
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from radixserve.kernels.blocks import Layer, run_layers
 from radixserve.kernels.formats.quantize import quantize
-from radixserve.kernels.interface import Activation, AttentionSpec, KVDtype, LayerWeights, Quantization
+from radixserve.kernels.interface import (
+    Activation,
+    AttentionSpec,
+    HeadNorms,
+    KVDtype,
+    Norm,
+    Projection,
+    Quantization,
+)
+from radixserve.kernels.testing import experts
 
 
 def dequantized(weight: Tensor, quantization: Quantization | None = None) -> Tensor:
@@ -15,15 +29,16 @@ def dequantized(weight: Tensor, quantization: Quantization | None = None) -> Ten
     return (codes.double() * scales.double()[..., None]).flatten(1)[:, : weight.shape[1]]
 
 
-def linear(x: Tensor, weight: Tensor, quantization: Quantization | None = None) -> Tensor:
-    return x.double() @ dequantized(weight, quantization).T
+def linear(x: Tensor, weight: Projection | Tensor, quantization: Quantization | None = None) -> Tensor:
+    projection = Projection.of(weight)
+    first, *others = (x.double() @ dequantized(part, quantization).T for part in projection.parts)
+    if projection.gate:
+        return activate(first, projection.gate) * others[0]
+    return torch.cat([first, *others], -1) + (0 if projection.bias is None else projection.bias)
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    """Normalize the last dimension. A norm without a weight is one that the layer doesn't have."""
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     x = x.double()
-    if weight is None:
-        return x
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.double()
 
 
@@ -51,19 +66,14 @@ def as_stored(heads: Tensor, kv_dtype: KVDtype) -> Tensor:
     return (heads / scales).nan_to_num(0).round() * scales
 
 
-def attend(
-    qkv: Tensor,
-    spec: AttentionSpec,
-    kv_dtype: KVDtype,
-    query_norm: Tensor | None = None,
-    key_norm: Tensor | None = None,
-    eps: float = 0.0,
-) -> Tensor:
+def attend(qkv: Tensor, spec: AttentionSpec, kv_dtype: KVDtype, norms: HeadNorms | None = None) -> Tensor:
     """Causal attention over one sequence from its first token."""
     heads = qkv.double().unflatten(1, (-1, spec.head_dim))
     queries, keys, values = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], 1)
-    queries = rope(rms_norm(queries, query_norm, eps), spec.rope).unflatten(1, (spec.num_kv_heads, -1))
-    keys = as_stored(rope(rms_norm(keys, key_norm, eps), spec.rope), kv_dtype)
+    if norms:
+        queries, keys = rms_norm(queries, norms.query, norms.eps), rms_norm(keys, norms.key, norms.eps)
+    queries = rope(queries, spec.rope).unflatten(1, (spec.num_kv_heads, -1))
+    keys = as_stored(rope(keys, spec.rope), kv_dtype)
 
     scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * spec.scale
     if spec.soft_cap is not None:
@@ -74,25 +84,27 @@ def attend(
     return torch.einsum("hgqk,khd->qhgd", weights, as_stored(values, kv_dtype)).flatten(1)
 
 
-def layer(
-    hidden: Tensor, weights: LayerWeights, kv_dtype: KVDtype, quantization: Quantization | None = None
-) -> Tensor:
-    """One decoder layer over one sequence from its first token."""
-    eps = weights.norm_eps
-    normed = rms_norm(hidden, weights.attention_norm, eps)
-    qkv = linear(normed, torch.cat([weights.query, weights.key, weights.value]), quantization)
-    if weights.qkv_bias is not None:
-        qkv += weights.qkv_bias
-    attended = attend(qkv, weights.attention, kv_dtype, weights.query_norm, weights.key_norm, eps)
-    update = linear(attended, weights.output, quantization)
-    if weights.output_bias is not None:
-        update += weights.output_bias
-    hidden = hidden.double() + rms_norm(update, weights.attention_output_norm, eps)
+def add_and_norm(
+    hidden: Tensor, update: Tensor, scale: float, update_norm: Norm | None, next_norm: Norm | None
+) -> tuple[Tensor, Tensor]:
+    hidden = hidden + scale * (rms_norm(update, **vars(update_norm)) if update_norm else update)
+    return hidden, rms_norm(hidden, **vars(next_norm)) if next_norm else hidden
 
-    normed = rms_norm(hidden, weights.mlp_norm, eps)
-    gates = activate(linear(normed, weights.gate, quantization), weights.activation)
-    update = linear(gates * linear(normed, weights.up, quantization), weights.down, quantization)
-    return hidden + rms_norm(update, weights.mlp_output_norm, eps)
+
+def layer(
+    hidden: Tensor, stored: Layer, kv_dtype: KVDtype, quantization: Quantization | None = None
+) -> Tensor:
+    """One layer, not packed, over one sequence from its first token. That needs no cache and no batch."""
+    unused: Any = None
+    ops: Any = SimpleNamespace(
+        linear=partial(linear, quantization=quantization),
+        rms_norm=rms_norm,
+        attend=lambda qkv, spec, cache, batch, norms, rows: attend(qkv, spec, kv_dtype, norms),
+        experts=lambda *arguments: experts.mix(ops, *arguments),
+        add_and_norm=add_and_norm,
+    )
+    result: Tensor = run_layers([stored], [unused], None, ops, hidden.double(), unused)
+    return result
 
 
 def sampling_distribution(

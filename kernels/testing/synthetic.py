@@ -7,16 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from radixserve.kernels.blocks import Attention, GatedMLP, Layer, Residual
 from radixserve.kernels.interface import (
     Activation,
     AttentionSpec,
     Backend,
     Batch,
+    HeadNorms,
     KVPool,
-    LayerWeights,
+    Norm,
     PoolSpec,
+    Projection,
     SamplingState,
 )
+
+OPTIONAL_PARTS = ("qkv_bias", "output_bias", "head_norms", "mixer_output_norm", "mlp_output_norm", "scale")
 
 
 class Chunk(NamedTuple):
@@ -31,50 +36,54 @@ def indices(values: Sequence[int] | Sequence[Sequence[int]], device: torch.devic
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
+def random_matrix(outputs: int, inputs: int, generator: torch.Generator) -> Tensor:
+    """It keeps activations near 1."""
+    return torch.randn(outputs, inputs, generator=generator).mul(inputs**-0.5).bfloat16()
+
+
+def random_mlp(hidden_size: int, width: int, generator: torch.Generator, activation: Activation) -> GatedMLP:
+    gate_up = random_matrix(2 * width, hidden_size, generator).chunk(2)
+    return GatedMLP(
+        Projection(gate_up, gate=activation), Projection.of(random_matrix(hidden_size, width, generator))
+    )
+
+
 def random_layer(
-    attention: AttentionSpec,
+    spec: AttentionSpec,
     hidden_size: int,
     mlp_size: int,
     generator: torch.Generator,
     activation: Activation = "silu",
     optional_parts: Sequence[str] = (),
-) -> LayerWeights:
-    """A layer that keeps activations near 1. `optional_parts` names fields of `LayerWeights`."""
-
-    def matrix(outputs: int, inputs: int) -> Tensor:
-        return torch.randn(outputs, inputs, generator=generator).mul(inputs**-0.5).bfloat16()
-
+) -> Layer:
     def vector(size: int, mean: float = 1.0) -> Tensor:
         return mean + 0.3 * torch.randn(size, generator=generator)
 
-    query_size = attention.num_heads * attention.head_dim
-    kv_size = attention.num_kv_heads * attention.head_dim
-    optional = {
-        "qkv_bias": vector(query_size + 2 * kv_size, mean=0.0),
-        "output_bias": vector(hidden_size, mean=0.0),
-        "query_norm": vector(attention.head_dim),
-        "key_norm": vector(attention.head_dim),
-        "attention_output_norm": vector(hidden_size),
-        "mlp_output_norm": vector(hidden_size),
-    }
-    return LayerWeights(
-        attention=attention,
-        activation=activation,
-        norm_eps=1e-5,
-        attention_norm=vector(hidden_size),
-        query=matrix(query_size, hidden_size),
-        key=matrix(kv_size, hidden_size),
-        value=matrix(kv_size, hidden_size),
-        output=matrix(hidden_size, query_size),
-        mlp_norm=vector(hidden_size),
-        gate=matrix(mlp_size, hidden_size),
-        up=matrix(mlp_size, hidden_size),
-        down=matrix(hidden_size, mlp_size),
-        **{name: optional[name] for name in optional_parts},
+    def optional(name: str, part: Any) -> Any:
+        return part if name in optional_parts else None
+
+    sizes = [count * spec.head_dim for count in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)]
+    qkv = random_matrix(sum(sizes), hidden_size, generator).split(sizes)
+    output = random_matrix(hidden_size, sizes[0], generator)
+    # The queries' norm keeps scores near 1 whatever the spec's scale, as the tolerances assume.
+    head_norms = HeadNorms(
+        vector(spec.head_dim) * spec.head_dim**-0.5 / spec.scale, vector(spec.head_dim), 1e-5
+    )
+    attention = Attention(
+        spec,
+        Projection(qkv, optional("qkv_bias", vector(sum(sizes), 0.0))),
+        Projection((output,), optional("output_bias", vector(hidden_size, 0.0))),
+        optional("head_norms", head_norms),
+    )
+    mlp, scale = random_mlp(hidden_size, mlp_size, generator, activation), optional("scale", 0.7) or 1.0
+    norms = [Norm(vector(hidden_size), 1e-5) for _ in range(4)]
+    return Layer(
+        Residual(norms[0], attention, optional("mixer_output_norm", norms[1]), scale),
+        Residual(norms[2], mlp, optional("mlp_output_norm", norms[3]), scale),
     )
 
 
-def poisoned_pool(backend: Backend[Any, Any], spec: PoolSpec, num_slots: int, max_tokens: int) -> KVPool:
+def poisoned_pool(backend: Backend, spec: PoolSpec, num_slots: int, max_tokens: int) -> KVPool:
     """A pool full of NaN, in which every slot owns scattered pages. No slot owns page 0."""
     pages_per_slot = -(-max_tokens // spec.page_size)
     order = torch.randperm(num_slots * pages_per_slot, generator=torch.Generator().manual_seed(0)) + 1

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixserve.kernels.formats.quantize import GROUP_SIZE, quantize
-from radixserve.kernels.interface import Quantization
+from radixserve.kernels.formats.quantize import BITS, GROUP_SIZE, quantize
+from radixserve.kernels.interface import Activation, Projection, Quantization
 from radixserve.kernels.triton.tiles import UNFUSED, product_tile
 
 _GROUP_SIZE = tl.constexpr(GROUP_SIZE)
@@ -24,23 +24,31 @@ class PackedMatrix:
     scales: Tensor | None  # [groups, outputs]
     bits: int  # of a code, or 0
     inputs: int
+    bias: Tensor | None
+    gate: Activation | None
 
 
 def pack(
-    weight: Tensor, quantization: Quantization | None, device: torch.device, dtype: torch.dtype
+    projection: Projection, quantization: Quantization | None, device: torch.device, dtype: torch.dtype
 ) -> PackedMatrix:
-    if quantization is None:
-        values = weight.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
-        return PackedMatrix(values, None, 0, weight.shape[1])
-
-    bits = 8 if quantization == "int8" else 4
-    code_slices, scale_slices = [], []
-    for rows in weight.split(_ROWS_PER_SLICE):
-        signed, scales = quantize(rows.to(device), quantization)
-        codes = (signed.flatten(1).short() + 2 ** (bits - 1)).to(torch.uint8)
-        code_slices.append(codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4)
-        scale_slices.append(scales)
-    return PackedMatrix(torch.cat(code_slices), torch.cat(scale_slices).T.contiguous(), bits, weight.shape[1])
+    """A slice at a time, so that neither the host nor the device ever holds a second copy."""
+    outputs, inputs = sum(map(len, projection.parts)), projection.parts[0].shape[1]
+    bits, num_groups = BITS[quantization] if quantization else 0, triton.cdiv(inputs, GROUP_SIZE)
+    width = num_groups * GROUP_SIZE * bits // 8 if bits else inputs
+    values = torch.empty(outputs, width, dtype=torch.uint8 if bits else dtype, device=device)
+    scales, stop = values.new_empty(num_groups, outputs if bits else 0, dtype=torch.float16), 0
+    for rows in (rows for part in projection.parts for rows in part.split(_ROWS_PER_SLICE)):
+        start, stop = stop, stop + len(rows)
+        if quantization:
+            signed, own_scales = quantize(rows.to(device), quantization)
+            codes = (signed.flatten(1).short() + 2 ** (bits - 1)).to(torch.uint8)
+            rows, scales[:, start:stop] = (
+                codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4,
+                own_scales.T,
+            )
+        values[start:stop].copy_(rows)
+    bias = None if projection.bias is None else projection.bias.to(device, dtype, copy=True)
+    return PackedMatrix(values, scales if bits else None, bits, inputs, bias, projection.gate)
 
 
 @triton.jit
@@ -75,11 +83,41 @@ def _load_weights(
     return weights
 
 
+@triton.jit
+def sum_products(
+    x: tl.tensor,
+    tokens: tl.tensor,
+    real_tokens: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.constexpr,
+    inputs: tl.constexpr,
+    bits: tl.constexpr,
+    depth: tl.constexpr,
+) -> tl.tensor:
+    """A float32 tile [tokens, rows], each summed from its first input to its last.
+
+    The weights are the left operand: Hopper takes only that one from registers, where they are
+    dequantized, and lets only the right one be narrow.
+    """
+    sums = tl.full([rows.shape[0], tokens.shape[0]], 0.0, tl.float32)
+    for step in range((inputs + depth - 1) // depth):
+        columns = (step * depth + tl.arange(0, depth))[None, :]
+        block = tl.load(
+            x + tokens.to(tl.int64)[:, None] * inputs + columns, real_tokens & (columns < inputs), 0.0
+        )
+        weights = _load_weights(values, scales, rows, step * depth, outputs, inputs, bits, depth)
+        sums = tl.dot(weights.to(block.dtype), tl.trans(block), sums, input_precision="ieee")
+    return tl.trans(sums)
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def _product(
     x: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     result: tl.tensor,
     num_tokens: tl.tensor,
     outputs: tl.constexpr,
@@ -89,28 +127,17 @@ def _product(
     block_tokens: tl.constexpr,
     depth: tl.constexpr,
 ) -> None:
-    """Each output is summed by one program, from its first input to its last.
-
-    The weights are the left operand: Hopper takes only that one from registers, where they are
-    dequantized, and lets only the right one be narrow.
-    """
     band_size: tl.constexpr = _TILES_PER_BAND * ((outputs + block_outputs - 1) // block_outputs)
     band_start, in_band = tl.program_id(0) // band_size * _TILES_PER_BAND, tl.program_id(0) % band_size
     band_tiles = tl.minimum(tl.cdiv(num_tokens, block_tokens) - band_start, _TILES_PER_BAND)
     tokens = (band_start + in_band % band_tiles) * block_tokens + tl.arange(0, block_tokens)
     rows = in_band // band_tiles * block_outputs + tl.arange(0, block_outputs)
     real_tokens = (tokens < num_tokens)[:, None]
-
-    sums = tl.full([block_outputs, block_tokens], 0.0, tl.float32)
-    for step in range((inputs + depth - 1) // depth):
-        columns = (step * depth + tl.arange(0, depth))[None, :]
-        block = tl.load(
-            x + tokens.to(tl.int64)[:, None] * inputs + columns, real_tokens & (columns < inputs), 0.0
-        )
-        weights = _load_weights(values, scales, rows % outputs, step * depth, outputs, inputs, bits, depth)
-        sums = tl.dot(weights.to(block.dtype), tl.trans(block), sums, input_precision="ieee")
+    sums = sum_products(x, tokens, real_tokens, values, scales, rows % outputs, outputs, inputs, bits, depth)
+    if bias is not None:
+        sums += tl.load(bias + rows % outputs).to(tl.float32)[None, :]
     offsets = tokens.to(tl.int64)[:, None] * outputs + rows[None, :]
-    tl.store(result + offsets, tl.trans(sums), real_tokens & (rows[None, :] < outputs))
+    tl.store(result + offsets, sums, real_tokens & (rows[None, :] < outputs))
 
 
 def product(x: Tensor, matrix: PackedMatrix, dtype: torch.dtype, deterministic: bool) -> Tensor:
@@ -122,6 +149,7 @@ def product(x: Tensor, matrix: PackedMatrix, dtype: torch.dtype, deterministic: 
         x,
         matrix.values,
         matrix.scales,
+        matrix.bias,
         result,
         len(x),
         outputs,

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixserve.kernels.interface import AttentionSpec, Batch, KVPool, LayerCache, PoolSpec
+from radixserve.kernels.interface import AttentionSpec, Batch, HeadNorms, KVPool, LayerCache, PoolSpec
 from radixserve.kernels.moves import RUN
 from radixserve.kernels.triton.tiles import UNFUSED
 
@@ -104,20 +104,17 @@ def layer_pages(cache: LayerCache, attention: AttentionSpec) -> LayerPages:
 def _load_head(
     rows: tl.tensor,
     head: tl.tensor,
-    bias: tl.tensor,
     norm: tl.tensor,
     eps: tl.tensor,
     turns: tl.tensor,
     shape: tl.constexpr,
     rotary_dim: tl.constexpr,
 ) -> tl.tensor:
-    """One head of some tokens in float32, after its bias, norm and RoPE."""
+    """One head of some tokens in float32, after its norm and RoPE."""
     dims = tl.arange(0, shape.padded_dim)[None, :]
     inside = dims < shape.head_dim
     start = head * shape.head_dim
     x = tl.load(rows + start + dims, inside, 0.0).to(tl.float32)
-    if bias is not None:
-        x += tl.load(bias + start + dims, inside, 0.0)
     if norm is not None:
         inverse_rms = tl.rsqrt(tl.sum(x * x, 1) / shape.head_dim + eps)[:, None]
         x *= inverse_rms * tl.load(norm + dims, inside, 0.0)
@@ -126,8 +123,6 @@ def _load_head(
         turning = dims < rotary_dim
         partners = (dims + half) % rotary_dim
         partner = tl.load(rows + start + partners).to(tl.float32)
-        if bias is not None:
-            partner += tl.load(bias + start + partners)
         if norm is not None:
             partner *= inverse_rms * tl.load(norm + partners)
         cosines = tl.load(turns + dims % half, turning, 1.0)
@@ -140,7 +135,6 @@ def _load_head(
 def _rope_and_store(
     qkv: tl.tensor,
     queries: tl.tensor,
-    bias: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     eps: tl.tensor,
@@ -173,7 +167,7 @@ def _rope_and_store(
     dims = tl.arange(0, shape.padded_dim)[None, :]
     inside = real[:, None] & (dims < shape.head_dim)
     if head < num_heads:
-        query = _load_head(rows, head, bias, query_norm, eps, turns, shape, rotary_dim)
+        query = _load_head(rows, head, query_norm, eps, turns, shape, rotary_dim)
         tl.store(
             queries + (tokens.to(tl.int64)[:, None] * num_heads + head) * shape.head_dim + dims, query, inside
         )
@@ -191,9 +185,9 @@ def _rope_and_store(
     vectors = (head - num_heads) * shape.page_size + indices % shape.page_size
 
     if head < num_heads + shape.num_kv_heads:
-        x = _load_head(rows, head, bias, key_norm, eps, turns, shape, rotary_dim)
+        x = _load_head(rows, head, key_norm, eps, turns, shape, rotary_dim)
     else:
-        x = _load_head(rows, head, bias, None, eps, None, shape, 0)
+        x = _load_head(rows, head, None, eps, None, shape, 0)
     if scales is not None:
         scale = tl.max(tl.abs(x), 1) / 127
         tl.store(scales + (page_starts >> 2) + vectors, scale, real)
@@ -202,14 +196,7 @@ def _rope_and_store(
 
 
 def rope_and_store(
-    qkv: Tensor,
-    pages: LayerPages,
-    batch: Batch,
-    rope: Tensor | None,
-    bias: Tensor | None = None,
-    query_norm: Tensor | None = None,
-    key_norm: Tensor | None = None,
-    eps: float = 0.0,
+    qkv: Tensor, pages: LayerPages, batch: Batch, rope: Tensor | None, norms: HeadNorms | None
 ) -> Tensor:
     """Store the new keys and values, and return the queries.
 
@@ -221,10 +208,7 @@ def rope_and_store(
     _rope_and_store[triton.cdiv(len(qkv), block_tokens), shape.num_kv_heads * (shape.group + 2)](
         qkv,
         queries,
-        bias,
-        query_norm,
-        key_norm,
-        eps,
+        *((norms.query, norms.key, float(norms.eps)) if norms else (None, None, 0.0)),
         rope,
         batch.positions,
         len(batch.kv_lens),

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixserve.kernels.interface import Activation
+from radixserve.kernels.interface import Activation, Norm
 from radixserve.kernels.triton.tiles import UNFUSED
 
 _GELU_FACTOR = tl.constexpr(2 * math.sqrt(2 / math.pi))
@@ -22,12 +22,13 @@ def _normalized(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, width: tl.const
 def _add_and_norm(
     hidden: tl.tensor,
     update: tl.tensor,
-    bias: tl.tensor,
+    scale: tl.tensor,
     update_norm: tl.tensor,
+    update_eps: tl.tensor,
     norm: tl.tensor,
+    eps: tl.tensor,
     summed: tl.tensor,
     normed: tl.tensor,
-    eps: tl.tensor,
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
@@ -37,12 +38,10 @@ def _add_and_norm(
     x = tl.load(hidden + offsets, inside, 0.0).to(tl.float32)
     if update is not None:
         change = tl.load(update + offsets, inside, 0.0).to(tl.float32)
-        if bias is not None:
-            change += tl.load(bias + columns, inside, 0.0)
         if update_norm is not None:
-            change = _normalized(change, update_norm, eps, width)
+            change = _normalized(change, update_norm, update_eps, width)
         # The norm sees the sum as stored, as it would at the start of another stack.
-        rounded = (x + change).to(summed.dtype.element_ty)
+        rounded = (x + change * scale).to(summed.dtype.element_ty)
         tl.store(summed + offsets, rounded, inside)
         x = rounded.to(tl.float32)
     if norm is not None:
@@ -50,32 +49,21 @@ def _add_and_norm(
 
 
 def add_and_norm(
-    hidden: Tensor,
-    norm: Tensor | None,
-    eps: float,
-    update: Tensor | None = None,
-    bias: Tensor | None = None,
-    update_norm: Tensor | None = None,
+    hidden: Tensor, update: Tensor | None, scale: float, update_norm: Norm | None, norm: Norm | None
 ) -> tuple[Tensor, Tensor]:
-    """Return hidden + update_norm(update + bias), and its norm. Parts that are None are skipped."""
+    """Return hidden + scale * update_norm(update), and its norm. Parts that are None are skipped."""
     summed = hidden if update is None else hidden.new_empty(hidden.shape)
     normed = summed if norm is None else hidden.new_empty(hidden.shape)
     width = hidden.shape[1]
     block = triton.next_power_of_2(width)
     num_warps = min(max(block // 512, 1), 16)
+    norms = [
+        part
+        for each in (update_norm, norm)
+        for part in ((each.weight, float(each.eps)) if each else (None, 0.0))
+    ]
     _add_and_norm[(len(hidden),)](
-        hidden,
-        update,
-        bias,
-        update_norm,
-        norm,
-        summed,
-        normed,
-        eps,
-        width,
-        block,
-        num_warps=num_warps,
-        **UNFUSED,
+        hidden, update, float(scale), *norms, summed, normed, width, block, num_warps=num_warps, **UNFUSED
     )
     return summed, normed
 

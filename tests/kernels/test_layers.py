@@ -1,11 +1,13 @@
-from dataclasses import fields, replace
+from dataclasses import is_dataclass, replace
 
 import pytest
 import torch
 
-from radixserve.kernels.interface import LayerCache, LayerWeights, PoolSpec
+from radixserve.kernels.blocks import Layer, pack, stack
+from radixserve.kernels.interface import AttentionSpec, LayerCache, PoolSpec
 from radixserve.kernels.testing import reference
 from radixserve.kernels.testing.synthetic import (
+    OPTIONAL_PARTS,
     Chunk,
     batch_of,
     indices,
@@ -15,7 +17,6 @@ from radixserve.kernels.testing.synthetic import (
 )
 from tests.kernels.harness import activations, assert_close, attention_spec, tree_fields, tree_paths
 
-OPTIONAL_PARTS = [field.name for field in fields(LayerWeights) if field.default is None]
 HIDDEN_SIZE, MLP_SIZE = 72, 100
 PREFILL = [Chunk(0, 0, 18), Chunk(1, 0, 2)]
 MIXED = [Chunk(0, 18, 19), Chunk(1, 2, 6)]
@@ -24,7 +25,9 @@ MIXED = [Chunk(0, 18, 19), Chunk(1, 2, 6)]
 class Model:
     """A stack of random layers, with the inputs of two sequences."""
 
-    def __init__(self, backend, specs=None, kv_dtype="float32", quantization=None, **layer_options):
+    def __init__(
+        self, backend, specs=None, kv_dtype="float32", quantization=None, sum_over_ranks=None, **layer_options
+    ):
         self.backend, self.kv_dtype, self.quantization = backend, kv_dtype, quantization
         specs = specs or [attention_spec(3, 1)]
         generator = torch.Generator().manual_seed(0)
@@ -36,8 +39,8 @@ class Model:
         self.pools = [poisoned_pool(backend, pool_spec, 2, 32) for _ in range(2)]
         self.pools[1].block_tables.copy_(self.pools[0].block_tables.flip(0))
         caches = [LayerCache(self.pools[index % 2], index // 2) for index in range(len(specs))]
-        self.stack = backend.stack(
-            [backend.pack_layer(layer, quantization) for layer in self.weights], caches
+        self.stack = stack(
+            backend, [pack(layer, backend, quantization) for layer in self.weights], caches, sum_over_ranks
         )
         self.inputs = [activations(backend, length, HIDDEN_SIZE) for length in (19, 6)]
 
@@ -117,12 +120,33 @@ def test_tree(backend):
     assert_close(backend, actual, torch.stack(expected))
 
 
+def erase(part):
+    if isinstance(part, torch.Tensor):
+        part.zero_()
+    elif isinstance(part, list | tuple):
+        for each in part:
+            erase(each)
+    elif is_dataclass(part) and not isinstance(part, AttentionSpec):
+        erase(list(vars(part).values()))
+
+
+@pytest.mark.parametrize("parts", [[], OPTIONAL_PARTS], ids=len)
+def test_what_each_block_adds_is_summed_over_ranks_first(backend, parts):
+    """Here two ranks hold the same layers, which is as if each block added twice its own result."""
+    model = Model(
+        backend, [attention_spec(3, 1)] * 2, sum_over_ranks=lambda part: 2 * part, optional_parts=parts
+    )
+    if not parts:  # a norm undoes the doubling
+        model.weights = [
+            Layer(*(replace(block, scale=2.0) for block in vars(each).values())) for each in model.weights
+        ]
+    assert_close(backend, model.run(PREFILL, rows=[19, 3]), model.expected(PREFILL)[[19, 3]])
+
+
 def test_a_packed_layer_is_a_copy(backend):
     model = Model(backend, optional_parts=OPTIONAL_PARTS)
     expected = model.expected(MIXED[1:])
-    for value in vars(model.weights[0]).values():
-        if isinstance(value, torch.Tensor):
-            value.zero_()
+    erase(model.weights)
     assert_close(backend, model.run([Chunk(1, 0, 6)])[2:], expected)
 
 

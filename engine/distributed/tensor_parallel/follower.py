@@ -7,9 +7,9 @@ import torch
 
 from radixserve.engine.cache.kv_cache import PageCopy
 from radixserve.engine.distributed.tensor_parallel.group import STOP
-from radixserve.engine.distributed.tensor_parallel.layers import ShardedLayers
 from radixserve.engine.distributed.tensor_parallel.rank import joining
 from radixserve.engine.models.checkpoint import locate
+from radixserve.engine.models.layers import Layers
 from radixserve.engine.models.loading import open_weights, quantization_of, read_config
 from radixserve.engine.runner.inputs import unpack_inputs
 from radixserve.engine.runner.kv_store import KVStore, TableEntry, TokenMove
@@ -41,10 +41,10 @@ class Follower:
             self._backend = backend = rank.platform.backend
             quantization = quantization_of(settings)
             weights = open_weights(folder, config)
-            layers = ShardedLayers(group, config, weights, backend, context_length, quantization)
+            layers = Layers(config, weights, backend, context_length, quantization, rank.shard)
             specs, kv_dtype = layers.attention_specs, rank.platform.kv_dtype
             if rank.platform.self_check:
-                check_attention_shapes(backend, specs, kv_dtype, config.activation, settings)
+                check_attention_shapes(backend, specs, kv_dtype, config.family, settings)
             budget_bytes = kv_budget_bytes(backend.device, settings, memory_share * rank.memory_share)
             with group.collective():
                 group.report({"layout": rank.layout, "budget_bytes": budget_bytes})

@@ -5,7 +5,6 @@ Each command here is a method of `Follower`.
 
 from collections.abc import Sequence
 from dataclasses import astuple
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from torch import Tensor
 from radixserve.engine.cache.kv_cache import PageCopy
 from radixserve.engine.core.engine import Engine
 from radixserve.engine.core.loading import Executor
-from radixserve.engine.distributed.tensor_parallel.layers import ShardedLayers
 from radixserve.engine.distributed.tensor_parallel.rank import Rank, joining
 from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.models.interface import LanguageModel
@@ -45,7 +43,7 @@ class LeadingExecutor(Executor):
         self._rank = rank
 
     def load_model(self, source: ModelSource) -> LanguageModel:
-        return source.load(self.platform.backend, partial(ShardedLayers, self._rank.group))
+        return source.load(self.platform.backend, self._rank.shard)
 
     def start(
         self,

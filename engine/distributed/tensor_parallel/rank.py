@@ -8,7 +8,7 @@ from typing import Any
 from radixserve.engine.distributed.tensor_parallel.group import Group
 from radixserve.engine.distributed.tensor_parallel.placement import read_placement
 from radixserve.engine.models.config import ModelConfig
-from radixserve.engine.models.shard import check_divides
+from radixserve.engine.models.shard import Shard, check_divides
 from radixserve.engine.runner.platform import Platform, choose_platform
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
@@ -20,6 +20,10 @@ class Rank:
     platform: Platform
     memory_share: float  # of its device, among the group's ranks
     layout: dict[str, Any]  # what all ranks must have in common
+
+    @property
+    def shard(self) -> Shard:
+        return Shard(self.group.rank, self.group.size, self.group.sum)
 
 
 @contextmanager

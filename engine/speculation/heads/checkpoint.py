@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from radixserve.engine.models.checkpoint import read_json
+from radixserve.engine.models.weights import Shapes
 from radixserve.engine.types.errors import StartupError
 
 # Heads from `train-drafter` name their format in their config. Published ones don't.
@@ -25,7 +26,7 @@ _WEIGHT_PATTERNS = (
 
 
 class HeadCheckpoint:
-    """Each tensor is taken once, so that what is left shows a part that the loader would have ignored."""
+    """`Weights` that are taken once, so that what is left shows a part that the loader would have ignored."""
 
     def __init__(self, name: str, method: str) -> None:
         self._name, self._method = name, method
@@ -64,6 +65,12 @@ class HeadCheckpoint:
         if tensor.dtype not in ((torch.int32, torch.int64) if integers else floats):
             self.refuse(f"{name} is {tensor.dtype}")
         return tensor
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def read(self, shapes: Shapes) -> dict[str, Tensor]:
+        return {name: self.take(name, *shape) for name, shape in shapes.items()}
 
     def check_all_taken(self, unused: Collection[str] = ()) -> None:
         if left := [name for name in self.tensors if name.rpartition(".")[2] not in unused]:

@@ -44,16 +44,15 @@ class Eagle(Head):
         self.tapped_layers = self._network.tapped_layers
         self.attention_specs = (self._network.spec,)
         self._is_drafting = False
-        # While drafts are being asked for, `observe` does the first half of the next one's work.
-        self._attended: tuple[Tensor, Tensor] | None = None
-        self._last_rows: dict[Choice, int] = {}
+        # While drafts are being asked for, `observe` gives the next one's first states.
+        self._root_states: dict[Choice, Tensor] = {}
 
     def bind(self, caches: Sequence[LayerCache]) -> None:
-        (self._cache,) = caches
+        self._network.bind(caches)
 
     def observe(self, results: Sequence[Verified]) -> None:
         super().observe(results)
-        was_drafting, self._is_drafting, self._attended = self._is_drafting, False, None
+        was_drafting, self._is_drafting, self._root_states = self._is_drafting, False, {}
         # A reply that ends on an accepted draft has no token after its last state, which no one will reuse.
         known = [
             (each.choice, each.start, each.hidden[:count] if count < len(each.hidden) else each.hidden)
@@ -65,16 +64,13 @@ class Eagle(Head):
         spans = [_text_span(choice, start, start + len(hidden)) for choice, start, hidden in known]
         states = self._network.read_target(torch.cat([hidden for _, _, hidden in known]))
         token_ids, batch = self._lay_out(spans)
-        if was_drafting:
-            self._attended = self._network.attend(states, token_ids, self._cache, batch)
-            stops = accumulate(len(span.token_ids) for span in spans)
-            self._last_rows = {choice: stop - 1 for (choice, _, _), stop in zip(known, stops, strict=True)}
-        else:
-            self._network.store(states, token_ids, self._cache, batch)
+        stops = accumulate(len(span.token_ids) for span in spans) if was_drafting else ()
+        roots = self._network.advance(states, token_ids, batch, self._upload([stop - 1 for stop in stops]))
+        self._root_states = dict(zip((choice for choice, _, _ in known), roots, strict=False))
 
     def _start(self, choices: Sequence[Choice]) -> Expand:
         self._is_drafting = True
-        states = self._network.finish(*self._attend_at_roots(choices))
+        states = self._states_at_roots(choices)
         # Expanded nodes are stored from the root's position on, in the order in which they come.
         starts = [len(choice.token_ids) - 1 for choice in choices]
         num_stored = [0] * len(choices)
@@ -100,21 +96,19 @@ class Eagle(Head):
                 )
                 inputs, batch = self._lay_out(spans, mask)
                 parents = states.index_select(0, self._upload([node.parent_row for node in level]))
-                states = self._network.finish(*self._network.attend(parents, inputs, self._cache, batch))
+                states = self._network.advance(parents, inputs, batch)
             return self._network.guess(states, count)
 
         return expand
 
-    def _attend_at_roots(self, choices: Sequence[Choice]) -> tuple[Tensor, Tensor]:
-        if self._attended:
-            residual, attended = self._attended
-            rows = self._upload([self._last_rows[choice] for choice in choices])
-            return residual.index_select(0, rows), attended.index_select(0, rows)
+    def _states_at_roots(self, choices: Sequence[Choice]) -> Tensor:
+        if self._root_states:
+            return torch.stack([self._root_states[choice] for choice in choices])
         # This writes again what `observe` wrote. No other sequence reads a choice's last computed position.
         spans = [_text_span(each, len(each.token_ids) - 2, len(each.token_ids) - 1) for each in choices]
         token_ids, batch = self._lay_out(spans)
         states = self._network.read_target(self._last_states(choices))
-        return self._network.attend(states, token_ids, self._cache, batch)
+        return self._network.advance(states, token_ids, batch)
 
     def _lay_out(self, spans: Sequence[_Span], mask: TreeMask | None = None) -> tuple[Tensor, Batch]:
         lengths = [len(span.token_ids) for span in spans]

@@ -1,16 +1,16 @@
 """The parts that heads are made of, on the target's back end."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from radixserve.engine.models.tensors import Tensors
 from radixserve.engine.speculation.heads.checkpoint import HeadCheckpoint
-from radixserve.kernels.interface import Backend, Quantization
+from radixserve.kernels.blocks import pack
+from radixserve.kernels.interface import Backend, Projection, Quantization
 
 Layer = Callable[[Tensor], Tensor]
 Guesses = Sequence[tuple[int, float]]  # token ids and their probabilities, the likeliest first
@@ -36,31 +36,17 @@ class LayerLoader:
     """Moves a checkpoint's modules to the device."""
 
     checkpoint: HeadCheckpoint
-    backend: Backend[Any, Any]
+    backend: Backend
     quantization: Quantization | None
 
     def linear(self, name: str, outputs: int, inputs: int) -> Layer:
-        return self.pack(*self.read({name: outputs}, inputs))
+        return self.pack(Tensors(self.checkpoint).projection([name], [outputs], inputs))
 
-    def read(self, outputs: Mapping[str, int], inputs: int) -> tuple[Tensor, Tensor | None]:
-        """The weights and biases of linear modules that share their input, end to end."""
-        take = self.checkpoint.take
-        weight = torch.cat([take(f"{name}.weight", size, inputs) for name, size in outputs.items()])
-        if not any(f"{name}.bias" in self.checkpoint.tensors for name in outputs):
-            return weight, None
-        return weight, torch.cat([take(f"{name}.bias", size) for name, size in outputs.items()])
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
-        product = partial(self.backend.linear, matrix=self.backend.pack_matrix(weight, self.quantization))
-        if bias is None:
-            return product
-        offset = bias.to(self.backend.device, self.backend.dtype, copy=True)
-        return lambda x: product(x).add_(offset)
+    def pack(self, projection: Projection) -> Layer:
+        return partial(self.backend.linear, matrix=self.backend.pack_matrix(projection, self.quantization))
 
     def norm(self, name: str, size: int, eps: float) -> Layer:
-        weight = self.checkpoint.take(f"{name}.weight", size).to(
-            self.backend.device, torch.float32, copy=True
-        )
+        weight = pack(self.checkpoint.take(f"{name}.weight", size), self.backend)
         return partial(self.backend.rms_norm, weight=weight, eps=eps)
 
     def residual_blocks(self, prefix: str, count: int, size: int) -> Layer:

@@ -16,6 +16,29 @@ from tests.tiny_models import save_tiny_model, save_tiny_vision_model
 
 MIXED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 24, **MIXED}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "logits_scaling": 4.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+}
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 40}
+EXPERT_FAMILIES = {
+    "mixtral": {"num_local_experts": 5, "sliding_window": 12},
+    "qwen3_moe": {"num_experts": 6, "head_dim": 32, "mlp_only_layers": [1], **EXPERTS},
+    "granitemoe": {"num_local_experts": 6, "num_experts_per_tok": 4, "tie_word_embeddings": True, **GRANITE},
+    "glm4_moe": {
+        "n_routed_experts": 9,
+        "n_group": 3,
+        "topk_group": 2,
+        "n_shared_experts": 2,
+        "routed_scaling_factor": 1.5,
+        "use_qk_norm": True,
+        "attention_bias": True,
+        "head_dim": 24,
+        **EXPERTS,
+    },
+}
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 12},
@@ -24,6 +47,8 @@ FAMILIES = {
     "phi3": {"sliding_window": 12, "partial_rotary_factor": 0.75, "dtype": torch.float32},
     "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **GEMMA},
     "gemma3_text": GEMMA,
+    "granite": {"attention_bias": True, **GRANITE},
+    **EXPERT_FAMILIES,
 }
 LONGROPE = {
     "rope_theta": 10_000.0,

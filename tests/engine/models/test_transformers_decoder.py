@@ -23,8 +23,6 @@ MODELS = {
     "gpt_neox": {},
     "opt": {"ffn_dim": 112, "word_embed_proj_dim": 32},
     "olmo2": {},
-    "granite": {"embedding_multiplier": 3.0, "logits_scaling": 4.0, "attention_multiplier": 0.1},
-    "mixtral": {"num_local_experts": 4, "sliding_window": 20},
     "cohere2": MIXED,
     "phimoe": {"num_local_experts": 4, "sliding_window": 20},  # its window shows only in its mask
     "llama": {"mlp_bias": True},
@@ -59,7 +57,7 @@ class OwnForCausalLM(Olmo2ForCausalLM):
 
 @pytest.mark.parametrize(
     ("model_type", "backend"),
-    [*((each, "cpu") for each in MODELS), ("gpt2", "triton"), ("mixtral", "triton")],
+    [*((each, "cpu") for each in MODELS), ("gpt2", "triton"), ("phimoe", "triton")],
 )
 def test_logits_match_transformers(tmp_path, model_type, backend, caplog):
     with caplog.at_level(logging.INFO):

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from radixserve.kernels.cpu.backend import CpuBackend
-from radixserve.kernels.cpu.team import Team
+from radixserve.kernels.cpu.threads import ThreadPool
+from radixserve.kernels.interface import Projection
 from radixserve.kernels.testing.synthetic import indices
 
 
@@ -29,14 +30,14 @@ def test_tensors_that_kernels_would_misread_are_refused():
 def test_parts_of_different_types_are_kept_exactly():
     backend = CpuBackend()
     parts = [torch.randn(5, 9).bfloat16() * 1e20, torch.randn(30, 9).half()]
-    table = backend._packer.stacked(parts, None)
+    table = backend.pack_matrix(Projection(tuple(parts)))
     rows = backend.embed(indices(list(range(35)), "cpu"), table)
     assert torch.equal(rows, torch.cat([part.float() for part in parts]))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_starts_its_own_threads():
-    backend = CpuBackend(Team(2))
+    backend = CpuBackend(ThreadPool(2))
     matrix, x = backend.pack_matrix(torch.randn(200, 30)), torch.randn(9, 30)
     expected = backend.linear(x, matrix)
     child = os.fork()

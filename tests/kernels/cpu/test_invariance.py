@@ -6,8 +6,9 @@ from functools import cache
 import pytest
 import torch
 
+from radixserve.kernels.blocks import pack, stack
 from radixserve.kernels.cpu.backend import CpuBackend
-from radixserve.kernels.cpu.team import Team
+from radixserve.kernels.cpu.threads import ThreadPool
 from radixserve.kernels.interface import LayerCache, PoolSpec
 from radixserve.kernels.testing.synthetic import (
     Chunk,
@@ -27,11 +28,11 @@ class Model:
     """A full layer and a windowed one. Even slots begin with one prefix, and odd slots with another."""
 
     def __init__(self, threads=2, page_size=16):
-        backend, generator = CpuBackend(Team(threads)), torch.Generator().manual_seed(0)
+        backend, generator = CpuBackend(ThreadPool(threads)), torch.Generator().manual_seed(0)
         specs = [attention_spec(6, 2, 40), attention_spec(6, 2, 40, window=90, soft_cap=5.0)]
-        layers = [backend.pack_layer(random_layer(spec, HIDDEN_SIZE, 150, generator)) for spec in specs]
+        layers = [pack(random_layer(spec, HIDDEN_SIZE, 150, generator), backend) for spec in specs]
         self.pool = poisoned_pool(backend, PoolSpec(2, 2, 40, page_size, "float16"), NUM_SLOTS, LENGTH)
-        self.stack = backend.stack(layers, [LayerCache(self.pool, layer) for layer in range(2)])
+        self.stack = stack(backend, layers, [LayerCache(self.pool, layer) for layer in range(2)])
         self.inputs = torch.randn(NUM_SLOTS, LENGTH, HIDDEN_SIZE, generator=generator)
         for slot in range(2, NUM_SLOTS):
             self.inputs[slot, :PREFIX] = self.inputs[slot % 2, :PREFIX]

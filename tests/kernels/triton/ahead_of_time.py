@@ -19,7 +19,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from radixserve.kernels.interface import KVPool, LayerCache, LayerWeights, PoolSpec
+from radixserve.kernels import blocks
+from radixserve.kernels.blocks import Attention, GatedMLP, Layer, Residual
+from radixserve.kernels.experts import Experts, Routing
+from radixserve.kernels.interface import HeadNorms, KVPool, LayerCache, Norm, PoolSpec, Projection
 from radixserve.kernels.testing.synthetic import Chunk, batch_of, sampling_state
 from radixserve.kernels.triton.backend import TritonBackend
 from tests.kernels.harness import attention_spec, tree_fields
@@ -34,9 +37,12 @@ META = torch.device("meta")
 LLAMA_8B = {"spec": attention_spec(32, 8, 128), "hidden": 4096, "mlp": 14336, "vocabulary": 128256}
 # Gemma's shapes, with every optional part of a layer.
 GEMMA_2B = {"spec": attention_spec(8, 4, 256, window=4096, soft_cap=50.0), "hidden": 2304, "mlp": 9216}
-OPTIONAL_PARTS = {"qkv_bias": 4096, "query_norm": 256, "key_norm": 256} | dict.fromkeys(
-    ["output_bias", "attention_output_norm", "mlp_output_norm"], 2304
-)
+QWEN3_30B = {"routing": Routing(128, 8), "hidden": 2048, "width": 768}
+GROUPED = {
+    "routing": Routing(24, 4, sigmoid=True, scale=2.5, num_groups=4, top_groups=2),
+    "hidden": 5120,
+    "width": 1536,
+}
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -70,27 +76,52 @@ def run_attention(backend, spec, kv_dtype, tree=False):
 
 
 def run_products(backend, quantization, token_counts):
-    matrix = backend.pack_matrix(empty(6144, 4096), quantization)
+    matrix = backend.pack_matrix(
+        Projection((empty(6144, 4096),), empty(6144) if quantization else None), quantization
+    )
     backend.embed(indices(4, 0), matrix)
     for count in token_counts:
         backend.linear(empty(count, 4096, dtype=backend.dtype), matrix)
 
 
-def run_model(backend, spec, hidden, mlp, vocabulary=None, steps=((1, 8),), activation="silu", **parts):
-    query_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-    weights = LayerWeights(
-        *(spec, activation, 1e-5, empty(hidden)),
-        *(
-            empty(query_size, hidden),
-            empty(kv_size, hidden),
-            empty(kv_size, hidden),
-            empty(hidden, query_size),
-        ),
-        *(empty(hidden), empty(mlp, hidden), empty(mlp, hidden), empty(hidden, mlp)),
-        **{name: empty(size) for name, size in parts.items()},
+def meta_mlp(hidden, width, activation="silu"):
+    return GatedMLP(
+        Projection((empty(width, hidden),) * 2, gate=activation), Projection.of(empty(hidden, width))
     )
+
+
+def run_experts(backend, routing, hidden, width, quantization, token_counts, router_dtype=torch.bfloat16):
+    router, mlps = (
+        empty(routing.num_experts, hidden, dtype=router_dtype),
+        (meta_mlp(hidden, width),) * routing.num_experts,
+    )
+    bias = empty(routing.num_experts) if routing.sigmoid else None
+    packed = backend.pack_experts(Experts(routing, router, mlps, bias), quantization)
+    for count in token_counts:
+        x = empty(count, hidden)
+        backend.experts(x, packed, x if routing.sigmoid else None, mixed_batch(count, 0))
+
+
+def run_model(
+    backend, spec, hidden, mlp, vocabulary=None, steps=((1, 8),), activation="silu", every_part=False
+):
+    def optional(part):
+        return part if every_part else None
+
+    query_size, qkv_size = (
+        spec.num_heads * spec.head_dim,
+        (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim,
+    )
+    attention = Attention(
+        spec,
+        Projection((empty(qkv_size, hidden),), optional(empty(qkv_size))),
+        Projection((empty(hidden, query_size),), optional(empty(hidden))),
+        optional(HeadNorms(empty(spec.head_dim), empty(spec.head_dim), 1e-5)),
+    )
+    norm, bodies = Norm(empty(hidden), 1e-5), (attention, meta_mlp(hidden, mlp, activation))
+    layer = blocks.pack(Layer(*(Residual(norm, body, optional(norm)) for body in bodies)), backend)
     cache = cache_for(backend, spec, "bfloat16")
-    stack = backend.stack([backend.pack_layer(weights)] * 2, [cache, replace(cache, layer=4)])
+    stack = blocks.stack(backend, [layer] * 2, [cache, replace(cache, layer=4)])
     for num_generation, num_context_tokens in steps:
         num_tokens, rows = num_generation + num_context_tokens, indices(num_generation, num_generation % 2)
         states = stack(empty(num_tokens, hidden), mixed_batch(num_generation, num_context_tokens), rows)
@@ -113,10 +144,19 @@ def scenarios():
         ),
         "deterministic tree": lambda: run_attention(exact, llama, "bfloat16", tree=True),
         "int8 KV, odd heads": lambda: run_attention(fast, attention_spec(28, 4, 80, rotary_dim=0), "int8"),
-        "gemma": lambda: run_model(fast, **GEMMA_2B, activation="gelu_tanh", **OPTIONAL_PARTS),
+        "gemma": lambda: run_model(fast, **GEMMA_2B, activation="gelu_tanh", every_part=True),
         "deterministic products": lambda: run_products(exact, None, [1, 100, 2000]),
         "int8 products": lambda: run_products(fast, "int8", [2000]),
         "int4 products": lambda: run_products(fast, "int4", [1]),
+        "deterministic experts": lambda: run_experts(
+            exact, **QWEN3_30B, quantization=None, token_counts=[1, 2000]
+        ),
+        "experts, other batches": lambda: run_experts(
+            exact, **QWEN3_30B, quantization=None, token_counts=[2, 16, 999]
+        ),
+        "int4 experts": lambda: run_experts(
+            fast, **GROUPED, quantization="int4", token_counts=[1], router_dtype=torch.float32
+        ),
         "float32": lambda: (
             run_attention(single, attention_spec(9, 3, 64), "float32"),
             run_products(single, None, [1]),

@@ -59,7 +59,7 @@ def test_the_main_path_spills_nothing_and_pipelines_its_loads(reports, capabilit
 
 
 def test_other_batches_compile_nothing_new(reports, capability):
-    assert [report for report in reports[capability] if report["scenario"] == "llama, other batches"] == []
+    assert [report for report in reports[capability] if report["scenario"].endswith("other batches")] == []
 
 
 def test_float32_is_not_cut_to_tf32(reports, capability):
@@ -69,6 +69,7 @@ def test_float32_is_not_cut_to_tf32(reports, capability):
 def test_prefill_and_deterministic_tiles_all_use_hoppers_instructions(reports):
     for report in reports[90]:
         prefill = (report["scenario"], report["kernel"]) == ("llama", "_attend")
-        if prefill or ("deterministic" in report["scenario"] and report["kernel"] in ("_attend", "_product")):
+        multiplies = report["kernel"] in ("_attend", "_product", "_expert_product")
+        if prefill or ("deterministic" in report["scenario"] and multiplies):
             assert "wgmma" in report["instructions"], report
             assert "mma.sync" not in report["instructions"], report

@@ -84,7 +84,7 @@ def test_rounding_is_that_of_one_engine(followers, tmp_path, settings):
 
 def test_with_three_ranks_a_reply_still_depends_on_nothing_else(followers, tmp_path):
     save_tiny_model(
-        tmp_path, num_attention_heads=6, num_key_value_heads=3, hidden_size=96, intermediate_size=111
+        tmp_path, num_attention_heads=6, num_key_value_heads=3, hidden_size=96, intermediate_size=112
     )
     with followers.engine(3, tmp_path, kv_dtype="float16", prefix_cache=False) as engine:
         alone = everything(run(engine, [job])[0] for job in FEW_JOBS)

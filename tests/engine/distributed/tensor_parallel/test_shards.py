@@ -2,15 +2,15 @@
 
 import os
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
 from radixserve.engine import LLM, StartupError
-from radixserve.engine.distributed.tensor_parallel.layers import ShardedLayers
+from radixserve.engine.models.layers import Layers
 from radixserve.engine.models.loading import open_weights, read_config
+from radixserve.engine.models.shard import Shard
 from radixserve.engine.runner.platform import _choose_device
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.backends import create_backend
@@ -32,21 +32,20 @@ def test_a_rank_reads_only_its_slices_of_the_checkpoint(tmp_path, family):
     backend = create_backend(device, torch.float32, deterministic=True)
     shapes = []
 
-    def note(weights, *_):
+    def note(projection, *_):
         ranges = mapped_ranges(tmp_path / "model.safetensors")
-        for name in ("query", "key", "value", "output", "gate", "up", "down"):
-            assert any(getattr(weights, name).data_ptr() in each for each in ranges)
-            shapes.append(tuple(getattr(weights, name).shape))
+        for part in projection.parts:
+            assert any(part.data_ptr() in each for each in ranges)
+            shapes.append(tuple(part.shape))
 
-    with mock.patch("radixserve.engine.distributed.tensor_parallel.layers._Layer", note):
-        group = SimpleNamespace(rank=1, size=2, sum=None)
-        layers = ShardedLayers(group, config, open_weights(tmp_path, config), backend, 64, None)
+    with mock.patch.object(backend, "pack_matrix", note):
+        layers = Layers(config, open_weights(tmp_path, config), backend, 64, None, Shard(1, 2))
     assert shapes == [(32, 64), (16, 64), (16, 64), (64, 32), (56, 64), (56, 64), (64, 56)] * 2
     assert layers.weight_bytes == 2 * (sum(rows * columns for rows, columns in shapes) + 4 * 64)
 
 
 def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(real_model, tiny_model):
-    with pytest.raises(StartupError, match=r"2 doesn't divide .* 9 attention heads.* are 1, 3$"):
+    with pytest.raises(StartupError, match=r"2 doesn't divide .* 9 attention heads.* are 1, 3, 9$"):
         LLM(real_model, tensor_parallel=2)
     with pytest.raises(StartupError, match=r"are 1, 2, 4$"):
         LLM(tiny_model, tensor_parallel=3)

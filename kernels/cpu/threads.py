@@ -26,7 +26,7 @@ from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.cores import usable_cores
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Bytes, Longs, Pointer, prefetch, to_bytes
 
-# The words of the board. Those that different threads write are two cache lines apart.
+# The words that the threads share. Those that different threads write are two cache lines apart.
 _SPACING = 16
 _ROUND, _KERNEL, _JOB, _IN_CALL, _UPCOMING = range(5)
 _DONE = _SPACING
@@ -41,34 +41,30 @@ _Follow = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64
 
 
 class Upcoming(NamedTuple):
+    """The planes of the matrix that comes next, of which threads fetch their part while they wait."""
+
     start: Bytes
     stride: int
 
 
-class Crew(NamedTuple):
-    """A team as compiled code sees it."""
+class Threads(NamedTuple):
+    """A pool as compiled code sees it."""
 
-    board: Longs
+    shared: Longs
     size: int
     upcoming: Annotated[Any, Upcoming]  # only a hint, so races on it do no harm
 
 
 class _Call(NamedTuple):
-    crew: Crew
+    threads: Threads
     kernel: int
 
 
 @inlined
-def announce(crew: Crew, start: Bytes, stride: int) -> None:
-    """Name the planes of the matrix that comes next, so that threads can fetch their part while they wait."""
-    crew.upcoming[0] = Upcoming(start, stride)
-
-
-@inlined
-def _wait(crew: Crew, worker: int, spins: int) -> None:
-    start, stride = crew.upcoming[0]
+def _wait(threads: Threads, worker: int, spins: int) -> None:
+    start, stride = threads.upcoming[0]
     if start and spins < _SPINS_BEFORE_YIELD:
-        line = start + stride * worker // crew.size + spins * CACHE_LINE
+        line = start + stride * worker // threads.size + spins * CACHE_LINE
         for stream in range(STREAMS):
             prefetch(line + stream * stride)
     elif spins < _SPINS_BEFORE_YIELD:
@@ -78,107 +74,107 @@ def _wait(crew: Crew, worker: int, spins: int) -> None:
 
 
 @compiled
-def _work(crew: Crew, worker: int) -> None:
+def _work(threads: Threads, worker: int) -> None:
     """Run this thread's share of the tasks, then what is left of the others'."""
-    board = crew.board
+    shared = threads.shared
     done = 0
-    for offset in range(crew.size):
-        share = board + _SHARES + (worker + offset) % crew.size * _SPACING
+    for offset in range(threads.size):
+        share = shared + _SHARES + (worker + offset) % threads.size * _SPACING
         while True:
             state = atomic_load(share)
             task = state & 0xFFFFFFFF
             if task >= state >> 32:
                 break
-            # A round can't end while one of its tasks is claimed, so the board is read after the claim.
+            # A round can't end while one of its tasks is claimed, so its kernel is read after the claim.
             if compare_and_swap(share, state, state + 1):
-                call_kernel(board[_KERNEL], board[_JOB], task, worker)
+                call_kernel(shared[_KERNEL], shared[_JOB], task, worker)
                 done += 1
     if done:
-        atomic_add(board + _DONE, done)
+        atomic_add(shared + _DONE, done)
 
 
 @compiled
-def run_tasks(crew: Crew, kernel: int, job: int, num_tasks: int) -> None:
-    """Run a kernel's tasks on the whole team. Only the leader may call this."""
+def run_tasks(threads: Threads, kernel: int, job: int, num_tasks: int) -> None:
+    """Run a kernel's tasks on the whole pool. Only the leader may call this."""
     if num_tasks == 1:
         call_kernel(kernel, job, 0, 0)
         return
-    board = crew.board
-    board[_KERNEL], board[_JOB], board[_DONE] = kernel, job, 0
-    for worker in range(crew.size):
-        start, stop = num_tasks * worker // crew.size, num_tasks * (worker + 1) // crew.size
-        atomic_store(board + _SHARES + worker * _SPACING, stop << 32 | start)
-    atomic_store(board + _ROUND, board[_ROUND] + 1)
-    _work(crew, 0)
+    shared = threads.shared
+    shared[_KERNEL], shared[_JOB], shared[_DONE] = kernel, job, 0
+    for worker in range(threads.size):
+        start, stop = num_tasks * worker // threads.size, num_tasks * (worker + 1) // threads.size
+        atomic_store(shared + _SHARES + worker * _SPACING, stop << 32 | start)
+    atomic_store(shared + _ROUND, shared[_ROUND] + 1)
+    _work(threads, 0)
     spins = 0
-    while atomic_load(board + _DONE) < num_tasks:
-        _wait(crew, 0, spins)
+    while atomic_load(shared + _DONE) < num_tasks:
+        _wait(threads, 0, spins)
         spins += 1
 
 
 @kernel(_Call)
 def _lead(calls: Pointer, job: int, num_tasks: int) -> None:
-    crew = calls[0].crew
-    atomic_store(crew.board + _IN_CALL, 1)
-    run_tasks(crew, calls[0].kernel, job, num_tasks)
-    atomic_store(crew.board + _UPCOMING, 0)
-    atomic_store(crew.board + _IN_CALL, 0)
+    threads = calls[0].threads
+    atomic_store(threads.shared + _IN_CALL, 1)
+    run_tasks(threads, calls[0].kernel, job, num_tasks)
+    atomic_store(threads.shared + _UPCOMING, 0)
+    atomic_store(threads.shared + _IN_CALL, 0)
 
 
-@kernel(Crew)
-def _follow(crews: Pointer, _: int, worker: int) -> None:
+@kernel(Threads)
+def _follow(pools: Pointer, _: int, worker: int) -> None:
     """Join every round, and return once no call has been running for a while."""
-    crew = crews[0]
+    threads = pools[0]
     last_round, spins = -1, 0
-    while spins < _SPINS_BEFORE_SLEEP or atomic_load(crew.board + _IN_CALL):
-        this_round = atomic_load(crew.board + _ROUND)
+    while spins < _SPINS_BEFORE_SLEEP or atomic_load(threads.shared + _IN_CALL):
+        this_round = atomic_load(threads.shared + _ROUND)
         if this_round != last_round:
-            _work(crew, worker)
+            _work(threads, worker)
             last_round, spins = this_round, 0
-        _wait(crew, worker, spins)
+        _wait(threads, worker, spins)
         spins += 1
 
 
-class Team:
+class ThreadPool:
     """The calling thread and `size - 1` followers, which sleep between bursts of calls."""
 
     def __init__(self, size: int) -> None:
-        self._board = torch.zeros(_SHARES + size * _SPACING, dtype=torch.int64)
-        self.crew = Crew(self._board.data_ptr(), size, self._board[_UPCOMING:].data_ptr())
+        self._shared = torch.zeros(_SHARES + size * _SPACING, dtype=torch.int64)
+        self.threads = Threads(self._shared.data_ptr(), size, self._shared[_UPCOMING:].data_ptr())
         self._lead, self._follow = _Lead(_lead.address()), _Follow(_follow.address())
-        self._calls = functools.cache(lambda kernel: to_bytes(_Call(self.crew, kernel)))
+        self._calls = functools.cache(lambda kernel: to_bytes(_Call(self.threads, kernel)))
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def run(self, kernel: int, job: tuple[Any, ...], num_tasks: int = 1) -> None:
-        """Run a kernel's tasks without the GIL. A lone task may lead the team through other kernels."""
+        """Run a kernel's tasks without the GIL. A lone task may lead the pool through other kernels."""
         with self._leading:
-            if len(self._alarms) < self.crew.size - 1:
+            if len(self._wakeups) < self.threads.size - 1:
                 self._start_followers()
-            for alarm in self._alarms:
-                if alarm.locked():
-                    alarm.release()
+            for wakeup in self._wakeups:
+                if wakeup.locked():
+                    wakeup.release()
             self._lead(self._calls(kernel), to_bytes(job), num_tasks)
 
     def _reset(self) -> None:
         """Begin with no followers, as the child of a fork also does."""
-        self._board.numpy().fill(0)
+        self._shared.numpy().fill(0)
         self._leading = threading.Lock()
-        self._alarms: list[threading.Lock] = []
+        self._wakeups: list[threading.Lock] = []
 
     def _start_followers(self) -> None:
-        for worker in range(len(self._alarms) + 1, self.crew.size):
-            alarm = threading.Lock()
+        for worker in range(len(self._wakeups) + 1, self.threads.size):
+            wakeup = threading.Lock()
             name = f"radixserve-cpu-{worker}"
-            threading.Thread(target=self._serve, args=(worker, alarm), name=name, daemon=True).start()
-            self._alarms.append(alarm)
+            threading.Thread(target=self._serve, args=(worker, wakeup), name=name, daemon=True).start()
+            self._wakeups.append(wakeup)
 
-    def _serve(self, worker: int, alarm: threading.Lock) -> None:
-        while alarm.acquire():
-            self._follow(to_bytes(self.crew), 0, worker)
+    def _serve(self, worker: int, wakeup: threading.Lock) -> None:
+        while wakeup.acquire():
+            self._follow(to_bytes(self.threads), 0, worker)
 
 
 @functools.cache
-def shared_team() -> Team:
-    """The one team of this process. Engines take turns on it, instead of fighting for the cores."""
-    return Team(usable_cores())
+def shared_pool() -> ThreadPool:
+    """The one pool of this process. Engines take turns on it, instead of fighting for the cores."""
+    return ThreadPool(usable_cores())

@@ -1,0 +1,63 @@
+"""What the decoder asks of a family."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from radixserve.engine.models.families import ACTIVATIONS, activation_key
+from radixserve.engine.models.rope import rope_table
+from radixserve.engine.models.tensors import Tensors
+from radixserve.kernels.blocks import Layer
+from radixserve.kernels.experts import Routing
+from radixserve.kernels.interface import AttentionSpec, Norm
+
+
+class Family(ABC):
+    """Turns transformers' config into blocks, and names their tensors. The defaults change nothing."""
+
+    has_windows = False  # whether the config's sliding_window means anything to this family
+    has_partial_rotary = False  # and its partial_rotary_factor
+    norm_offset = 0.0  # added to every norm's weight
+    embedding_scale = logit_divisor = 1.0
+    score_cap: float | None = None
+    logit_cap: float | None = None
+    routing: Routing | None = None  # of its experts
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self.activation = ACTIVATIONS[getattr(config, activation_key(config.model_type))]
+        self.head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        self.score_scale = self.head_dim**-0.5
+
+    @abstractmethod
+    def layer(self, tensors: Tensors, index: int, spec: AttentionSpec) -> Layer:
+        """`tensors` are those of this layer."""
+
+    def norm(self, tensors: Tensors, module: str, size: int | None = None) -> Norm:
+        weight = tensors.take(f"{module}.weight", size or self.config.hidden_size)
+        return Norm(weight.float() + self.norm_offset, self.config.rms_norm_eps)
+
+    def attention_specs(self, context_length: int, device: torch.device) -> list[AttentionSpec]:
+        """One per layer. Layers of one type share theirs, and with it the RoPE table."""
+        config = self.config
+        window = config.sliding_window if self.has_windows else None
+        uniform_type = "sliding_attention" if window else "full_attention"
+        layer_types = getattr(config, "layer_types", None) or [uniform_type] * config.num_hidden_layers
+        if not window or window >= context_length:
+            window = None
+        specs = {
+            layer_type: AttentionSpec(
+                num_heads=config.num_attention_heads,
+                num_kv_heads=config.num_key_value_heads,
+                head_dim=self.head_dim,
+                scale=self.score_scale,
+                rope=rope_table(
+                    config, layer_type, self.head_dim, context_length, self.has_partial_rotary
+                ).to(device),
+                window=window if layer_type == "sliding_attention" else None,
+                soft_cap=self.score_cap,
+            )
+            for layer_type in set(layer_types)
+        }
+        return [specs[layer_type] for layer_type in layer_types]

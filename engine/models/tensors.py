@@ -1,0 +1,70 @@
+"""From a checkpoint's tensors to blocks, whose matrices stay views of the file until they are packed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from radixserve.engine.models.weights import Shapes, Weights
+from radixserve.kernels.blocks import Attention, GatedMLP
+from radixserve.kernels.interface import Activation, AttentionSpec, HeadNorms, Projection
+
+QKV: Sequence[str] = ("q_proj", "k_proj", "v_proj")
+GATE_UP: Sequence[str] = ("gate_proj", "up_proj")
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """The tensors of one module of a checkpoint."""
+
+    weights: Weights
+    prefix: str = ""
+    taken: dict[str, int] = field(default_factory=dict)  # the bytes of each, in any module
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.weights
+
+    def at(self, module: str) -> "Tensors":
+        return replace(self, prefix=f"{self.prefix}{module}.")
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        return self.take_all({name: shape})[0]
+
+    def take_all(self, shapes: Shapes) -> list[Tensor]:
+        tensors = self.weights.read({self.prefix + name: shape for name, shape in shapes.items()})
+        self.taken.update({name: tensor.nbytes for name, tensor in tensors.items()})
+        return list(tensors.values())
+
+    def projection(
+        self, modules: Sequence[str], sizes: Sequence[int], inputs: int, gate: Activation | None = None
+    ) -> Projection:
+        """A part of each size, from a module each or all from one. Biases are taken if there are any."""
+
+        def take(kind: str, *rest: int) -> list[Tensor]:
+            if len(modules) == 1:
+                return list(self.take(f"{modules[0]}.{kind}", sum(sizes), *rest).split(list(sizes)))
+            return self.take_all(
+                {f"{m}.{kind}": (size, *rest) for m, size in zip(modules, sizes, strict=True)}
+            )
+
+        has_bias = not gate and any(f"{module}.bias" in self for module in modules)
+        return Projection(tuple(take("weight", inputs)), torch.cat(take("bias")) if has_bias else None, gate)
+
+    def attention(
+        self,
+        spec: AttentionSpec,
+        size: int,
+        modules: Sequence[str] = QKV,
+        norms: HeadNorms | None = None,
+        inputs: int | None = None,
+    ) -> Attention:
+        sizes = [count * spec.head_dim for count in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)]
+        qkv = self.projection(modules, sizes, inputs or size)
+        return Attention(spec, qkv, self.projection(["o_proj"], [size], sizes[0]), norms)
+
+    def gated_mlp(
+        self, size: int, width: int, activation: Activation, modules: Sequence[str] = GATE_UP
+    ) -> GatedMLP:
+        gate_up = self.projection(modules, [width, width], size, activation)
+        return GatedMLP(gate_up, self.projection(["down_proj"], [size], width))

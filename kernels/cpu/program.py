@@ -1,0 +1,217 @@
+"""Run a recorded list of operations in one compiled call.
+
+An instruction is a kernel that leads the threads through one operation. It gets its own job, which is the
+same on every call, and the `Step`, which says where this call's tensors are.
+"""
+
+from typing import Annotated, Any, NamedTuple
+
+from numba import int64
+
+from radixserve.kernels.cpu import matmul, norm, rounding
+from radixserve.kernels.cpu.atomics import call_kernel
+from radixserve.kernels.cpu.attention import BUNDLE_ROWS, Attention, Heads
+from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
+from radixserve.kernels.cpu.functions import ceil_divide
+from radixserve.kernels.cpu.matmul import Multiplication, Weights
+from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, address_of
+from radixserve.kernels.cpu.norm import Normalization
+from radixserve.kernels.cpu.pages import Cache
+from radixserve.kernels.cpu.plan import Queries, Sequences, bundle_queries, list_queries, select_queries
+from radixserve.kernels.cpu.rounding import Rounding
+from radixserve.kernels.cpu.threads import Threads, Upcoming, run_tasks
+from radixserve.kernels.cpu.tiles import Rows
+
+
+class Bases(NamedTuple):
+    """The memory that a call's buffers lie in."""
+
+    workspace: Floats
+    hidden: Floats
+    normed: Floats
+    result: Floats
+    exchange: Floats  # with a Python function that the program stops for
+
+
+WORKSPACE, HIDDEN, NORMED, RESULT, EXCHANGE = range(len(Bases._fields))
+
+
+class Buffer(NamedTuple):
+    """Rows of `width` floats, wherever a call puts them."""
+
+    base: int  # an index into `Bases`
+    offset: int  # from there, in floats for each row of the call's capacity
+    stride: int
+    width: int
+    selected: int  # whether it has a row for each of `Step.rows`, or for each token
+
+
+class Step(NamedTuple):
+    threads: Threads
+    bases: Bases
+    capacity: int  # the rows that each buffer has room for
+    sequences: Sequences
+    rows: Ints
+    num_rows: int
+    queries: Queries  # room for all of them, and then for the selected ones
+    bundle_starts: Ints
+    num_bundles: Ints  # one number, which attention leaves for the layers after it
+    scratch: Rows
+
+
+class Instruction(NamedTuple):
+    kernel: int
+    job: int  # its offset among the jobs
+    upcoming: Upcoming
+
+
+class Run(NamedTuple):
+    step: Step
+    instructions: Annotated[Any, Instruction]
+    jobs: int
+    start: int
+    stop: int
+
+
+@kernel(Run)
+def run_program(runs: Pointer, _task: int, _worker: int) -> None:
+    step, instructions, jobs, start, stop = runs[0]
+    step_address = address_of(step)
+    for index in range(start, stop):
+        step.threads.upcoming[0] = instructions[index].upcoming
+        call_kernel(instructions[index].kernel, jobs + instructions[index].job, step_address, 0)
+
+
+@inlined
+def locate(step: Step, buffer: Buffer) -> Rows:
+    return Rows(step.bases[buffer.base] + buffer.offset * step.capacity, buffer.stride)
+
+
+@inlined
+def count_tokens(step: Step) -> int:
+    """Without the padding."""
+    return int(int64(step.sequences.query_starts[step.sequences.num_sequences]))
+
+
+@inlined
+def count_rows(step: Step, buffer: Buffer) -> int:
+    return step.num_rows if buffer.selected else count_tokens(step)
+
+
+class Linear(NamedTuple):
+    x: Buffer
+    weights: Weights
+    rounded: Buffer  # room for the input of a quantized matrix
+    multiply_kernel: int
+    result: Buffer
+    finish: int
+    scale: float
+
+
+@kernel(Linear, Step)
+def linear(jobs: Pointer, steps: Pointer, _: int) -> None:
+    job, step = jobs[0], steps[0]
+    count = count_rows(step, job.x)
+    x = round_for(step.threads, job.weights, locate(step, job.x), count, locate(step, job.rounded))
+    product = Multiplication(x, count, job.weights, locate(step, job.result), job.finish, job.scale)
+    run_tasks(step.threads, job.multiply_kernel, address_of(product), matmul.count_tasks(product))
+
+
+@compiled
+def round_for(threads: Threads, weights: Weights, x: Rows, count: int, room: Rows) -> Rows:
+    """The rows as a product with these weights takes them."""
+    if not weights.round_kernel:
+        return x
+    job = Rounding(x, count, weights.inputs, room)
+    run_tasks(threads, weights.round_kernel, address_of(job), rounding.count_tasks(job))
+    return room
+
+
+class Normalize(NamedTuple):
+    x: Buffer
+    weight: Floats
+    eps: float
+    norm_kernel: int
+    result: Buffer
+    finish: int
+    scale: float
+
+
+@kernel(Normalize, Step)
+def normalize(jobs: Pointer, steps: Pointer, _: int) -> None:
+    (x, weight, eps, norm_kernel, result, finish, scale), step = jobs[0], steps[0]
+    job = Normalization(
+        locate(step, x), count_rows(step, x), x.width, weight, eps, locate(step, result), finish, scale
+    )
+    run_tasks(step.threads, norm_kernel, address_of(job), norm.count_tasks(job))
+
+
+class Select(NamedTuple):
+    x: Buffer
+    result: Buffer
+
+
+@kernel(Select, Step)
+def select(jobs: Pointer, steps: Pointer, _: int) -> None:
+    job, step = jobs[0], steps[0]
+    x, result = locate(step, job.x), locate(step, job.result)
+    for row in range(step.num_rows):
+        if 0 <= step.rows[row] < count_tokens(step):
+            source, target = x.data + step.rows[row] * x.stride, result.data + row * result.stride
+            for column in range(job.x.width):
+                target[column] = source[column]
+
+
+class Attend(NamedTuple):
+    qkv: Buffer
+    heads: Heads
+    cache: Cache
+    store_kernel: int
+    attend_kernel: int
+    is_first: int  # and so bundles the queries for every layer
+    widest: Cache  # of the layer with the widest window, whose block tables tell best what is shared
+    result: Buffer
+
+
+@kernel(Attend, Step)
+def attend(jobs: Pointer, steps: Pointer, _: int) -> None:
+    job, step = jobs[0], steps[0]
+    queries = step.queries
+    if job.is_first:
+        _bundle(step, job.heads, job.widest, queries, list_queries(step.sequences, queries))
+    run_tasks(step.threads, job.store_kernel, address_of(_attention(step, job, queries)), count_tokens(step))
+    if job.result.selected:
+        count, queries = list_queries(step.sequences, queries), queries + step.capacity
+        _bundle(
+            step,
+            job.heads,
+            job.cache,
+            queries,
+            select_queries(step.queries, count, step.rows, step.num_rows, queries),
+        )
+    num_tasks = step.num_bundles[0] * job.heads.num_kv_heads
+    run_tasks(step.threads, job.attend_kernel, address_of(_attention(step, job, queries)), num_tasks)
+
+
+@compiled
+def _bundle(step: Step, heads: Heads, cache: Cache, queries: Queries, count: int) -> None:
+    """Make bundles as large as the cache allows, but enough of them for every thread."""
+    fitting = BUNDLE_ROWS * heads.num_kv_heads // heads.num_heads
+    largest = max(1, min(fitting, ceil_divide(count * heads.num_kv_heads, step.threads.size)))
+    step.num_bundles[0] = bundle_queries(cache, queries, count, largest, step.bundle_starts)
+
+
+@inlined
+def _attention(step: Step, job: Attend, queries: Queries) -> Attention:
+    qkv, result, num_bundles = locate(step, job.qkv), locate(step, job.result), int64(step.num_bundles[0])
+    return Attention(
+        job.heads,
+        job.cache,
+        step.sequences,
+        qkv,
+        queries,
+        step.bundle_starts,
+        num_bundles,
+        result,
+        step.scratch,
+    )

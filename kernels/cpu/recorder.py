@@ -1,0 +1,209 @@
+"""Record the operations that a function asks for, and replay them without Python or the GIL."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from radixserve.kernels.cpu import attention, experts, matmul, norm, program
+from radixserve.kernels.cpu.compiler import Kernel
+from radixserve.kernels.cpu.functions import round_up
+from radixserve.kernels.cpu.matmul import ADD, ASSIGN
+from radixserve.kernels.cpu.packing import PackedMatrix
+from radixserve.kernels.cpu.pages import describe_cache
+from radixserve.kernels.cpu.plan import Query, Sequences
+from radixserve.kernels.cpu.program import EXCHANGE, HIDDEN, NORMED, RESULT, WORKSPACE, Bases, Buffer, Step
+from radixserve.kernels.cpu.rounding import rounded_floats
+from radixserve.kernels.cpu.tensors import Workspace, address, struct_array
+from radixserve.kernels.cpu.threads import ThreadPool, Upcoming
+from radixserve.kernels.cpu.tiles import Rows
+from radixserve.kernels.cpu.vector import LANES
+from radixserve.kernels.interface import AttentionSpec, Batch, Fusable, HeadNorms, LayerCache, Norm
+
+_QUERY_FLOATS = 2 * len(Query._fields)
+
+
+class Recorder:
+    """`Operations` whose values are buffers. The latest job's result can still be sent elsewhere."""
+
+    def __init__(self) -> None:
+        self.kernels: list[Kernel] = []
+        self.jobs: list[Any] = []
+        self.stops: list[tuple[int, Callable[[Tensor], Tensor], Buffer]] = []
+        self.caches: list[LayerCache] = []
+        self.row_floats = self.scratch_floats = self._used_floats = 0
+
+    def linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
+        weights = matrix.weights
+        _check_width(x, weights.inputs)
+        rounded = self.allocate(rounded_floats(x.width), x) if weights.round_kernel else x
+        result = self.allocate(weights.outputs, x)
+        job = program.Linear(x, weights, rounded, matmul.multiply.address(), result, matrix.finish, 1.0)
+        return self.record(program.linear, job)
+
+    def rms_norm(self, x: Buffer, weight: Tensor | None, eps: float) -> Buffer:
+        """Without a weight it only copies."""
+        _check_width(x, x.width if weight is None else len(weight))
+        job = program.Normalize(
+            x,
+            address(weight, torch.float32),
+            eps,
+            norm.normalize.address(),
+            self.allocate(x.width, x),
+            ASSIGN,
+            1.0,
+        )
+        return self.record(program.normalize, job)
+
+    def attend(
+        self,
+        qkv: Buffer,
+        spec: AttentionSpec,
+        cache: LayerCache,
+        batch: Batch,
+        norms: HeadNorms | None = None,
+        rows: Tensor | None = None,
+    ) -> Buffer:
+        _check_width(qkv, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+        self.caches.append(cache)
+        self.scratch_floats = max(self.scratch_floats, attention.scratch_floats(spec))
+        heads, pages, kv_dtype = (
+            attention.describe_heads(spec, norms),
+            describe_cache(cache, spec),
+            cache.pool.spec.dtype,
+        )
+        kernels = attention.store_kv.address(kv_dtype), attention.attend.address(kv_dtype)
+        result = self.allocate(spec.num_heads * spec.head_dim, qkv)._replace(selected=rows is not None)
+        return self.record(program.attend, program.Attend(qkv, heads, pages, *kernels, False, pages, result))
+
+    experts = experts.record
+
+    def select(self, x: Buffer, rows: Tensor) -> Buffer:
+        return self.record(program.select, program.Select(x, _given(RESULT, x.width, True)))
+
+    def add_and_norm(
+        self, hidden: Buffer, update: Buffer, scale: float, update_norm: Norm | None, next_norm: Norm | None
+    ) -> tuple[Buffer, Buffer]:
+        """The job that makes the update adds it too."""
+        _check_width(update, hidden.width)
+        if update_norm:
+            self.rms_norm(update, update_norm.weight, update_norm.eps)
+        elif update.base != WORKSPACE or update != self.jobs[-1].result or self.jobs[-1].finish != ASSIGN:
+            self.rms_norm(update, None, 0.0)
+        self.jobs[-1] = self.jobs[-1]._replace(result=hidden, finish=ADD, scale=scale)
+        self._used_floats = 0  # the block has ended, and its buffers with it
+        return hidden, self.rms_norm(hidden, next_norm.weight, next_norm.eps) if next_norm else hidden
+
+    def call(self, function: Callable[[Tensor], Tensor], x: Buffer) -> Buffer:
+        x = self.redirect(x, EXCHANGE)
+        self.stops.append((len(self.jobs), function, x))
+        return x
+
+    def allocate(self, width: int, like: Buffer, count: int = 1) -> Buffer:
+        """Room for `count` rows for each row of `like`."""
+        # An odd number of cache lines, so that the rows of a tile fall in different sets of the cache.
+        stride, offset = round_up(width, 2 * LANES) + LANES, self._used_floats
+        self._used_floats += count * stride
+        self.row_floats = max(self.row_floats, self._used_floats)
+        return Buffer(WORKSPACE, offset, stride, width, like.selected)
+
+    def record(self, kernel: Kernel, job: Any) -> Buffer:
+        self.kernels.append(kernel)
+        self.jobs.append(job)
+        result: Buffer = job.result
+        return result
+
+    def redirect(self, x: Buffer, base: int) -> Buffer:
+        """Have the last job, whose result is `x`, write to one of the call's tensors."""
+        assert x == self.jobs[-1].result
+        self.jobs[-1] = self.jobs[-1]._replace(result=(result := _given(base, x.width, x.selected)))
+        return result
+
+
+class Program:
+    """A function as recorded for one form of its arguments. The function keeps the weights alive."""
+
+    def __init__(
+        self, function: Fusable, hidden: Tensor, batch: Batch, rows: Tensor | None, normed: Tensor | None
+    ) -> None:
+        self.recorded = recorded = Recorder()
+        inputs = None if normed is None else _given(NORMED, normed.shape[1])
+        result = function(recorded, _given(HIDDEN, hidden.shape[1]), batch, rows, inputs)
+        self._result: Buffer = recorded.redirect(result, RESULT) if result.base == WORKSPACE else result
+
+        jobs = recorded.jobs
+        if layers := [index for index, job in enumerate(jobs) if isinstance(job, program.Attend)]:
+            widest = max((jobs[index] for index in layers), key=lambda job: job.heads.window)
+            jobs[layers[0]] = jobs[layers[0]]._replace(is_first=True, widest=widest.cache)
+        self._jobs, offsets = struct_array(jobs)
+        kernels = [kernel.address() for kernel in recorded.kernels]
+        self._instructions, _ = struct_array(
+            map(program.Instruction, kernels, offsets, _upcoming_matrices(jobs))
+        )
+        self._kernel = program.run_program.address()
+
+    def run(
+        self,
+        pool: ThreadPool,
+        workspace: Workspace,
+        hidden: Tensor,
+        batch: Batch,
+        rows: Tensor | None,
+        normed: Tensor | None,
+    ) -> Tensor:
+        recorded, num_tokens, num_rows = self.recorded, hidden.shape[0], 0 if rows is None else rows.numel()
+        if batch.positions.numel() > (num_tokens if normed is None else min(num_tokens, len(normed))):
+            raise ValueError(f"the batch has {batch.positions.numel()} tokens, which is more than its rows")
+        result, capacity = hidden, max(num_tokens, num_rows)
+        if self._result.base == RESULT:
+            result = hidden.new_zeros(num_rows if self._result.selected else num_tokens, self._result.width)
+        exchange = hidden.new_empty(capacity, recorded.stops[0][2].width) if recorded.stops else None
+        queries, bundle_starts, num_bundles, scratch, room = workspace.reserve(
+            2 * capacity * _QUERY_FLOATS,
+            capacity + 1,
+            1,
+            pool.threads.size * recorded.scratch_floats,
+            capacity * recorded.row_floats,
+        )
+        bases = Bases(room, *[address(each, torch.float32) for each in (hidden, normed, result, exchange)])
+        step = Step(
+            *(pool.threads, bases, capacity, _describe_batch(batch), address(rows, torch.int32), num_rows),
+            *(queries, bundle_starts, num_bundles, Rows(scratch, recorded.scratch_floats)),
+        )
+        start, code = 0, (step, self._instructions.data_ptr(), self._jobs.data_ptr())
+        for stop, function, buffer in recorded.stops:
+            pool.run(self._kernel, program.Run(*code, start, stop))
+            assert exchange is not None
+            start, part = stop, exchange[: num_rows if buffer.selected else num_tokens]
+            part.copy_(function(part))
+        pool.run(self._kernel, program.Run(*code, start, len(recorded.jobs)))
+        return result
+
+
+def _upcoming_matrices(jobs: list[Any]) -> list[Upcoming]:
+    """For each job, the first matrix that a later one reads."""
+    own = [
+        Upcoming(job.weights.data, job.weights.plane_stride) if isinstance(job, program.Linear) else None
+        for job in jobs
+    ]
+    first = next(filter(None, own), Upcoming(0, 0))  # which the next call begins with
+    return list(accumulate(own[:0:-1], lambda later, this: this or later, initial=first))[::-1]
+
+
+def _describe_batch(batch: Batch) -> Sequences:
+    tree = batch.tree
+    starts, paths = (tree.starts, tree.paths) if tree else (batch.kv_lens, None)
+    indices = (batch.positions, batch.query_starts, batch.kv_lens, batch.slots, starts, paths)
+    addresses = [address(each, torch.int32) for each in indices]
+    return Sequences._make([batch.kv_lens.numel(), *addresses, tree.paths.stride(0) if tree else 0])
+
+
+def _given(base: int, width: int, selected: int = False) -> Buffer:
+    return Buffer(base, 0, width, width, selected)
+
+
+def _check_width(x: Buffer, width: int) -> None:
+    if x.width != width:
+        raise ValueError(f"expected rows of size {width}, not {x.width}")

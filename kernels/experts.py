@@ -1,0 +1,50 @@
+"""The mixture-of-experts feed-forward: a router sends each token through a few of many gated MLPs."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from radixserve.kernels.blocks import GatedMLP, pack
+from radixserve.kernels.interface import Backend, Batch, Operations, Quantization, Value
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token's router logits become experts and their weights.
+
+    The logits become scores. The `top_k` experts with the highest score plus correction bias are chosen,
+    the lowest index among equals, and weighted by their scores alone.
+    """
+
+    num_experts: int
+    top_k: int
+    sigmoid: bool = False  # scores are a sigmoid of each logit, and not a softmax over them
+    renormalize: bool = True  # the weights are divided by their sum
+    scale: float = 1.0  # and then multiplied by this
+    # Experts are chosen from the `top_groups` equal runs of experts whose two best add up to the most.
+    num_groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Experts:
+    """As the checkpoint stores them."""
+
+    routing: Routing
+    router: Tensor  # [num_experts, hidden_size]; never quantized, as a small error picks another expert
+    mlps: tuple[GatedMLP, ...]
+    correction_bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class MixtureOfExperts:
+    experts: Any  # `Experts`, or a back end's form of them
+    shared: GatedMLP | None = None  # which every token goes through
+
+    def __call__(self, ops: Operations, x: Value, batch: Batch | None) -> Value:
+        return ops.experts(x, self.experts, self.shared(ops, x, batch) if self.shared else None, batch)
+
+    def pack(self, backend: Backend, quantization: Quantization | None) -> "MixtureOfExperts":
+        experts = backend.pack_experts(self.experts, quantization)
+        return replace(self, experts=experts, shared=pack(self.shared, backend, quantization))

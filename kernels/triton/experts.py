@@ -1,0 +1,247 @@
+"""Routed experts, with launches whose sizes depend only on the number of tokens.
+
+A choice is one of a token's `top_k` experts, numbered token * top_k + rank. Choices are listed by expert, and
+a tile of the product takes choices of one expert, so an expert that no token chose is never read.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from radixserve.kernels.experts import Experts, Routing
+from radixserve.kernels.interface import Batch, Projection, Quantization
+from radixserve.kernels.triton import matrices
+from radixserve.kernels.triton.matrices import PackedMatrix, sum_products
+from radixserve.kernels.triton.rowwise import gated_activation
+from radixserve.kernels.triton.tiles import UNFUSED, product_tile
+
+_LOWEST = tl.constexpr(-1e38)  # of an expert that may be chosen, whatever its logit is
+_RULED_OUT = tl.constexpr(float("-inf"))
+_BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class PackedExperts:
+    routing: Routing
+    router: PackedMatrix
+    correction_bias: Tensor | None
+    gate_up: PackedMatrix  # every expert's outputs end to end, like the next
+    down: PackedMatrix
+
+
+def pack(
+    experts: Experts, quantization: Quantization | None, device: torch.device, dtype: torch.dtype
+) -> PackedExperts:
+    def end_to_end(projections: list[Projection]) -> PackedMatrix:
+        parts = tuple(part for projection in projections for part in projection.parts)
+        return matrices.pack(Projection(parts, gate=projections[0].gate), quantization, device, dtype)
+
+    bias, router_dtype = experts.correction_bias, torch.promote_types(experts.router.dtype, dtype)
+    return PackedExperts(
+        experts.routing,
+        matrices.pack(Projection.of(experts.router), None, device, router_dtype),
+        None if bias is None else bias.to(device, torch.float32, copy=True),
+        end_to_end([mlp.gate_up for mlp in experts.mlps]),
+        end_to_end([mlp.down for mlp in experts.mlps]),
+    )
+
+
+def mix(
+    x: Tensor, experts: PackedExperts, shared: Tensor | None, batch: Batch | None, deterministic: bool
+) -> Tensor:
+    routing, (num_tokens, width), result = experts.routing, x.shape, torch.empty_like(x)
+    if not num_tokens:
+        return result
+    logits = matrices.product(x.to(experts.router.values.dtype), experts.router, torch.float32, deterministic)
+    num_choices, padded_experts = num_tokens * routing.top_k, triton.next_power_of_2(routing.num_experts)
+    chosen, listed = (x.new_empty(num_choices, dtype=torch.int32) for _ in range(2))
+    weights, starts = logits.new_empty(num_choices), chosen.new_empty(routing.num_experts + 1)
+    num_real = batch.query_starts[-1:] if batch else None
+    _route[(num_tokens,)](
+        logits,
+        experts.correction_bias,
+        num_real,
+        chosen,
+        weights,
+        routing,
+        padded_experts,
+        num_warps=1,
+        **UNFUSED,
+    )
+    _list_choices[(routing.num_experts,)](chosen, num_choices, listed, starts, _BLOCK, **UNFUSED)
+
+    def multiply(rows: Tensor, matrix: PackedMatrix) -> Tensor:
+        outputs = len(matrix.values) // routing.num_experts
+        products = rows.new_empty(num_choices, outputs)
+        tile = product_tile(num_tokens, x.dtype, matrix.bits > 0, deterministic)
+        most_tiles = min(num_choices, num_choices // tile.columns + routing.num_experts)
+        _expert_product[triton.cdiv(outputs, tile.rows), most_tiles](
+            *(rows, matrix.values, matrix.scales, listed, starts, products, num_choices // len(rows)),
+            *(routing.num_experts, padded_experts, outputs, matrix.inputs, matrix.bits),
+            *(tile.rows, tile.columns, tile.depth),
+            num_warps=tile.num_warps,
+            num_stages=tile.num_stages,
+            **UNFUSED,
+        )
+        return gated_activation(products, matrix.gate) if matrix.gate else products
+
+    outputs = multiply(multiply(x, experts.gate_up), experts.down)
+    _combine[num_tokens, triton.cdiv(width, _BLOCK)](
+        outputs, chosen, weights, shared, result, routing, width, _BLOCK, **UNFUSED
+    )
+    return result
+
+
+@triton.jit
+def _best(values: tl.tensor) -> tl.tensor:
+    """The lowest index of the highest value."""
+    indices = tl.arange(0, values.shape[0])
+    return tl.min(tl.where(values == tl.max(values), indices, values.shape[0]))
+
+
+@triton.jit(do_not_specialize=["num_real"])
+def _route(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    num_real: tl.tensor,
+    chosen: tl.tensor,
+    weights: tl.tensor,
+    routing: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """One program per token. Padding chooses the expert after the last, which doesn't exist."""
+    token, experts = tl.program_id(0), tl.arange(0, block)
+    inside = experts < routing.num_experts
+    x = tl.load(logits + token * routing.num_experts + experts, inside, _RULED_OUT)
+    if routing.sigmoid:
+        decay = tl.exp(-tl.abs(x))
+        scores = tl.where(x < 0, decay, 1.0) / (1 + decay)
+    else:
+        scores = tl.exp(x - tl.max(x))
+        scores = scores / tl.sum(scores)
+    ranking = scores
+    if bias is not None:
+        ranking += tl.load(bias + experts, inside, 0.0)
+    ranking = tl.where(inside, tl.where(ranking > _LOWEST, ranking, _LOWEST), _RULED_OUT)
+
+    if routing.top_groups < routing.num_groups:
+        size: tl.constexpr = routing.num_experts // routing.num_groups
+        totals = tl.full([block], _RULED_OUT, tl.float32)  # of each expert's group
+        for group in range(routing.num_groups):
+            own = tl.where(experts // size == group, ranking, _RULED_OUT)
+            total = tl.max(own) + tl.max(tl.where(experts == _best(own), _RULED_OUT, own))
+            totals = tl.where(experts // size == group, total, totals)
+        for _ in range(routing.top_groups):
+            totals = tl.where(experts // size == _best(totals) // size, _RULED_OUT, totals)
+        ranking = tl.where(totals == _RULED_OUT, ranking, _RULED_OUT)
+
+    ranks = tl.full([block], -1, tl.int32)
+    for rank in range(routing.top_k):
+        ranks = tl.where(experts == _best(tl.where(ranks < 0, ranking, _RULED_OUT)), rank, ranks)
+    if routing.renormalize:
+        scores = scores / (tl.sum(tl.where(ranks < 0, 0.0, scores)) + 1e-20)
+    if num_real is not None:
+        experts = tl.where(token < tl.load(num_real), experts, routing.num_experts)
+    tl.store(chosen + token * routing.top_k + ranks, experts, ranks >= 0)
+    tl.store(weights + token * routing.top_k + ranks, scores * routing.scale, ranks >= 0)
+
+
+@triton.jit(do_not_specialize=["num_choices"])
+def _list_choices(
+    chosen: tl.tensor, num_choices: tl.tensor, listed: tl.tensor, starts: tl.tensor, block: tl.constexpr
+) -> None:
+    """One program per expert, which counts the choices of earlier experts and lists its own after them."""
+    expert, lanes = tl.program_id(0), tl.arange(0, block)
+    end = expert * 0
+    for first in range(0, num_choices, block):
+        end += tl.sum(
+            (tl.load(chosen + first + lanes, first + lanes < num_choices, expert) < expert).to(tl.int32)
+        )
+    for first in range(0, num_choices, block):
+        own = (tl.load(chosen + first + lanes, first + lanes < num_choices, -1) == expert).to(tl.int32)
+        tl.store(listed + end + tl.cumsum(own, 0) - 1, first + lanes, own > 0)
+        end += tl.sum(own)
+    tl.store(starts + expert + 1, end)
+    if expert == 0:
+        tl.store(starts, 0)
+
+
+@triton.jit
+def _expert_product(
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    listed: tl.tensor,
+    starts: tl.tensor,
+    result: tl.tensor,
+    choices_per_row: tl.constexpr,
+    num_experts: tl.constexpr,
+    padded_experts: tl.constexpr,
+    outputs: tl.constexpr,
+    inputs: tl.constexpr,
+    bits: tl.constexpr,
+    block_outputs: tl.constexpr,
+    block_choices: tl.constexpr,
+    depth: tl.constexpr,
+) -> None:
+    """A row of the result for each choice. There may be more programs than tiles."""
+    tile, experts = tl.program_id(1), tl.arange(0, padded_experts)
+    counts = tl.load(starts + experts + 1, experts < num_experts, 0) - tl.load(
+        starts + experts, experts < num_experts, 0
+    )
+    num_tiles = (counts + block_choices - 1) // block_choices
+    is_earlier = tl.cumsum(num_tiles, 0) <= tile
+    expert = tl.sum(is_earlier.to(tl.int32))
+    if expert >= num_experts:
+        return
+
+    first = tl.load(starts + expert) + (tile - tl.sum(tl.where(is_earlier, num_tiles, 0))) * block_choices
+    places = first + tl.arange(0, block_choices)
+    real = places < tl.load(starts + expert + 1)
+    choices = tl.load(listed + places, real, 0)
+    rows = tl.program_id(0) * block_outputs + tl.arange(0, block_outputs)
+    own_rows = expert * outputs + rows % outputs
+    all_outputs: tl.constexpr = num_experts * outputs
+    sums = sum_products(
+        x,
+        choices // choices_per_row,
+        real[:, None],
+        values,
+        scales,
+        own_rows,
+        all_outputs,
+        inputs,
+        bits,
+        depth,
+    )
+    offsets = choices.to(tl.int64)[:, None] * outputs + rows[None, :]
+    tl.store(result + offsets, sums, real[:, None] & (rows[None, :] < outputs))
+
+
+@triton.jit
+def _combine(
+    outputs: tl.tensor,
+    chosen: tl.tensor,
+    weights: tl.tensor,
+    shared: tl.tensor,
+    result: tl.tensor,
+    routing: tl.constexpr,
+    width: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """A token adds up its choices from best to worst."""
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
+    inside = columns < width
+    total = tl.full([block], 0.0, tl.float32)
+    if shared is not None:
+        total += tl.load(shared + token * width + columns, inside, 0.0).to(tl.float32)
+    for rank in tl.static_range(routing.top_k):
+        choice = token * routing.top_k + rank
+        computed = columns < tl.where(tl.load(chosen + choice) < routing.num_experts, width, 0)
+        total += tl.load(outputs + choice * width + columns, computed, 0.0).to(tl.float32) * tl.load(
+            weights + choice
+        )
+    tl.store(result + token * width + columns, total, inside)
