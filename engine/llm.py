@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from radixserve.engine.distributed.interface import create_engine
 from radixserve.engine.requests.request import Request
+from radixserve.engine.text.roles import check_roles
 from radixserve.engine.types.data import Data, TextData, TokenData
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.outputs import FinishReason, RequestStreamOutput, TokenLogprob, Usage
@@ -68,6 +70,18 @@ def _as_list(value: Any) -> Any:
     return [_as_list(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+@contextmanager
+def _naming_row(index: int, num_rows: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if num_rows == 1:
+            raise
+        raise type(error)(
+            error.field, f"{error.message} (row {index} of {num_rows}, counting from 0)"
+        ) from None
+
+
 class LLM:
     """A model in this process. Keyword arguments are settings, as in docs/settings.md."""
 
@@ -102,8 +116,11 @@ class LLM:
     ) -> list[Completion]:
         """Reply to a conversation (a list of messages) or a list of them. docs/images.md shows images."""
         listed: Sequence[Any] = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        render = self._engine.tokenizer.render_chat
-        data = [render(each, tools, template_kwargs=chat_template_kwargs) for each in listed]
+        tokenizer, data = self._engine.tokenizer, []
+        for index, each in enumerate(listed):
+            with _naming_row(index, len(listed)):
+                data.append(tokenizer.render_chat(each, tools, template_kwargs=chat_template_kwargs))
+                check_roles(each, str(tokenizer.pretrained.chat_template), data[-1])
         return self._run(data, params, cache_salt, progress)
 
     def _run(
@@ -117,9 +134,10 @@ class LLM:
         requests: list[Request] = []
         for index, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
             sibling = requests[-1] if index and each is params[index - 1] else None
-            requests.append(
-                self._engine.prepare(next(self._request_ids), prompt, each, cache_salt, "", sibling)
-            )
+            with _naming_row(index, len(prompts)):
+                requests.append(
+                    self._engine.prepare(next(self._request_ids), prompt, each, cache_salt, "", sibling)
+                )
         completions = {
             request.request_id: Completion(request.prompt_ids, [Reply() for _ in range(request.params.n)])
             for request in requests

@@ -15,7 +15,7 @@ from torch import Tensor
 from radixserve.engine.models.families.vision import VISION_ARCHITECTURES
 from radixserve.engine.text.image_files import decode_image
 from radixserve.engine.types.data import ImageData, ImageFile
-from radixserve.engine.types.errors import RequestError, StartupError
+from radixserve.engine.types.errors import ContextLengthError, RequestError, StartupError
 
 MAX_IMAGES = 32
 _MAX_REMEMBERED_FILES = 1024
@@ -55,10 +55,9 @@ class ImageReader:
         for file in files:
             images.append(self._read_one(file, salt))
             if sum(map(len, images)) > self._context_length:
-                context = f"the context of {self._context_length} tokens"
-                raise RequestError(
-                    "messages", f'their images overflow {context}: send fewer, or detail "low"'
-                )
+                problem = f"their images overflow the context of {self._context_length} tokens"
+                advice = 'send fewer, or detail "low"'
+                raise ContextLengthError.of("messages", f"{problem}: {advice}", self._context_length)
         return images
 
     def take_tiles(self, image: ImageData) -> Tensor:

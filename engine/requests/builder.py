@@ -14,8 +14,9 @@ from radixserve.engine.requests.ngram_index import NgramIndex
 from radixserve.engine.requests.request import Request, salt_of
 from radixserve.engine.sampling.grammar import GrammarCompiler, define_grammar
 from radixserve.engine.sampling.logits_processors import LogitsProcessors
+from radixserve.engine.text.stop_strings import StopStrings
 from radixserve.engine.types.data import Data, ImageData
-from radixserve.engine.types.errors import RequestError, StartupError
+from radixserve.engine.types.errors import ContextLengthError, RequestError, StartupError
 from radixserve.engine.types.params import SamplingParams
 
 _NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -112,6 +113,7 @@ class RequestBuilder:
             tenant=tenant,
             salt=0,
             ending_token_ids=ending_ids,
+            stop_strings=StopStrings(params.stop, self._tokenizer.special_ids_by_text, params.reasoning_tags),
             processors=processors,
             grammar_definition=definition,
             family=secrets.token_hex(8),
@@ -128,8 +130,8 @@ class RequestBuilder:
             raise RequestError("prompt", "must not be empty")
         limit = self._max_model_len - generates
         if len(prompt_ids) > limit:
-            context = f"the context is {self._max_model_len} tokens, reply included"
-            raise RequestError("prompt", f"has {len(prompt_ids)} tokens, but at most {limit} fit: {context}")
+            problem = f"has {len(prompt_ids)} tokens, but at most {limit} fit"
+            raise ContextLengthError.of("prompt", problem, self._max_model_len)
         self._tokenizer.check_ids("prompt", prompt_ids)
 
     def _with_defaults(self, params: SamplingParams) -> SamplingParams:

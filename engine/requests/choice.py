@@ -49,7 +49,7 @@ class Choice(Sequence):
             self.record_prompt_scores(0, [])
         self._tokenizer = tokenizer
         prompt_tail = b"" if self.matcher else tokenizer.join_bytes(self.token_ids[-_MAX_CHARACTER_BYTES:])
-        self._text = TextStream(request.params.stop, prompt_tail)
+        self._text = TextStream(request.stop_strings, prompt_tail)
         self._delta = ChoiceDelta(index)
         self._num_predicted = 0  # of the reply's first tokens, as far as they have been compared
         # Logprobs wait, with the offset of their token's text, until it is known that no stop trims it.
@@ -139,7 +139,7 @@ class Choice(Sequence):
         if self.token_counts:
             self.token_counts.add(reply.token_ids)
         for token_id in reply.token_ids:
-            self._delta.decoded_text += self._text.push(self._bytes_shown(token_id), may_stop=False)
+            self._delta.decoded_text += self._push(token_id, self._bytes_shown(token_id), may_stop=False)
             if self.matcher:
                 self.matcher.consume(token_id)
         self._delta.num_replaced_tokens = reply.num_withdrawn_tokens
@@ -160,11 +160,25 @@ class Choice(Sequence):
             self._finish("stop")
             return
         may_stop = self.num_generated_tokens > self.request.params.min_tokens
-        self._delta.decoded_text += self._text.push(new_bytes, may_stop)
-        if self._text.stopped or (self.matcher and self.matcher.is_complete):
+        self._delta.decoded_text += self._push(token_id, new_bytes, may_stop)
+        if self._text.stopped:
+            self._finish("length" if self.matcher and self._stop_breaks_shape(self.matcher) else "stop")
+        elif self.matcher and self.matcher.is_complete:
             self._finish("stop")
         elif len(self.token_ids) >= self.max_length:
             self._finish("length")
+
+    def _push(self, token_id: int, new_bytes: bytes, may_stop: bool) -> str:
+        mark = "" if new_bytes else self.request.stop_strings.marks.get(token_id, "")
+        return self._text.push(new_bytes, may_stop, mark)
+
+    def _stop_breaks_shape(self, matcher: Matcher) -> bool:
+        """A shaped reply that ends with "stop" is promised to be whole."""
+        start, tail, num_cut = len(self.token_ids), b"", self._text.num_cut_bytes
+        while len(tail) < num_cut:
+            start -= 1
+            tail = self._bytes_shown(self.token_ids[start]) + tail
+        return not matcher.could_end_with(len(self.token_ids) - start, tail[: len(tail) - num_cut])
 
     def _jump_forward(self, matcher: Matcher) -> int | None:
         jump = matcher.find_jump(self.reply_tail(MAX_RETOKENIZED_TOKENS))

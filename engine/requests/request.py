@@ -14,6 +14,7 @@ from radixserve.engine.multimodal.prompt_images import mark_images
 from radixserve.engine.requests.ngram_index import NgramIndex
 from radixserve.engine.sampling.logits_processors import LogitsProcessors
 from radixserve.engine.sampling.matcher import Matcher
+from radixserve.engine.text.stop_strings import StopStrings
 from radixserve.engine.types.data import ImageData, SizedData, TokenData
 from radixserve.engine.types.outputs import FinishReason
 from radixserve.engine.types.params import SamplingParams
@@ -38,6 +39,7 @@ class Request:
     tenant: str
     salt: int
     ending_token_ids: frozenset[int]
+    stop_strings: StopStrings
     processors: LogitsProcessors
     grammar_definition: str | None
     family: str  # the same for the prompts of one call, so that a replica can reuse their matcher

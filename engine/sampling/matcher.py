@@ -85,6 +85,12 @@ class Matcher:
     def roll_back(self, num_tokens: int) -> None:
         self._matcher.rollback(num_tokens)
 
+    def could_end_with(self, num_replaced: int, replacement: bytes) -> bool:
+        """Whether the reply would be complete with these bytes in place of its last tokens."""
+        trial, token_ids = self._matcher.deep_copy(), self._vocabulary.tokenize_bytes(replacement)
+        trial.rollback(num_replaced)
+        return trial.try_consume_tokens(token_ids) == len(token_ids) and trial.is_accepting()
+
     def find_jump(self, reply_tail: Sequence[int]) -> Jump:
         """The tokens that the grammar forces next, spelled as the tokenizer would spell them in context."""
         if self._stalls.are_too_long:

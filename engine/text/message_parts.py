@@ -87,8 +87,9 @@ def _has_parts(message: Message) -> bool:
 
 
 def _image_file(image: Any, detail: Any) -> ImageFile:
+    detail = "high" if detail == "original" else detail  # the processor decides how much the model can take
     if detail not in (None, "auto", "low", "high"):
-        raise RequestError("messages", "an image's detail must be auto, low or high")
+        raise RequestError("messages", "an image's detail must be auto, low, high or original")
     if isinstance(image, str):
         image = read_data_url(image)
     elif isinstance(image, Image.Image):

@@ -1,52 +1,73 @@
 """Incremental detokenizing, with stop strings."""
 
 import codecs
-from collections.abc import Sequence
+
+from radixserve.engine.text.reasoning import ReasoningParser
+from radixserve.engine.text.stop_strings import StopStrings, without_marks
+
+_NO_STOPS = StopStrings()
 
 
 class TextStream:
     """Turns a reply's bytes into text that is safe to send: whole characters, and no part of a stop."""
 
-    def __init__(self, stops: Sequence[str] = (), prompt_tail: bytes = b"") -> None:
+    def __init__(self, stops: StopStrings = _NO_STOPS, prompt_tail: bytes = b"") -> None:
         self._stops = stops
+        self._reasoning = ReasoningParser(*stops.reasoning_tags) if stops.reasoning_tags else None
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._decoder.decode(prompt_tail)  # keeps only a character that the prompt left unfinished
         self._held = ""
         self._has_bytes = False
-        self.num_released = 0  # characters
+        self._num_answered = 0  # characters, as is the next
+        self.num_released = 0
         self.stopped = False
+        self.num_cut_bytes = 0  # of the stop, and of what came with it
 
     @property
     def num_decoded(self) -> int:
-        return self.num_released + len(self._held)
+        return self.num_released + len(self._visible(self._held))
 
-    def push(self, data: bytes, may_stop: bool = True) -> str:
-        """Add bytes, and return the text that they release. At a stop, `stopped` is set."""
+    def push(self, data: bytes, may_stop: bool = True, mark: str = "") -> str:
+        """Add a token's bytes, or its mark if it is hidden, and return the text that this releases."""
         self._has_bytes |= bool(data)
-        num_searched = len(self._held)
-        text = self._held + self._decoder.decode(data)
-        end = len(text)
-        if self._stops:
-            matches = [
-                (start + len(stop), start)
-                for stop in self._stops
-                if (start := text.find(stop, max(0, num_searched - len(stop) + 1))) >= 0
-            ]
-            self.stopped = may_stop and bool(matches)
-            end = min(matches)[1] if self.stopped else self._possible_stop_start(text)
+        added = self._decoder.decode(data)
+        text, num_searched = self._held + added + mark, len(self._held)
+        end = self._safe_length(text, num_searched, added, may_stop) if self._stops else len(text)
         self._held = "" if self.stopped else text[end:]
-        self.num_released += end
-        return text[:end]
+        released = self._visible(text[:end])
+        self.num_released += len(released)
+        return released
 
     def flush(self) -> str:
         """The text still held back when the reply ends."""
         if self.stopped or not self._has_bytes:  # what the prompt left unfinished is no part of the reply
             return ""
-        return self._held + self._decoder.decode(b"", final=True)
+        return self._visible(self._held) + self._decoder.decode(b"", final=True)
 
-    def _possible_stop_start(self, text: str) -> int:
-        for start in range(len(text)):
-            tail = text[start:]
-            if any(stop.startswith(tail) for stop in self._stops):
-                return start
-        return len(text)
+    def _safe_length(self, text: str, num_searched: int, added: str, may_stop: bool) -> int:
+        answer, may_open_reasoning = added, False
+        if self._reasoning:
+            _, answer = self._reasoning.feed(added, is_last=False)
+            undecided = self._reasoning.undecided
+            # Spaces may precede the opening tag, but a stop at a line break shouldn't wait to see.
+            answer, may_open_reasoning = added if undecided.isspace() else answer, bool(undecided.strip())
+        self._num_answered += len(answer)
+        answer_start = max(0, len(text) - self._num_answered)
+        matches = [
+            *self._stops.anywhere.matches(text, 0, num_searched),
+            *self._stops.in_answer.matches(text, answer_start, len(text) - len(answer)),
+        ]
+        if matches and may_stop:
+            _, start = min(matches)
+            self.stopped = True
+            self.num_cut_bytes = len(self._visible(text[start:]).encode()) + len(self._decoder.getstate()[0])
+            return start
+        if may_open_reasoning:
+            return 0
+        return min(
+            self._stops.anywhere.partial_start(text, 0),
+            self._stops.in_answer.partial_start(text, answer_start),
+        )
+
+    def _visible(self, text: str) -> str:
+        return without_marks(text) if self._stops.marks else text

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from radixserve.engine.types.data import Data, ImageData, ImageFile, SizedData, TextData, TokenData
-from radixserve.engine.types.errors import RequestError, StartupError
+from radixserve.engine.types.errors import ContextLengthError, RequestError, StartupError
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}  # byte-level BPE
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -58,7 +58,7 @@ class Tokenizer:
         self._images = images
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
-        self.special_texts = frozenset(self._added[token_id].content for token_id in self.special_ids)
+        self.special_ids_by_text = {self._added[token_id].content: token_id for token_id in self.special_ids}
         self._is_byte_level = self._decode_piece("Ã©") == "é"
         self._has_byte_fallback = self._decode_piece("<0x41>") == "A"
         self._bytes: dict[int, bytes] = {}
@@ -94,7 +94,7 @@ class Tokenizer:
             for start in range(0, len(text), _SLICE_CHARACTERS):
                 count += len(self.encode(text[start : start + _SLICE_CHARACTERS], False)) - _TOKENS_PER_CUT
                 if count > max_tokens:
-                    raise RequestError("prompt", f"has over {count} tokens, but at most {max_tokens} fit")
+                    raise ContextLengthError.of("prompt", f"has over {count} tokens", max_tokens)
 
     def tokenize(self, prompt: Sequence[Data], salt: int = 0) -> list[SizedData]:
         """Give each piece its tokens. That means decoding and preprocessing any images, which is slow."""
@@ -137,6 +137,7 @@ class Tokenizer:
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[Data]:
         """Content is a string or a list of parts, as docs/images.md shows. No image is read yet."""
         if not self.pretrained.chat_template:
@@ -151,6 +152,8 @@ class Tokenizer:
 
         messages, files = take_images(messages)
         options = {"tools": tools, "add_generation_prompt": add_generation_prompt, **(template_kwargs or {})}
+        if continue_final_message:
+            options |= {"add_generation_prompt": False, "continue_final_message": True}
         if self._images:
             return self._render_with_images(messages, files, self._images.placeholder, options)
         if files:

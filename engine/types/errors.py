@@ -17,5 +17,17 @@ class RequestError(ValueError):
         return f"{self.field}: {self.message}"
 
 
+class ContextLengthError(RequestError):
+    """A prompt that doesn't fit the context."""
+
+    @classmethod
+    def of(cls, field: str, problem: str, context_length: int) -> "ContextLengthError":
+        """Clients look for these words, to know that they should trim a history."""
+        return cls(
+            field,
+            f"{problem}. This model's maximum context length is {context_length} tokens, reply included",
+        )
+
+
 class EngineFailure(RuntimeError):
     """The engine can't go on. Its process should exit, so that another is started."""

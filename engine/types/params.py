@@ -87,6 +87,7 @@ _OTHER_TYPES: dict[str, type] = {
     "logit_bias": Mapping,
     "bad_words": Sequence,
     "stop": Sequence,
+    "reasoning_tags": Sequence,
     "stop_token_ids": Sequence,
     "grammar": Grammar,
     "prediction": str,
@@ -116,6 +117,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     bad_words: str | Sequence[str] = ()
     stop: str | Sequence[str] = ()
+    # Around leading reasoning, in which `stop` isn't sought. The first is "" if the prompt opens it.
+    reasoning_tags: tuple[str, str] | None = None
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -145,6 +148,8 @@ class SamplingParams:
             _check_number("logit_bias", bias, numbers.Real, -100, 100)
         for name in ("stop", "bad_words"):
             object.__setattr__(self, name, _checked_phrases(name, getattr(self, name)))
+        if (tags := self.reasoning_tags) is not None and not ([*map(type, tags)] == [str, str] and tags[1]):
+            raise RequestError("reasoning_tags", "must be an opening and a closing tag")
         if self.prediction and self.draft:
             raise RequestError("draft", "give either a draft or a prediction, not both")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

@@ -1,10 +1,10 @@
 """A conversation, and its way to a prompt through the model's chat template."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import msgspec
@@ -31,10 +31,12 @@ To call one, reply with:
 </tool_call>"""
 
 
-class Image(NamedTuple):
+@dataclass
+class Image:
     field: str  # to blame if it can't be had
     url: str
     detail: str | None
+    content: bytes = b""  # once it is fetched
 
 
 class ToolCall(NamedTuple):
@@ -60,6 +62,7 @@ class Conversation:
     template_variables: JsonObject = field(default_factory=dict)
     adds_generation_prompt: bool = True
     continues_final_message: bool = False
+    adds_special_tokens: bool = False  # such as a BOS, beyond the template's own
 
     @cached_property
     def images(self) -> list[Image]:
@@ -71,59 +74,44 @@ class ChatRenderer:
         self._tokenizer = tokenizer
         self._image_hosts = image_hosts
 
-    def render(self, chat: Conversation) -> list[Data]:
-        """Fetching its images may take seconds."""
-        if not chat.messages:
-            raise RequestError("messages", "must not be empty")
+    def fetch_images(self, chat: Conversation) -> Iterator[None]:
+        """Yields after each, which may take seconds."""
         if chat.images and not self._tokenizer.takes_images:
             raise RequestError("messages", "this model reads only text, and takes no images")
         if len(chat.images) > MAX_IMAGES:
             raise RequestError(
                 "messages", f"has {len(chat.images)} images, but at most {MAX_IMAGES} are taken"
             )
+        for image in chat.images:
+            with renamed_fields({"messages": image.field}):
+                image.content = load_image_url(image.url, self._image_hosts)
+            yield
+
+    def render(self, chat: Conversation) -> list[Data]:
+        """Its images must have been fetched."""
+        if not chat.messages:
+            raise RequestError("messages", "must not be empty")
         _check_arguments(chat)
-        messages = [*map(self._plain_message, chat.messages)]
+        messages = [*map(_plain_message, chat.messages)]
         tools = [{"type": "function", "function": msgspec.to_builtins(each)} for each in chat.functions]
-        continued: list[Data] = []
-        if chat.continues_final_message:
-            if len(messages) < 2 or messages[-1]["role"] != "assistant":
-                raise RequestError("continue_final_message", "needs a last message from the assistant")
-            continued.append(TextData(messages.pop()["content"], add_special_tokens=False))
+        if chat.continues_final_message and (len(messages) < 2 or messages[-1]["role"] != "assistant"):
+            raise RequestError("continue_final_message", "needs a last message from the assistant")
         if any(item["role"] == "tool" or "tool_calls" in item for item in messages) and not self._shows_calls:
             messages = _calls_as_text(messages)
         if tools and not self._shows_tools:
             messages, tools = _tools_as_text(messages, tools), []
-        prompt = self._tokenizer.render_chat(
-            messages,
-            tools=tools or None,
-            add_generation_prompt=chat.adds_generation_prompt or chat.continues_final_message,
-            template_kwargs=self._reasoning_kwargs(chat.reasoning_effort) | chat.template_variables,
-        )
-        return [*prompt, *continued]
-
-    def _plain_message(self, message: Message) -> JsonObject:
-        """As templates expect it: a string for content unless it has an image, and arguments as objects."""
-        texts = [part for part in message.parts if isinstance(part, str)]
-        is_text = len(texts) == len(message.parts)
-        plain = {
-            "role": message.role,
-            "content": "\n".join(texts) if is_text else [*map(self._plain_part, message.parts)],
-            "name": message.name,
-            "reasoning_content": message.reasoning,
-            "tool_calls": [*map(_plain_call, message.calls)] or None,
-            "tool_call_id": message.answered_call_id,
-        }
-        return {key: value for key, value in plain.items() if value is not None}
-
-    def _plain_part(self, part: str | Image) -> JsonObject:
-        if isinstance(part, str):
-            return {"type": "text", "text": part}
-        with renamed_fields({"messages": part.field}):
-            return {
-                "type": "image",
-                "image": load_image_url(part.url, self._image_hosts),
-                "detail": part.detail,
-            }
+        variables = self._reasoning_kwargs(chat.reasoning_effort) | chat.template_variables
+        render = partial(self._tokenizer.render_chat, tools=tools or None, template_kwargs=variables)
+        if not chat.continues_final_message:
+            prompt = render(messages, add_generation_prompt=chat.adds_generation_prompt)
+        else:
+            try:
+                prompt = render(messages, continue_final_message=True)
+            except RequestError:  # transformers gives up on a template that rewrites the message
+                prompt = [*render(messages[:-1]), TextData(messages[-1]["content"], add_special_tokens=False)]
+        if chat.adds_special_tokens and isinstance(prompt[0], TextData):
+            prompt[0] = replace(prompt[0], add_special_tokens=True)
+        return prompt
 
     def _reasoning_kwargs(self, effort: str | None) -> JsonObject:
         template = self._tokenizer.chat_template or ""
@@ -165,6 +153,28 @@ class ChatRenderer:
         except RequestError:
             return ""
         return self._tokenizer.decode(self._tokenizer.encode_data(prompt))
+
+
+def _plain_message(message: Message) -> JsonObject:
+    """As templates expect it: a string for content unless it has an image, and arguments as objects."""
+    texts = [part for part in message.parts if isinstance(part, str)]
+    plain = {
+        "role": message.role,
+        "content": "\n".join(texts)
+        if len(texts) == len(message.parts)
+        else [*map(_plain_part, message.parts)],
+        "name": message.name,
+        "reasoning_content": message.reasoning,
+        "tool_calls": [*map(_plain_call, message.calls)] or None,
+        "tool_call_id": message.answered_call_id,
+    }
+    return {key: value for key, value in plain.items() if value is not None}
+
+
+def _plain_part(part: str | Image) -> JsonObject:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    return {"type": "image", "image": part.content, "detail": part.detail}
 
 
 def _check_arguments(chat: Conversation) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from radixserve.engine.types.errors import RequestError
+from radixserve.engine.types.errors import ContextLengthError, RequestError
 from radixserve.engine.types.faults import log_fault
 
 # Some messages quote what the client sent, and an error's status can't go with a reply in several pieces.
@@ -40,7 +40,8 @@ def to_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestError):
-        return ApiError(400, str(error), error.field)
+        code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
+        return ApiError(400, str(error), error.field, code)
     if isinstance(error, RecursionError):
         return ApiError(400, "the request is nested too deeply")
     log_fault("A request", error)
@@ -53,4 +54,4 @@ def renamed_fields(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise RequestError(names.get(error.field, error.field), error.message) from None
+        raise type(error)(names.get(error.field, error.field), error.message) from None

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from radixserve.engine.types.outputs import ChoiceDelta, TokenLogprob
+from radixserve.engine.text.reasoning import ReasoningParser
+from radixserve.engine.types.outputs import ChoiceDelta, TokenLogprob, Usage
 from radixserve.handler.api.core.tools import ToolPolicy
-from radixserve.handler.api.parsers.reasoning import ReasoningParser
 from radixserve.handler.api.parsers.tool_calls import CallDelta, ToolCallParser
 
 
@@ -41,6 +41,13 @@ class ChoiceUpdate:
     finish_reason: Literal["stop", "length", "tool_calls"] | None
 
 
+@dataclass(frozen=True, slots=True)
+class ReplyUsage(Usage):
+    """The tokens of all prompts and choices, and the times of the slowest prompt."""
+
+    reasoning_tokens: int = 0
+
+
 class EventParser:
     """Turns one choice's text into events."""
 
@@ -51,7 +58,7 @@ class EventParser:
         tools: ToolPolicy | None = None,
     ) -> None:
         self._echo = echo
-        self._reasoning = reasoning
+        self.reasoning = reasoning
         self._calls = tools and ToolCallParser({function.name for function in tools.functions})
         self._allows_several_calls = tools is None or tools.allows_several
 
@@ -62,14 +69,18 @@ class EventParser:
         if self._echo:
             update.events.append(self._echo)
             self._echo = None
-        if self._reasoning:
-            reasoning, text = self._reasoning.feed(text, is_last=is_last)
+        if self.reasoning:
+            reasoning, text = self.reasoning.feed(text, is_last=is_last)
             if reasoning:
                 update.events.append(Reasoning(reasoning))
         if self._calls:
             text, calls = self._calls.feed(text, is_last=is_last)
             if delta.finish_reason == "stop" and self._calls.num_calls:
-                update.finish_reason = "tool_calls"
+                # A stop string or an early end may have cut the last call short.
+                is_cut = self._calls.is_inside_arguments and (
+                    self._allows_several_calls or self._calls.num_calls == 1
+                )
+                update.finish_reason = "length" if is_cut else "tool_calls"
         if text:
             update.events.append(Text(text))
         if calls:

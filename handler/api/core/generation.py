@@ -1,9 +1,11 @@
 """One request for generation, from the engine's outputs to the bytes of its reply."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import TYPE_CHECKING, Protocol
 
 from radixserve.engine.types.outputs import (
@@ -15,14 +17,16 @@ from radixserve.engine.types.outputs import (
     Usage,
 )
 from radixserve.handler.api.core.errors import ApiError
-from radixserve.handler.api.core.events import ChoiceUpdate, Echo, EventParser
+from radixserve.handler.api.core.events import ChoiceUpdate, Echo, EventParser, ReplyUsage
 from radixserve.handler.api.core.transport import HttpReply
+from radixserve.handler.api.parsers.tags import END_THINK
 
 if TYPE_CHECKING:
     from radixserve.engine.requests.request import Request
 
 _HELD_LOGPROB_BYTES = 128  # about what one takes in memory, which is more than it takes as JSON
 _QUICKLY_WRITTEN_BYTES = 2**20
+_QUICKLY_COUNTED_TOKENS = 2**15
 
 
 class ReplyWriter(Protocol):
@@ -31,10 +35,10 @@ class ReplyWriter(Protocol):
     reply_id: str
     streams: bool
 
-    def stream(self, updates: Iterable[ChoiceUpdate], usage: Usage | None) -> Iterator[bytes]:
+    def stream(self, updates: Iterable[ChoiceUpdate], usage: ReplyUsage | None) -> Iterator[bytes]:
         """The next events of a stream. The usage comes with the last."""
 
-    def whole(self, updates: Iterable[ChoiceUpdate], usage: Usage) -> Iterator[bytes]: ...
+    def whole(self, updates: Iterable[ChoiceUpdate], usage: ReplyUsage) -> Iterator[bytes]: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +48,7 @@ class _Choice:
     index: int
     parser: EventParser
     has_spoken: bool = False
+    token_ids: list[int] = field(default_factory=list)  # all of them, if it may reason
     text: bytearray = field(default_factory=bytearray)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -57,7 +62,9 @@ class _Choice:
 class Generation:
     """Each prompt is an engine request of its own. Choices are numbered prompt by prompt."""
 
-    def __init__(self, writer: ReplyWriter, max_reply_bytes: int) -> None:
+    def __init__(
+        self, writer: ReplyWriter, max_reply_bytes: int, token_bytes: Callable[[int], bytes]
+    ) -> None:
         self.reply_id = writer.reply_id
         self.reply = HttpReply(is_event_stream=writer.streams)
         self.requests: dict[str, Request] = {}
@@ -65,6 +72,7 @@ class Generation:
         self.finish_reasons: set[FinishReason] = set()
         self.first_output_time: float | None = None
         self._writer = writer
+        self._token_bytes = token_bytes
         self._max_reply_bytes = max_reply_bytes
         self._prompts: dict[str, tuple[list[_Choice], Echo | None]] = {}
         self._unwritten: dict[int, _Choice] = {}
@@ -84,7 +92,8 @@ class Generation:
 
     @property
     def writes_quickly(self) -> bool:
-        return self._held_bytes <= _QUICKLY_WRITTEN_BYTES
+        num_counted = self._num_tokens if self.is_finished else 0  # for the usage
+        return self._held_bytes <= _QUICKLY_WRITTEN_BYTES and num_counted <= _QUICKLY_COUNTED_TOKENS
 
     def add_prompt(self, request: "Request", parsers: Sequence[EventParser], echo: Echo | None) -> None:
         choices = [_Choice(*each) for each in enumerate(parsers, start=len(self._prompts) * len(parsers))]
@@ -131,6 +140,8 @@ class Generation:
         self._held_bytes += len(text)
         if echo and not choice.has_spoken:
             self._held_bytes += len(echo.text) + _logprob_bytes(echo.logprobs)
+        if choice.parser.reasoning:
+            choice.token_ids += delta.token_ids
         if delta.logprobs:
             self._held_bytes += _logprob_bytes(delta.logprobs)
             choice.logprobs += delta.logprobs
@@ -141,7 +152,7 @@ class Generation:
         self._unwritten[choice.index] = choice
 
     def _write(self, news: list[tuple[EventParser, ChoiceDelta]]) -> list[bytes]:
-        updates = (parser.parse(delta) for parser, delta in news)
+        updates = [parser.parse(delta) for parser, delta in news]
         if self._writer.streams:
             spelling = self._writer.stream(updates, self._usage() if self._has_taken_all else None)
         else:
@@ -159,13 +170,24 @@ class Generation:
             message = f"the reply is larger than {limit}: ask for fewer tokens, choices or logprobs"
             raise ApiError(400, message, code="reply_too_large")
 
-    def _usage(self) -> Usage:
-        """The tokens of all prompts, and the times of the slowest."""
+    def _usage(self) -> ReplyUsage:
         slowest = max(
             self.usages, key=lambda each: each.queue_seconds + each.prefill_seconds + each.decode_seconds
         )
-        counts = (each.name for each in fields(Usage) if each.type is int)
-        return replace(slowest, **{name: sum(getattr(each, name) for each in self.usages) for name in counts})
+        totals = {
+            name: sum(getattr(usage, name) for usage in self.usages) if isinstance(value, int) else value
+            for name, value in asdict(slowest).items()
+        }
+        choices = (choice for choices, _ in self._prompts.values() for choice in choices)
+        return ReplyUsage(**totals, reasoning_tokens=sum(map(self._count_reasoning_tokens, choices)))
+
+    def _count_reasoning_tokens(self, choice: _Choice) -> int:
+        """Up to the end of the closing tag. Counting as they arrive would depend on how steps group them."""
+        if not (choice.parser.reasoning and choice.parser.reasoning.has_block):
+            return 0
+        spelled = [*map(self._token_bytes, choice.token_ids)]
+        reasoning, closing_tag, _ = b"".join(spelled).partition(END_THINK.encode())
+        return bisect_left([0, *accumulate(map(len, spelled))], len(reasoning) + len(closing_tag))
 
 
 def _logprob_bytes(entries: Sequence[TokenLogprob]) -> int:

@@ -1,19 +1,19 @@
 """What a request asks to have generated, and its preparation for the engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from radixserve.engine.text.reasoning import ReasoningParser
 from radixserve.engine.types.data import Data, TextData, TokenData
 from radixserve.engine.types.params import SamplingParams
 from radixserve.handler.api.core.conversation import Conversation
 from radixserve.handler.api.core.errors import renamed_fields
 from radixserve.handler.api.core.events import Echo, EventParser
 from radixserve.handler.api.core.generation import Generation, ReplyWriter
-from radixserve.handler.api.core.route import Call, Task
+from radixserve.handler.api.core.route import Call, Task, in_turns
 from radixserve.handler.api.core.tools import ToolPolicy
-from radixserve.handler.api.parsers.reasoning import ReasoningParser
 from radixserve.handler.api.parsers.tags import END_THINK, THINK, TOOL_CALL
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ class GenerationJob:
     deadline_seconds: float | None = None
     tools: ToolPolicy | None = None
     echoes_prompt: bool = False
+    splits_reasoning: bool = True
 
 
 def generate(call: Call, job: GenerationJob, writer: ReplyWriter) -> Task:
@@ -39,19 +40,21 @@ def generate(call: Call, job: GenerationJob, writer: ReplyWriter) -> Task:
         prediction = prediction[: _PREDICTION_CHARACTERS_PER_TOKEN * call.engine.max_model_len]
         job = replace(job, params=replace(job.params, prediction=prediction))
     is_quick = call.request.is_short and not (job.params.grammar or job.params.bad_words)
-    generation = Generation(writer, call.engine.settings.max_reply_bytes)
+    generation = Generation(writer, call.engine.settings.max_reply_bytes, call.engine.tokenizer.token_bytes)
     if isinstance(job.prompts, Conversation):
-        prepare, num_prompts = partial(_prepare_chat, call, job, job.prompts, generation), 1
+        work, num_prompts = _prepare_chat(call, job, job.prompts, generation), 1
         is_quick = is_quick and not (job.prompts.functions or job.prompts.images)
     else:
-        prepare, num_prompts = partial(_prepare_texts, call, job, job.prompts, generation), len(job.prompts)
+        work, num_prompts = _prepare_texts(call, job, job.prompts, generation), len(job.prompts)
         is_quick = is_quick and num_prompts <= _QUICK_PROMPTS
-    return Task(prepare, is_quick, "working", num_prompts * job.params.n, job.deadline_seconds)
+    return Task(
+        partial(in_turns, work), is_quick, "working", num_prompts * job.params.n, job.deadline_seconds
+    )
 
 
 def _prepare_texts(
     call: Call, job: GenerationJob, prompts: Sequence[TextData | TokenData], generation: Generation
-) -> Generation:
+) -> Iterator[Generation | None]:
     for prompt in prompts:
         request = _prepare(call, job, [prompt], generation)
         echo = None
@@ -62,28 +65,37 @@ def _prepare_texts(
                 else call.engine.tokenizer.decode(prompt.token_ids)
             )
         generation.add_prompt(request, [EventParser(echo) for _ in range(job.params.n)], echo)
-    return generation
+        yield None
+    yield generation
 
 
-def _prepare_chat(call: Call, job: GenerationJob, chat: Conversation, generation: Generation) -> Generation:
+def _prepare_chat(
+    call: Call, job: GenerationJob, chat: Conversation, generation: Generation
+) -> Iterator[Generation | None]:
     field, grammar = job.field_names["grammar"], job.params.grammar
     if job.tools:
         field, grammar = job.tools.constrain(field, grammar)
+    yield from call.renderer.fetch_images(chat)
     prompt = call.renderer.render(chat)
     is_thinking = isinstance(prompt[-1], TextData) and prompt[-1].text.rstrip().endswith(THINK)
     if grammar and is_thinking:  # the grammar leaves no room to close the block
         prompt.append(TextData(f"\n{END_THINK}\n\n", add_special_tokens=False))
     # The parsers must see their tags, which some tokenizers count as special.
     tags = {END_THINK, TOOL_CALL} if job.tools else {END_THINK}
-    skips = job.params.skip_special_tokens and tags.isdisjoint(call.engine.tokenizer.special_texts)
-    params = replace(job.params, grammar=grammar, skip_special_tokens=skips)
+    skips = job.params.skip_special_tokens and tags.isdisjoint(call.engine.tokenizer.special_ids_by_text)
+    reasoning_tags = None if grammar else ("" if is_thinking else THINK, END_THINK)
+    params = replace(job.params, grammar=grammar, skip_special_tokens=skips, reasoning_tags=reasoning_tags)
     job = replace(job, params=params, field_names={**job.field_names, "grammar": field})
     parsers = [
-        EventParser(None, None if grammar else ReasoningParser(opened_by_prompt=is_thinking), job.tools)
+        EventParser(
+            None,
+            ReasoningParser(*reasoning_tags) if reasoning_tags and job.splits_reasoning else None,
+            job.tools,
+        )
         for _ in range(params.n)
     ]
     generation.add_prompt(_prepare(call, job, prompt, generation), parsers, None)
-    return generation
+    yield generation
 
 
 def _prepare(call: Call, job: GenerationJob, prompt: Sequence[Data], generation: Generation) -> "Request":

@@ -1,13 +1,17 @@
 """What a protocol gives the server for each of its paths, and what it is given for each request."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from radixserve.engine.core.interface import AnyEngine
 from radixserve.handler.api.core.conversation import ChatRenderer
 from radixserve.handler.api.core.generation import Generation
 from radixserve.handler.api.core.transport import ErrorWriter, HttpReply, HttpRequest
+
+_TURN_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,18 @@ class Task:
 
 # Another stage, a whole answer, work for the engine, or the next parts of that work's reply.
 Outcome = Task | HttpReply | Generation | list[bytes]
+
+
+def in_turns(work: Iterator[Outcome | None]) -> Outcome:
+    """Run `work` until it yields its outcome. If that takes long, the rest is another task.
+
+    So other requests get the thread in between, and the work ends with its request.
+    """
+    turn_end = time.monotonic() + _TURN_SECONDS
+    while (outcome := next(work)) is None:
+        if time.monotonic() > turn_end:
+            return Task(partial(in_turns, work), is_quick=False)
+    return outcome
 
 
 @dataclass(frozen=True)

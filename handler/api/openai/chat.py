@@ -12,7 +12,7 @@ from radixserve.handler.api.core.route import Call, Task
 from radixserve.handler.api.openai.fields import parse_body
 from radixserve.handler.api.openai.messages import conversation, tool_policy
 from radixserve.handler.api.openai.sampling import generation_job
-from radixserve.handler.api.openai.schema import ChatBody
+from radixserve.handler.api.openai.schema import ChatBody, ReasoningOptions
 from radixserve.handler.api.openai.writer import Writer
 from radixserve.handler.api.parsers.tool_calls import CallDelta
 
@@ -27,7 +27,9 @@ def converse(call: Call, fields: JsonObject) -> Task:
     job = generation_job(
         body, conversation(body), names, logprobs=body.top_logprobs if body.logprobs else None
     )
-    return generate(call, replace(job, tools=tool_policy(body)), ChatWriter(call.model_name, body))
+    splits_reasoning = body.separate_reasoning and body.reasoning_format != "none"
+    job = replace(job, tools=tool_policy(body), splits_reasoning=splits_reasoning)
+    return generate(call, job, ChatWriter(call.model_name, body))
 
 
 class ChatWriter(Writer):
@@ -35,13 +37,15 @@ class ChatWriter(Writer):
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__("chatcmpl", kind, model_name, body)
         self._wants_logprobs = body.logprobs
+        is_excluded = isinstance(body.reasoning, ReasoningOptions) and body.reasoning.exclude
+        self._wants_reasoning = body.include_reasoning and not is_excluded
         self._started: set[int] = set()
 
     def choice(self, update: ChoiceUpdate) -> JsonObject | None:
         fields: JsonObject = {}
         for event in update.events:
             match event:
-                case Reasoning(text):
+                case Reasoning(text) if self._wants_reasoning:
                     fields["reasoning_content"] = text
                 case Text(text):
                     fields["content"] = text

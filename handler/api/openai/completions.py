@@ -28,6 +28,8 @@ def complete(call: Call, fields: JsonObject) -> Task:
     body = parse_body(fields, CompletionBody)
     if body.max_tokens is None:
         body.max_tokens = max(DEFAULT_MAX_TOKENS, body.min_tokens)
+    if isinstance(body.logprobs, bool):  # as chat has it
+        body.logprobs = 1 if body.logprobs else None
     prompts, prompt_logprobs = _split_prompts(body), body.logprobs if body.echo else None
     job = generation_job(body, prompts, {}, logprobs=body.logprobs, prompt_logprobs=prompt_logprobs)
     if len(prompts) * body.n > MAX_TOTAL_CHOICES:

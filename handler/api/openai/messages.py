@@ -1,9 +1,11 @@
 """From OpenAI's messages and tools to the core's."""
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 from radixserve.engine.types.errors import RequestError
 from radixserve.handler.api.core.conversation import Conversation, Image, Message, ToolCall
+from radixserve.handler.api.core.json_text import JsonObject
 from radixserve.handler.api.core.tools import MAX_TOOLS, Function, ToolPolicy
 from radixserve.handler.api.openai.schema import (
     ChatBody,
@@ -11,6 +13,7 @@ from radixserve.handler.api.openai.schema import (
     Content,
     ContentPart,
     ImageUrl,
+    ReasoningOptions,
     Tool,
     ToolChoice,
 )
@@ -21,10 +24,32 @@ def conversation(body: ChatBody) -> Conversation:
         [_message(f"messages[{index}]", message) for index, message in enumerate(body.messages)],
         functions=[] if body.tool_choice == "none" else [tool.function for tool in body.tools],
         reasoning_effort=body.reasoning_effort,
-        template_variables=body.chat_template_kwargs,
+        template_variables=_thinking_variables(body) | body.chat_template_kwargs,
         adds_generation_prompt=body.add_generation_prompt,
-        continues_final_message=body.continue_final_message,
+        continues_final_message=body.continue_final_message
+        or any(last.prefix is True for last in body.messages[-1:]),
+        adds_special_tokens=body.add_special_tokens,
     )
+
+
+def _thinking_variables(body: ChatBody) -> JsonObject:
+    """Other servers' switches for reasoning. As there, a template that has no such switch is unmoved."""
+    variables: JsonObject = {}
+    for name in ("reasoning", "thinking", "enable_thinking"):
+        match getattr(body, name):
+            case bool(is_on):
+                variables["enable_thinking"] = is_on
+            case str(effort) | ReasoningOptions(effort=str(effort), max_tokens=None, budget_tokens=None):
+                variables |= {
+                    "enable_thinking": effort not in ("none", "off", "disabled"),
+                    "reasoning_effort": effort,
+                }
+            case ReasoningOptions(kind, enabled, max_tokens=None, budget_tokens=None):
+                if kind is not None or enabled is not None:
+                    variables["enable_thinking"] = kind != "disabled" and enabled is not False
+            case ReasoningOptions():
+                raise RequestError(name, "a budget of tokens is not supported by this server")
+    return variables
 
 
 def content_texts(field: str, content: Content) -> list[str]:
@@ -37,12 +62,19 @@ def _message(field: str, message: ChatMessage) -> Message:
     for name in ("audio", "function_call"):
         if getattr(message, name) is not None:
             raise RequestError(f"{field}.{name}", "is not supported by this server")
-    if message.content is None and message.role != "assistant":
+    if message.content is None and message.role not in ("assistant", "tool"):
         raise RequestError(f"{field}.content", "is required")
     content = message.content or message.refusal or ""
+    reasoning = message.reasoning_content
+    if not reasoning and isinstance(message.reasoning, str):
+        reasoning = message.reasoning
     parts: Sequence[str | Image]
     if message.role == "user" and isinstance(content, list):
         parts = [_user_part(f"{field}.content[{index}]", part) for index, part in enumerate(content)]
+    elif message.role == "assistant" and isinstance(content, list):
+        reasoning = reasoning or "\n".join(_thought(part) for part in content if _is_thought(part)) or None
+        said = ((index, part) for index, part in enumerate(content) if not _is_thought(part))
+        parts = [_part_text(f"{field}.content[{index}]", part) for index, part in said]
     else:
         parts = content_texts(f"{field}.content", content)
     calls = [
@@ -50,7 +82,17 @@ def _message(field: str, message: ChatMessage) -> Message:
         for call in message.tool_calls or ()
     ]
     role = "system" if message.role == "developer" else message.role
-    return Message(role, parts, message.name, message.reasoning_content, calls, message.tool_call_id)
+    return Message(role, parts, message.name, reasoning, calls, message.tool_call_id)
+
+
+def _is_thought(part: ContentPart | str) -> TypeGuard[ContentPart]:
+    return isinstance(part, ContentPart) and part.type in ("thinking", "reasoning", "redacted_thinking")
+
+
+def _thought(part: ContentPart) -> str:
+    if isinstance(part.thinking, list):
+        return "".join(each.text for each in part.thinking)
+    return part.thinking or part.text or ""
 
 
 def _user_part(field: str, part: ContentPart | str) -> str | Image:

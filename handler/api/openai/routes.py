@@ -5,12 +5,14 @@ from collections.abc import Callable
 from functools import partial
 
 from radixserve.handler.api.core.body import read_fields, read_object
+from radixserve.handler.api.core.errors import renamed_fields
 from radixserve.handler.api.core.json_text import JsonObject
 from radixserve.handler.api.core.route import Call, Route, Task
 from radixserve.handler.api.core.transport import HttpReply
 from radixserve.handler.api.openai.chat import converse
 from radixserve.handler.api.openai.completions import complete
 from radixserve.handler.api.openai.errors import write_error
+from radixserve.handler.api.openai.fields import translate_aliases
 from radixserve.handler.api.openai.tokens import detokenize, tokenize
 
 PLAIN_TEXT_MAX_TOKENS = 128
@@ -36,7 +38,7 @@ def openai_routes(model_name: str, max_model_len: int) -> dict[str, Route]:
 
 
 def _with_fields(endpoint: Callable[[Call, JsonObject], Task], call: Call) -> Task:
-    return endpoint(call, read_fields(call.request.body))
+    return _translate(endpoint, call, read_fields(call.request.body))
 
 
 def _answer_bare_url(call: Call) -> Task:
@@ -48,4 +50,9 @@ def _answer_bare_url(call: Call) -> Task:
         return {"prompt": text, "max_tokens": PLAIN_TEXT_MAX_TOKENS}
 
     fields = read_fields(call.request.body, read)
-    return (converse if "messages" in fields else complete)(call, fields)
+    return _translate(converse if "messages" in fields else complete, call, fields)
+
+
+def _translate(endpoint: Callable[[Call, JsonObject], Task], call: Call, fields: JsonObject) -> Task:
+    with renamed_fields(translate_aliases(fields)):
+        return endpoint(call, fields)

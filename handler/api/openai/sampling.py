@@ -15,6 +15,8 @@ from radixserve.handler.api.core.json_text import JsonObject, decode_json
 from radixserve.handler.api.openai.messages import content_texts
 from radixserve.handler.api.openai.schema import GenerationBody, SamplingFields, StructuredOutputs
 
+_ANY_OBJECT = Grammar("json_schema", {"type": "object"})
+
 
 def generation_job(
     body: GenerationBody,
@@ -44,34 +46,49 @@ def generation_job(
 def _requested_grammar(body: GenerationBody) -> tuple[str, Grammar | None]:
     """The shape that the reply must have, if any, after the name of the field that asks for it."""
     found = list(_grammars(body))
-    if len(found) > 1:
-        raise RequestError(found[1][0], f"can't be combined with {found[0][0]}")
+    if any(grammar.kind == "json_schema" and grammar != _ANY_OBJECT for _, grammar in found):
+        found = [each for each in found if each[1] != _ANY_OBJECT]  # a schema says more
+    for field, grammar in found[1:]:  # a client for several servers may say one thing in several ways
+        if (grammar.kind, grammar.source) != (found[0][1].kind, found[0][1].source):
+            raise RequestError(field, f"can't be combined with {found[0][0]}")
     return found[0] if found else ("grammar", None)
 
 
 def _grammars(body: GenerationBody) -> Iterator[tuple[str, Grammar]]:
-    if (wanted := body.response_format) and wanted.type == "json_object":
-        yield "response_format", Grammar("json_schema", {"type": "object"})
-    elif wanted and wanted.type == "json_schema":
-        if wanted.json_schema is None or wanted.json_schema.schema is None:
+    if (wanted := body.response_format) and wanted.type != "text":
+        places = (wanted.json_schema and wanted.json_schema.schema, wanted.schema, wanted.value)
+        schema = next((each for each in places if each is not None), None)
+        if schema is None and wanted.type == "json_schema":
             raise RequestError("response_format.json_schema.schema", "is required")
-        yield "response_format", Grammar("json_schema", wanted.json_schema.schema)
+        is_any_object = not schema and wanted.type == "json_object"
+        yield "response_format", _ANY_OBJECT if is_any_object else Grammar("json_schema", schema)
     if body.structured_outputs is not None:
         yield from _vllm_grammars("structured_outputs.", body.structured_outputs)
     guided = StructuredOutputs(
         json=body.guided_json, regex=body.guided_regex, choice=body.guided_choice, grammar=body.guided_grammar
     )
     yield from _vllm_grammars("guided_", guided)
+    if (
+        body.json_schema is not None and body.json_schema != ""
+    ):  # llama.cpp's clients send an empty string for none
+        yield "json_schema", Grammar("json_schema", _schema("json_schema", body.json_schema))
+    if body.regex:
+        yield "regex", Grammar("regex", body.regex)
+    for name, source in ("grammar", body.grammar), ("ebnf", body.ebnf):
+        if source:
+            yield name, Grammar("grammar", source)
 
 
 def _vllm_grammars(prefix: str, wanted: StructuredOutputs) -> Iterator[tuple[str, Grammar]]:
     for name in ("structural_tag", "whitespace_pattern"):
         if getattr(wanted, name) is not None:
             raise RequestError(prefix + name, "is not supported by this server")
+    if wanted.disable_additional_properties:
+        raise RequestError(prefix + "disable_additional_properties", "is not supported: say so in the schema")
     if wanted.json is not None:
         yield prefix + "json", Grammar("json_schema", _schema(prefix + "json", wanted.json))
     if wanted.json_object:
-        yield prefix + "json_object", Grammar("json_schema", {"type": "object"})
+        yield prefix + "json_object", _ANY_OBJECT
     if wanted.regex is not None:
         yield prefix + "regex", Grammar("regex", wanted.regex)
     if wanted.choice is not None:

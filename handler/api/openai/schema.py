@@ -22,6 +22,8 @@ class NamedSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema: JsonObject | None = None  # llama.cpp's and SGLang's place for it
+    value: JsonObject | None = None  # TGI's
 
 
 class StructuredOutputs(Struct):
@@ -32,17 +34,23 @@ class StructuredOutputs(Struct):
     grammar: str | None = None
     structural_tag: Any = None
     whitespace_pattern: Any = None
+    disable_additional_properties: Any = None
 
 
 class ImageUrl(Struct):
     url: str
-    detail: Literal["auto", "low", "high"] | None = None
+    detail: Literal["auto", "low", "high", "original"] | None = None
+
+
+class TextPart(Struct):
+    text: str = ""
 
 
 class ContentPart(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: str | list[TextPart] | None = None
     image_url: ImageUrl | str | None = None
 
 
@@ -100,12 +108,17 @@ class GenerationBody(SamplingFields, kw_only=True):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+    # llama.cpp's and SGLang's spellings
+    json_schema: JsonObject | str | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    ebnf: str | None = None
 
 
 class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
     echo: bool = False
-    logprobs: int | None = None
+    logprobs: int | bool | None = None
     add_special_tokens: bool = True
 
 
@@ -125,6 +138,8 @@ class ChatMessage(Struct):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None  # vLLM's name for it
+    prefix: Any = None  # true asks Mistral and DeepSeek to continue it
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     audio: Any = None
@@ -147,6 +162,17 @@ class ToolChoice(Struct):
     allowed_tools: AllowedTools | None = None
 
 
+class ReasoningOptions(Struct):
+    """OpenRouter's and SGLang's `reasoning`, and DeepSeek's `thinking`."""
+
+    type: str | None = None
+    enabled: bool | None = None
+    effort: str | None = None
+    exclude: bool | None = None
+    max_tokens: Any = None
+    budget_tokens: Any = None
+
+
 class ChatBody(GenerationBody, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(max_length=MAX_MESSAGES)]
     logprobs: bool = False
@@ -155,7 +181,14 @@ class ChatBody(GenerationBody, kw_only=True):
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    reasoning: ReasoningOptions | bool | str | None = None
+    thinking: ReasoningOptions | bool | str | None = None
+    enable_thinking: bool | None = None
+    include_reasoning: bool = True
+    separate_reasoning: bool = True
+    reasoning_format: str | None = None
     chat_template_kwargs: JsonObject = {}
+    add_special_tokens: bool = False
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     echo: bool = False

@@ -1,13 +1,14 @@
 """The /tokenize and /detokenize endpoints, as vLLM has them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 from radixserve.engine.requests.request import salt_of
 from radixserve.engine.types.data import Data, TextData
-from radixserve.engine.types.errors import RequestError
+from radixserve.engine.types.errors import ContextLengthError, RequestError
 from radixserve.handler.api.core.errors import renamed_fields
 from radixserve.handler.api.core.json_text import JsonObject
-from radixserve.handler.api.core.route import Call, Task
+from radixserve.handler.api.core.route import Call, Task, in_turns
 from radixserve.handler.api.core.transport import HttpReply
 from radixserve.handler.api.openai.fields import parse_body
 from radixserve.handler.api.openai.messages import conversation
@@ -26,12 +27,14 @@ def tokenize(call: Call, fields: JsonObject) -> Task:
     body = parse_body(fields, ChatBody)
     chat = conversation(body)
 
-    @renamed_fields({"prompt": "messages"})
-    def list_chat() -> HttpReply:
-        # Images are remembered under a salt, or a quick reply would tell that another tenant has sent one.
-        return _listing(call, call.renderer.render(chat), salt_of(call.tenant, body.cache_salt))
+    def list_chat() -> Iterator[HttpReply | None]:
+        yield from call.renderer.fetch_images(chat)
+        with renamed_fields({"prompt": "messages"}):
+            # Images are remembered under a salt, or a quick reply would tell that another tenant sent one.
+            listing = _listing(call, call.renderer.render(chat), salt_of(call.tenant, body.cache_salt))
+        yield listing
 
-    return Task(list_chat, call.request.is_short and not chat.images)
+    return Task(partial(in_turns, list_chat()), call.request.is_short and not chat.images)
 
 
 def detokenize(call: Call, fields: JsonObject) -> Task:
@@ -44,6 +47,9 @@ def detokenize(call: Call, fields: JsonObject) -> Task:
 
 def _listing(call: Call, prompt: Sequence[Data], salt: int) -> HttpReply:
     tokenizer, max_model_len = call.engine.tokenizer, call.engine.max_model_len
-    tokenizer.refuse_far_too_long(prompt, max(MAX_TOKENIZED, max_model_len))
+    try:
+        tokenizer.refuse_far_too_long(prompt, limit := max(MAX_TOKENIZED, max_model_len))
+    except ContextLengthError:
+        raise RequestError("prompt", f"has more than {limit} tokens, the most that are listed") from None
     tokens = tokenizer.encode_data(prompt, salt)
     return HttpReply.whole({"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens})

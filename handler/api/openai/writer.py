@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 from msgspec.json import encode
 
-from radixserve.engine.types.outputs import Usage
-from radixserve.handler.api.core.events import ChoiceUpdate
+from radixserve.handler.api.core.events import ChoiceUpdate, ReplyUsage
 from radixserve.handler.api.core.json_text import JsonObject
 from radixserve.handler.api.openai.schema import GenerationBody
 
@@ -31,7 +30,7 @@ class Writer(ABC):
     def choice(self, update: ChoiceUpdate) -> JsonObject | None:
         """None if a stream has nothing to say."""
 
-    def stream(self, updates: Iterable[ChoiceUpdate], usage: Usage | None) -> Iterator[bytes]:
+    def stream(self, updates: Iterable[ChoiceUpdate], usage: ReplyUsage | None) -> Iterator[bytes]:
         for choice in filter(None, map(self.choice, updates)):
             yield b"data: %b\n\n" % encode({**self._envelope, "choices": [choice]})
         if usage and "usage" in self._envelope:
@@ -39,7 +38,7 @@ class Writer(ABC):
         if usage:
             yield b"data: [DONE]\n\n"
 
-    def whole(self, updates: Iterable[ChoiceUpdate], usage: Usage) -> Iterator[bytes]:
+    def whole(self, updates: Iterable[ChoiceUpdate], usage: ReplyUsage) -> Iterator[bytes]:
         """Choice by choice, because the encoder holds the GIL for as long as it runs."""
         gap = b"\0"  # which JSON always escapes
         message = {**self._envelope, "choices": [msgspec.Raw(gap)], "usage": _usage_json(usage)}
@@ -50,13 +49,14 @@ class Writer(ABC):
         yield closing + b"\n"
 
 
-def _usage_json(usage: Usage) -> JsonObject:
+def _usage_json(usage: ReplyUsage) -> JsonObject:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens, "pinned_tokens": usage.pinned_tokens},
         "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning_tokens,
             "accepted_prediction_tokens": usage.accepted_draft_tokens,
             "rejected_prediction_tokens": usage.rejected_draft_tokens,
         },

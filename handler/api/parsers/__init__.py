@@ -1,1 +1,4 @@
-"""The ways in which models write reasoning and tool calls, and streaming parsers for them."""
+"""How models mark reasoning and tool calls, and the streaming parser of calls.
+
+The parser of reasoning is in engine/text, because stop strings need it too.
+"""

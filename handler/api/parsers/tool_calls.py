@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from radixserve.handler.api.parsers.tags import END_TOOL_CALL, PYTHON_TAG, TOOL_CALL, split_before_partial_tag
+from radixserve.engine.text.reasoning import split_before_partial_tag
+from radixserve.handler.api.parsers.tags import END_TOOL_CALL, PYTHON_TAG, TOOL_CALL
 
 _BEFORE_CALL = re.compile(rf"(?:{TOOL_CALL}|{re.escape(PYTHON_TAG)}|[\s\[])*")
 _AFTER_CALL = re.compile(rf"(?:{END_TOOL_CALL}|[\s\],;])*")
@@ -64,6 +65,10 @@ class ToolCallParser:
         self._nesting = _Nesting()
         self._content = ""
         self._deltas: list[CallDelta] = []
+
+    @property
+    def is_inside_arguments(self) -> bool:
+        return self._state == self._read_arguments
 
     def feed(self, text: str, *, is_last: bool) -> tuple[str, list[CallDelta]]:
         """The content and the pieces of calls that `text` adds."""

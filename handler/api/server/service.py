@@ -43,10 +43,13 @@ class Service:
         observe: Callable[[list[RequestStreamOutput]], None],
         tenants_by_key: Mapping[str, str] | None = None,
         batch_size: int | None = None,
+        holds_status: bool = False,
     ) -> None:
+        """With `holds_status`, the host shows the disconnect of a request that has had no status yet."""
         self.is_draining = False
         self.has_failed = False  # for good: the process should exit
         self._engine = engine
+        self._holds_status = holds_status
         self._observe = observe
         self._access = Access(tenants_by_key or {})
         self._admission = Admission(engine.settings, self._access.num_tenants, batch_size)
@@ -82,6 +85,12 @@ class Service:
     def reply(self, request_id: str) -> HttpReply | None:
         """None while the request's status isn't known."""
         exchange = self._open[request_id]
+        if (
+            self._holds_status
+            and (reply := exchange.reply)
+            and not (reply.is_event_stream or reply.is_complete)
+        ):
+            return None  # so that a late failure has a status of its own, which clients raise
         if exchange.holds_status_until and exchange.reply:
             if not exchange.reply.has_unsent and time.monotonic() < exchange.holds_status_until:
                 return None

@@ -201,11 +201,12 @@ def test_llm_chat_takes_bytes_pil_images_and_data_urls(llava):
         noise(),
         {"type": "image", "image": noise().convert("CMYK")},
         {"type": "image_url", "image_url": {"url": url, "detail": "high"}},
+        {"type": "image_url", "image_url": {"url": url, "detail": "original"}},
         image_part(noise(seed=1)),
     ]
     llm = LLM(llava, device="cpu", kv_cache_tokens=512)
     *same, other = llm.chat([[user(part, "what")] for part in parts], GREEDY, progress=False)
-    assert [each.token_ids for each in same] == [same[0].token_ids] * 4
+    assert [each.token_ids for each in same] == [same[0].token_ids] * 5
     assert other.token_ids != same[0].token_ids
 
 

@@ -3,6 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radixserve.engine import RequestError, StartupError
+from radixserve.engine.text.reasoning import ReasoningParser
+from radixserve.engine.text.stop_strings import StopStrings
 from radixserve.engine.text.text_stream import TextStream
 from radixserve.engine.text.tokenizer import Tokenizer
 from radixserve.engine.types.data import TextData
@@ -39,11 +41,32 @@ def test_a_stream_ends_where_the_first_stop_is_complete(text, stops, size):
     for end in range(len(text), 0, -1):
         if found := [stop for stop in stops if text[:end].endswith(stop)]:
             expected = text[: end - max(map(len, found))]
-    stream, data, sent = TextStream(stops), text.encode(), ""
+    stream, data, sent = TextStream(StopStrings(stops)), text.encode(), ""
     for start in range(0, len(data), size):
         if not stream.stopped:
             sent += stream.push(data[start : start + size])
     assert sent + stream.flush() == expected
+
+
+@settings(deadline=None, max_examples=300)
+@given(
+    text=st.lists(st.sampled_from(["<t>", "</t>", "<", "t", "a", "\n"]), max_size=8).map("".join),
+    stops=st.lists(st.text("<ta\n", min_size=1, max_size=2), min_size=1, max_size=2),
+    opening=st.sampled_from(["<t>", ""]),
+    size=st.integers(1, 5),
+)
+def test_stops_cut_the_answer_and_never_the_reasoning(text, stops, opening, size):
+    def read(text, stops, tags):
+        stream, sent = TextStream(StopStrings(stops, reasoning_tags=tags)), ""
+        for start in range(0, len(text), size):
+            if not stream.stopped:
+                sent += stream.push(text[start : start + size].encode())
+        return sent + stream.flush()
+
+    tags, text = (opening, "</t>"), text.lstrip() + "a"
+    reasoning, answer = ReasoningParser(*tags).feed(text, is_last=True)
+    parts = ReasoningParser(*tags).feed(read(text, stops, tags), is_last=True)
+    assert parts == (reasoning, read(answer, stops, None))
 
 
 def test_a_prompt_that_ends_inside_a_character_is_not_replayed():

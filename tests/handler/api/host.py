@@ -8,8 +8,8 @@ from radixserve.handler.api.server.service import Service
 
 
 class Host:
-    def __init__(self, engine, keys=None, batch_size=None):
-        self.service = Service(engine, "tiny", lambda outputs: None, keys, batch_size)
+    def __init__(self, engine, keys=None, batch_size=None, holds_status=False):
+        self.service = Service(engine, "tiny", lambda outputs: None, keys, batch_size, holds_status)
 
     def open(self, path, body, content_type="application/json", key=""):
         request_id = uuid.uuid4().hex

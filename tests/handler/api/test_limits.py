@@ -1,6 +1,7 @@
 import base64
 import json
 import random
+import threading
 
 import pytest
 from hypothesis import given, settings
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from radixserve.engine.text.image_files import read_data_url
 from radixserve.handler.api.core import json_text
+from radixserve.handler.api.openai import completions
 from tests.handler.api.host import Host
 
 HELLO = {"role": "user", "content": "hello"}
@@ -114,6 +116,22 @@ def test_a_reply_past_the_cap_ends_with_an_error_and_stops_generating(engine, co
 def test_a_bulky_reply_is_spelled_in_the_background_and_is_complete(host):
     reply = host.post("completions", prompt="a", max_tokens=250, ignore_eos=True, logprobs=20, n=2)
     assert [len(choice["logprobs"]["top_logprobs"]) for choice in reply["choices"]] == [250, 250]
+
+
+def test_a_long_echo_is_formatted_once_and_outside_the_step_and_keeps_its_place(host, monkeypatch):
+    threads, columns = [], completions._echo_columns
+    monkeypatch.setattr(
+        completions, "_echo_columns", lambda echo: threads.append(threading.current_thread()) or columns(echo)
+    )
+    fields = {"prompt": [5] * 200, "echo": True, "logprobs": 20, "n": 4, "seed": 1, "max_tokens": 30}
+    chunks = [event["choices"][0] for event in host.post("completions", stream=True, **fields)]
+    assert len(threads) == 1
+    assert threads[0] is not threading.current_thread()
+    for whole in host.post("completions", **fields)["choices"]:
+        own = [chunk for chunk in chunks if chunk["index"] == whole["index"]]
+        assert "".join(chunk["text"] for chunk in own) == whole["text"]
+        for name, column in whole["logprobs"].items():
+            assert [value for chunk in own for value in chunk["logprobs"][name]] == column
 
 
 @pytest.mark.parametrize("shift", range(4))

@@ -5,13 +5,13 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from radixserve.engine.core.engine import Engine
+from radixserve.engine.text.reasoning import ReasoningParser
 from radixserve.engine.types.outputs import ChoiceDelta
 from radixserve.engine.types.settings import Settings
 from radixserve.handler.api.core.events import EventParser
 from radixserve.handler.api.core.tools import Function, ToolPolicy
 from radixserve.handler.api.openai.chat import ChatWriter
 from radixserve.handler.api.openai.schema import ChatBody
-from radixserve.handler.api.parsers.reasoning import ReasoningParser
 from tests.handler.api.host import Host
 from tests.tiny_models import SPECIAL_TOKENS
 
@@ -84,10 +84,65 @@ def test_parts_the_developer_role_and_a_prefilled_reply_reach_the_template(host)
     messages = [
         {"role": "developer", "content": "Be brief."},
         {"role": "user", "content": [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]},
-        {"role": "assistant", "content": " Well,"},
+        {"role": "assistant", "content": "Well,"},
     ]
     prompt = rendered(host, messages=messages, continue_final_message=True)
     assert prompt == "<s>system: Be brief.</s>user: one\ntwo</s>assistant: Well,"
+
+
+@pytest.mark.parametrize("content", ["Well,", "Well, ", ""])
+@pytest.mark.parametrize("flags", [({"continue_final_message": True}, {}), ({}, {"prefix": True})])
+def test_a_continued_message_is_rendered_as_transformers_does(rich_host, engine, content, flags):
+    messages = [*HELLO, {"role": "assistant", "content": content, **flags[1]}]
+    expected = engine.tokenizer.pretrained.apply_chat_template(
+        messages, chat_template=RICH_TEMPLATE, continue_final_message=True, return_dict=False
+    )
+    assert rich_host.post("tokenize", messages=messages, **flags[0])["tokens"] == expected
+
+
+def test_a_message_that_the_template_rewrites_is_still_continued(host, engine, monkeypatch):
+    template = "{% for each in messages %}{{ each.content | upper }};{% endfor %}>"
+    monkeypatch.setattr(engine.tokenizer.pretrained, "chat_template", template)
+    messages = [*HELLO, {"role": "assistant", "content": "Well,"}]
+    assert rendered(host, messages=messages, continue_final_message=True) == "HELLO;>Well,"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"content": "So.", "reasoning_content": "Hmm."},
+        {"content": "So.", "reasoning": "Hmm."},
+        {"content": [{"type": "thinking", "thinking": "Hmm.", "signature": "x"}, "So."]},
+        {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hmm."}]}, "So."]},
+        {"content": [{"type": "reasoning", "text": "Hmm."}, {"type": "text", "text": "So."}]},
+    ],
+)
+def test_each_spelling_of_earlier_reasoning_reaches_the_template(host, engine, monkeypatch, fields):
+    template = "{{ messages[1].reasoning_content }}|{{ messages[1].content }}"
+    monkeypatch.setattr(engine.tokenizer.pretrained, "chat_template", template)
+    assert rendered(host, messages=[*HELLO, {"role": "assistant", **fields}, *HELLO]) == "Hmm.|So."
+
+
+@pytest.mark.parametrize(
+    ("fields", "thinks"),
+    [
+        ({"enable_thinking": False}, False),
+        ({"thinking": {"type": "disabled"}}, False),
+        ({"reasoning": {"enabled": False}}, False),
+        ({"reasoning": {"effort": "none"}}, False),
+        ({"reasoning": {"effort": "high"}}, True),
+        ({"reasoning": {"exclude": True}}, True),
+    ],
+)
+def test_other_servers_switches_for_reasoning_move_a_template_that_has_one(host, rich_host, fields, thinks):
+    assert rendered(rich_host, messages=HELLO, **fields).endswith("<think>\n") == thinks
+    assert rendered(host, messages=HELLO, **fields) == rendered(host, messages=HELLO)
+
+
+def test_a_tool_may_return_nothing_and_a_prompt_may_ask_for_another_bos(rich_host):
+    messages = [*HISTORY[:2], {"role": "tool", "tool_call_id": "call_1", "content": None}]
+    prompt = rendered(rich_host, messages=messages, add_special_tokens=True, reasoning_effort="none")
+    assert prompt == "<s>user: hello;assistant: switch(True)switch(True);tool: ;"
 
 
 def test_a_template_that_ignores_tools_gets_them_as_text(host):
@@ -156,7 +211,7 @@ def test_a_free_reply_splits_into_reasoning_content_and_calls(allows_several, na
     policy = ToolPolicy([Function("a"), Function("b")], is_forced=False, allows_several=allows_several)
     calls = "".join(f'<tool_call>\n{{"name": "{name}", "arguments": {{}}}}\n</tool_call>\n' for name in "ab")
     delta = ChoiceDelta(0, decoded_text=f"<think>\nHmm.</think>\n\nSure.{calls}", finish_reason="stop")
-    update = EventParser(None, ReasoningParser(opened_by_prompt=False), policy).parse(delta)
+    update = EventParser(None, ReasoningParser("<think>", "</think>"), policy).parse(delta)
     choice = ChatWriter("tiny", ChatBody(messages=[])).choice(update)
     message = choice["message"]
     assert (message["reasoning_content"], message["content"]) == ("Hmm.", "Sure.")

@@ -85,10 +85,48 @@ def test_streamed_echo_and_logprobs_add_up_to_the_whole(host):
         ({"structured_outputs": {"json": {"enum": [1, 2]}}}, "1|2"),
         ({"structured_outputs": {"grammar": 'start: "a" /[bc]/'}}, "a[bc]"),
         ({"response_format": {"type": "json_object"}}, r"(?s)\{.*"),
+        ({"response_format": {"type": "json_object", "schema": {"const": 7}}}, "7"),
+        ({"response_format": {"type": "json_object", "value": {"const": 7}}}, "7"),
+        ({"response_format": {"type": "json_schema", "schema": {"const": 7}}}, "7"),
+        ({"response_format": {"type": "json_object"}, "json_schema": {"const": 7}}, "7"),
+        ({"json_schema": '{"const": 7}', "grammar": ""}, "7"),
+        ({"grammar": 'root ::= "a" [bc]'}, "a[bc]"),
+        ({"ebnf": 'root ::= "a" [bc]'}, "a[bc]"),
+        ({"regex": "[0-9]{3}"}, "[0-9]{3}"),
+        ({"regex": "[0-9]{3}", "guided_regex": "[0-9]{3}"}, "[0-9]{3}"),
     ],
 )
 def test_each_spelling_of_a_grammar_shapes_the_reply(host, fields, pattern):
     assert re.fullmatch(pattern, host.post("completions", prompt="a", seed=0, **fields)["choices"][0]["text"])
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"n_predict": 3, "max_new_tokens": 3}, {"max_tokens": 3}),
+        ({"n_predict": -1, "max_tokens": 3}, {"max_tokens": 3}),
+        ({"repeat_penalty": 50, "repeat_last_n": -1}, {"repetition_penalty": 50}),
+        ({"stop_sequences": ["e", "o", "a"]}, {"stop": ["e", "o", "a"]}),
+        ({"do_sample": False}, {"temperature": 0}),
+        ({"logprobs": False}, {}),
+        (
+            {
+                "typical_p": 1.0,
+                "mirostat": 0,
+                "mirostat_tau": 5,
+                "repeat_last_n": 64,
+                "lora": [],
+                "user": "me",
+            },
+            {},
+        ),
+    ],
+)
+def test_other_servers_fields_mean_what_ours_do(host, theirs, ours):
+    first, second = (
+        host.post("completions", prompt="a", seed=1, **each)["choices"] for each in (theirs, ours)
+    )
+    assert first == second
 
 
 def test_a_salt_keeps_a_cached_prompt_to_itself(host):

@@ -50,6 +50,13 @@ def assert_refused(result, field, words=""):
         ({"stop_token_ids": [512]}, "stop_token_ids", "0 to 511"),
         ({"stream_options": {"include_usage": 3}}, "stream_options.include_usage", "`bool"),
         ({"suffix": "end"}, "suffix", "not supported"),
+        ({"mirostat": 2}, "mirostat", "not supported"),
+        ({"stop_regex": "a+"}, "stop_regex", "not supported"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs", "not supported"),
+        ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n", "not supported"),
+        ({"n_predict": "5"}, "n_predict", "got `str`"),
+        ({"n_predict": 5, "max_tokens": 6}, "n_predict", "max_tokens"),
+        ({"regex": "a", "json_schema": {}}, "regex", "json_schema"),
         ({"best_of": 2}, "best_of", "not supported"),
         ({"guided_regex": "("}, "guided_regex", ""),
         ({"guided_json": "{"}, "guided_json", "not a JSON schema"),
@@ -76,6 +83,7 @@ def test_a_bad_completion_names_its_field(host, fields, field, words, stream):
         ({"prediction": {"content": [IMAGE]}}, "prediction.content[0]", "send text"),
         ({"draft": {"token_ids": [-1]}}, "draft.token_ids", "token ids must be"),
         ({"draft": {"token_ids": [1], "distributions": [{"1": 0.5}]}}, "draft.distributions[0]", "sum to 1"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, "thinking", "not supported"),
         ({"pin_seconds": -1}, "pin_seconds", "from 0 to 86400"),
         ({"modalities": ["text", "audio"]}, "modalities", "not supported"),
         ({"functions": [TOOL["function"]]}, "functions", "not supported"),
@@ -118,6 +126,14 @@ def test_a_bad_chat_names_its_field(host, fields, field, words):
 )
 def test_a_body_that_cannot_be_read_says_why(host, body, words):
     assert_refused(host.call("v1/completions", body), None, words)
+
+
+@pytest.mark.parametrize("length", [3000, 300_000], ids=["near", "far"])
+def test_a_prompt_past_the_context_has_the_code_and_words_that_clients_look_for(host, length):
+    for body in ({"prompt": ["a", "~" * length]}, {"messages": [{"role": "user", "content": "~" * length}]}):
+        status, reply = host.call("", body)
+        assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+        assert "This model's maximum context length is 2048 tokens" in reply["error"]["message"]
 
 
 def test_an_unknown_path_lists_the_known_ones(host):

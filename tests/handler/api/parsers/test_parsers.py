@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from radixserve.handler.api.parsers.reasoning import ReasoningParser
+from radixserve.engine.text.reasoning import ReasoningParser
 from radixserve.handler.api.parsers.tool_calls import ToolCallParser
 
 CALL = '{"name": "f", "arguments": {"a": "}\\"{"}}'
@@ -23,7 +23,7 @@ def parse_calls(pieces):
 
 
 def parse_reasoning(pieces, opened=False):
-    parser = ReasoningParser(opened_by_prompt=opened)
+    parser = ReasoningParser("" if opened else "<think>", "</think>")
     parts = [parser.feed(piece, is_last=index == len(pieces) - 1) for index, piece in enumerate(pieces)]
     return tuple(map("".join, zip(*parts, strict=True)))
 

@@ -5,6 +5,7 @@ import pytest
 from radixserve.engine.sampling.matcher import Matcher
 from radixserve.engine.types.errors import EngineFailure
 from radixserve.engine.types.settings import QueueSettings
+from radixserve.handler.api.core import route
 from radixserve.handler.api.core.transport import MAX_PIECE_BYTES, HttpReply
 from radixserve.handler.api.server import service, tasks
 from tests.handler.api.host import Host
@@ -103,6 +104,30 @@ def test_a_failed_step_reaches_each_client_in_the_only_way_left(host, engine, mo
         assert (status, reply["error"]["type"]) == (500, "server_error")
     assert not engine.has_work
     assert host.post("completions", prompt="a", max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+def test_a_late_failure_has_its_status_where_the_host_lets_that_wait(engine, monkeypatch):
+    host = Host(engine, holds_status=True)
+    whole, streamed = (host.open("", {**LONG, "stream": stream}) for stream in (False, True))
+    host.service.advance()
+    assert host.service.reply(whole) is None
+    assert host.service.reply(streamed).take_piece()
+    monkeypatch.setattr(engine, "step", break_down)
+    assert [host.read(each)[0] for each in (whole, streamed)] == [500, 200]
+
+
+def test_preparation_takes_turns_and_ends_with_its_request(host, engine, monkeypatch):
+    prepared, prepare = [], engine.prepare
+    monkeypatch.setattr(route, "_TURN_SECONDS", -1)
+    monkeypatch.setattr(engine, "prepare", lambda *arguments: prepared.append(1) or prepare(*arguments))
+    body = {"prompt": ["a"] * 20, "max_tokens": 1}
+    request_id = host.open("", body)
+    (future,) = host.service._tasks._pending.values()
+    future.result(60)
+    host.service.close(request_id)
+    host.service.advance()
+    assert (len(prepared), host.service._tasks._pending) == (1, {})
+    assert len(host.call("", body)[1]["choices"]) == 20
 
 
 def test_a_fault_of_ours_is_logged_and_not_shown(host, engine, monkeypatch, caplog):
