@@ -2,14 +2,13 @@
 
 import argparse
 import asyncio
-import io
 import json
 import statistics
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -69,7 +68,13 @@ def measure_cost(model: str, rounds: int) -> None:
 
 
 async def send_large_body(session: aiohttp.ClientSession) -> str:
-    async with session.post("completions", data=io.BytesIO(LARGE_BODY)) as response:
+    async def pieces() -> AsyncIterator[bytes]:  # a copy of the whole for each client would stall this process
+        for start in range(0, len(LARGE_BODY), 2**16):
+            yield LARGE_BODY[start : start + 2**16]
+            await asyncio.sleep(0)
+
+    headers = {"Content-Length": str(len(LARGE_BODY))}
+    async with session.post("completions", data=pieces(), headers=headers) as response:
         await response.read()
         return str(response.status)
 
@@ -108,13 +113,15 @@ async def watch_overload(url: str, load: Load, count: int) -> tuple[str, str]:
 
 def measure_overloads() -> None:
     loads = [(send_large_body, 20), (send_large_body, 200), (stop_reading, 12), (stop_reading, 120)]
+    rows = []
     with tempfile.TemporaryDirectory() as folder:
         save_free_model(Path(folder), word="w" * 1000, max_position_embeddings=8192)
         with serving(folder, Vocabulary(VOCAB_SIZE)) as (ours, _):
-            rows = [
-                (load.__name__, count, *asyncio.run(watch_overload(ours.server.url, load, count)))
-                for load, count in loads
-            ]
+            for load, count in loads:
+                try:
+                    rows.append((load.__name__, count, *asyncio.run(watch_overload(ours.server.url, load, count))))
+                except (aiohttp.ClientError, AssertionError) as error:
+                    raise ours.processes.failure(f"{count} x {load.__name__} cut the bystander: {error}") from None
     print_table("Overloads", ["Load", "Clients", "Their endings", "The bystander's longest silence"], rows)
 
 

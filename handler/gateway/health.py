@@ -22,6 +22,7 @@ class Health:
         self._upstream = upstream
         self._settings = settings
         self._probes: dict[Target, asyncio.Task[State]] = {}
+        self._known_down: set[Target] = set()
 
     async def state(self, target: Target) -> State:
         if target not in self._probes:
@@ -37,11 +38,17 @@ class Health:
                 self._upstream.predict(target, "health", self._upstream.own_key("inference")) as reply,
             ):
                 if reply.status == 200:
+                    self._known_down.discard(target)
                     return "draining" if (await reply.json())["draining"] else "ready"
                 cause = f"its worker answered {reply.status}"
         except ApiError as error:
+            if error.status == 404:
+                return "down"
             cause = error.message
         except TimeoutError:
             cause = f"no answer in {self._settings.stall_seconds:g} s"
-        logger.warning("The model %s is down: %s", target, cause)
+        if target not in self._known_down:
+            logger.warning("The model %s is down: %s", target, cause)
+        if not target.version:  # callers can make up any number of versions
+            self._known_down.add(target)
         return "down"

@@ -34,6 +34,7 @@ class Target(NamedTuple):
 class Upstream:
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
+        self._last_trouble = ""  # logged once, however many clients meet it
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(sock_connect=settings.stall_seconds),  # a reply may take hours
@@ -74,13 +75,16 @@ class Upstream:
                 url, headers=self.own_key("management"), timeout=aiohttp.ClientTimeout(timeout)
             ) as reply:
                 if reply.status == 200:
+                    self._last_trouble = ""
                     return await reply.json()
                 cause = f"status {reply.status}"
                 if reply.status == 400:
                     cause = f"it wants the management key, which --key-file {self._settings.key_file} lacks"
         except (*BROKEN_REPLY, TimeoutError, ValueError) as error:
             cause = str(error) or "no answer"
-        logger.warning("Can't read %s: %s", url, cause)
+        if cause != self._last_trouble:
+            logger.warning("Can't read %s: %s", url, cause)
+        self._last_trouble = cause
         raise ApiError(
             503, "TorchServe doesn't list its models; the gateway's log says why", code="unavailable"
         )

@@ -181,4 +181,4 @@ async def test_a_missing_torchserve_or_key_file_is_a_503_and_the_log_says_which(
         ]:
             async with gateway_before(MockTorchServe({"a": ["1.0"]}), **settings) as client:
                 assert [await reached(client, "a"), (await call(client, "/health"))[0]] == [503, 503]
-            assert words in caplog.text
+            assert caplog.text.count(words) == 1
