@@ -68,7 +68,9 @@ def measure_cost(model: str, rounds: int) -> None:
 
 
 async def send_large_body(session: aiohttp.ClientSession) -> str:
-    async def pieces() -> AsyncIterator[bytes]:  # a copy of the whole for each client would stall this process
+    async def pieces() -> AsyncIterator[
+        bytes
+    ]:  # a copy of the whole for each client would stall this process
         for start in range(0, len(LARGE_BODY), 2**16):
             yield LARGE_BODY[start : start + 2**16]
             await asyncio.sleep(0)
@@ -119,9 +121,13 @@ def measure_overloads() -> None:
         with serving(folder, Vocabulary(VOCAB_SIZE)) as (ours, _):
             for load, count in loads:
                 try:
-                    rows.append((load.__name__, count, *asyncio.run(watch_overload(ours.server.url, load, count))))
+                    rows.append(
+                        (load.__name__, count, *asyncio.run(watch_overload(ours.server.url, load, count)))
+                    )
                 except (aiohttp.ClientError, AssertionError) as error:
-                    raise ours.processes.failure(f"{count} x {load.__name__} cut the bystander: {error}") from None
+                    raise ours.processes.failure(
+                        f"{count} x {load.__name__} cut the bystander: {error}"
+                    ) from None
     print_table("Overloads", ["Load", "Clients", "Their endings", "The bystander's longest silence"], rows)
 
 

@@ -81,10 +81,14 @@ def serve(
     settings_by_name = named_settings(models, name, assignments)
     check_ports(port)
     listener = listen_beside(port, gateway_host, gateway_port)
-    for settings in settings_by_name.values():
+    hub_ids = {}
+    for served_name, settings in settings_by_name.items():
         model = settings["model"]
         folder = checkpoint.locate(model)
-        if Path(model).expanduser().is_dir() or not settings.get("ray_address"):  # other nodes need a hub id
+        is_folder = Path(model).expanduser().is_dir()
+        if not is_folder and served_name == model_name(model, None):
+            hub_ids[served_name] = model
+        if is_folder or not settings.get("ray_address"):  # other nodes need a hub id
             settings["model"] = str(folder.absolute())  # the worker reads the weights in place
     run_server(
         settings_by_name,
@@ -93,6 +97,7 @@ def serve(
         on_ready=_announce,
         drain_seconds=drain_seconds,
         gateway_listener=listener,
+        hub_ids=hub_ids,
     )
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+from collections.abc import Mapping
 from urllib.parse import quote
 
 from radixserve.handler.api.core.errors import ApiError
@@ -13,7 +14,8 @@ _VERSION = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
 
 
 class Catalog:
-    def __init__(self, upstream: Upstream) -> None:
+    def __init__(self, upstream: Upstream, hub_ids: Mapping[str, str]) -> None:
+        self._names_by_hub_id = {hub_id: name for name, hub_id in hub_ids.items()}
         self._upstream = upstream
         self._lock = asyncio.Lock()
         self._read_at = -1.0
@@ -33,6 +35,7 @@ class Catalog:
     async def resolve(self, model: str | None) -> Target:
         """`model` is NAME or NAME:VERSION. If TorchServe has one model, any other name means that one."""
         name, colon, version = (model or "").partition(":")
+        name = self._names_by_hub_id.get(name, name)
         names = self._names if name in self._names else await self.names()
         if name in names:
             if colon and not _VERSION.fullmatch(version):

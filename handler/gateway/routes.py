@@ -43,7 +43,7 @@ class Gateway:
 
     async def _connected(self, _app: web.Application) -> AsyncIterator[None]:
         self._upstream = Upstream(self._settings)
-        self._catalog = Catalog(self._upstream)
+        self._catalog = Catalog(self._upstream, self._settings.hub_ids)
         self._health = Health(self._upstream, self._settings)
         yield
         await self._upstream.close()
@@ -100,7 +100,7 @@ class Gateway:
             if isinstance(answer, dict):
                 cards.append(answer)
             elif answer is None or answer.status >= 500:
-                cards.append({"id": name, "object": "model", "created": 0, "owned_by": "radixserve"})
+                cards.append({**self._id(name), "object": "model", "created": 0, "owned_by": "radixserve"})
         return json_response(msgspec.json.encode({"object": "list", "data": cards}))
 
     async def _wait_for_cards(self, tasks: Collection[asyncio.Task[Any]]) -> None:
@@ -119,10 +119,13 @@ class Gateway:
     async def _card(self, target: Target, headers: Mapping[str, str]) -> Any:
         async with self._upstream.predict(target, f"v1/models/{target.name}", headers) as reply:
             if reply.status == 200:
-                return await reply.json()
+                return await reply.json() | self._id(target.name)
             if reply.status == 401:
                 raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
             raise ApiError(reply.status, f"the model's worker answered {reply.status}")
+
+    def _id(self, name: str) -> dict[str, str]:
+        return {"id": self._settings.hub_ids.get(name, name)}
 
     async def _report_health(self, request: web.Request) -> web.Response:
         return await self._report(request, "ready", "draining")

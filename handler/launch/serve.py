@@ -83,8 +83,9 @@ def run_server(
     *,
     auth: bool,
     on_ready: Callable[[list[str], str | None], None],
-    drain_seconds: float = DRAIN_SECONDS,
-    gateway_listener: socket.socket | None = None,
+    drain_seconds: float,
+    gateway_listener: socket.socket | None,
+    hub_ids: Mapping[str, str],
 ) -> None:
     """Serve until SIGINT, SIGTERM or SIGHUP. `on_ready` gets the base URLs and a key that may be shown."""
     models = {name: _Model(name, settings, port) for name, settings in settings_by_name.items()}
@@ -99,7 +100,7 @@ def run_server(
         archives = [write_archive(name, each, {}, Path(folder)) for name, each in settings_by_name.items()]
         front_end = FrontEnd(archives, port, auth=auth and not has_stable_keys)
         try:
-            gateway = _start_gateway(gateway_listener, front_end, port) if gateway_listener else None
+            gateway = _start_gateway(gateway_listener, front_end, port, hub_ids) if gateway_listener else None
             if not _wait_until_ready(front_end, models.values(), signals):
                 return
             front_end.note_descendants()
@@ -123,8 +124,12 @@ def run_server(
             front_end.stop()
 
 
-def _start_gateway(listener: socket.socket, front_end: FrontEnd, port: int) -> GatewayServer:
-    settings = GatewaySettings(f"http://{HOST}:{port}", f"http://{HOST}:{port + 1}", front_end.key_file)
+def _start_gateway(
+    listener: socket.socket, front_end: FrontEnd, port: int, hub_ids: Mapping[str, str]
+) -> GatewayServer:
+    settings = GatewaySettings(
+        f"http://{HOST}:{port}", f"http://{HOST}:{port + 1}", front_end.key_file, hub_ids
+    )
     gateway = GatewayServer(listener, settings)
     gateway.start()
     return gateway

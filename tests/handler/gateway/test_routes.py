@@ -60,6 +60,14 @@ async def test_any_name_reaches_a_lone_model_for_just_as_long_as_it_is_alone():
 
 
 @in_event_loop
+async def test_a_hub_model_is_listed_under_its_id_and_answers_to_both_names():
+    async with gateway_before(MockTorchServe({"a": ["1.0"], "b": ["1.0"]}), hub_ids={"b": "org/b"}) as client:
+        assert [card["id"] for card in (await call(client, "/v1/models"))[1]["data"]] == ["a", "org/b"]
+        assert (await call(client, "/v1/models/org/b"))[1]["id"] == "org/b"
+        assert {await reached(client, model) for model in ("b", "org/b", "org/b:1.0")} == {"b:1.0"}
+
+
+@in_event_loop
 async def test_a_body_is_json_whatever_its_type_is_said_to_be():
     torchserve = MockTorchServe({"a": ["1.0"]})
     good = [b'{"model": "a"}', b'\xef\xbb\xbf{"model": "a"}\r\n']
