@@ -11,7 +11,7 @@ test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 fuzz: .venv/installed
-	FUZZ_DRAWS=252 FUZZ_REQUESTS=440 $(BIN)/pytest --capture no tests/engine/test_mixed_load.py $(ARGS)
+	FUZZ_DRAWS=210 FUZZ_REQUESTS=500 $(BIN)/pytest --capture no tests/engine/test_mixed_load.py $(ARGS)
 
 # mypy and import-linter don't follow the package-dir mapping, so they read the source through links.
 lint: .venv/installed

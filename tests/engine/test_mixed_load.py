@@ -23,7 +23,7 @@ from tests.tiny_models import save_tiny_model
 
 NUM_DRAWS = int(os.environ.get("FUZZ_DRAWS", 21))
 NUM_REQUESTS = int(os.environ.get("FUZZ_REQUESTS", 60))  # in each draw
-NUM_JOBS = 2 * NUM_REQUESTS  # different ones, for each model
+NUM_JOBS = NUM_REQUESTS  # different ones, for each model
 MODELS = {
     "full attention": ("llama", {}),
     "windows in every other layer": ("gemma2", {"head_dim": 16, "sliding_window": 9}),
@@ -31,6 +31,7 @@ MODELS = {
 }
 METHODS = ["none", "ngram", "lookahead", "draft", "eagle", "oracle", "oracle with KV"]
 CONTEXT = 192
+REPLY_LENGTHS = [0, 1, 2, 4, 4, 4, 8, 8, 20, 20, 40, 90]
 MAX_STEPS_PER_REQUEST = 1500
 WORDS = Grammar("regex", r"((The|the|th)e? (quick|qui|lazy) brown [a-z]{1,3}umps over ?){1,4}")
 RECORD = {"type": "object", "properties": {"name": {"enum": ["fox", "forest"]}, "items": {"type": "integer"}}}
@@ -58,7 +59,7 @@ def random_job(generator):
         generator.choice([1, 15, 16, 17, 33, 64, 100, 128, 150]), seed=generator.randrange(4)
     )
     prompt = stem + random_prompt(generator.choice([0, 0, 1, 16, 30]), seed=4 + generator.randrange(3))
-    options = {"max_tokens": generator.choice([0, 1, 2, 20, 20, 40, 90]), "seed": generator.randrange(3)}
+    options = {"max_tokens": generator.choice(REPLY_LENGTHS), "seed": generator.randrange(3)}
     for feature in generator.sample(FEATURES, generator.randrange(4)):
         options |= feature
     return prompt, SamplingParams(**options)
@@ -156,7 +157,7 @@ def test_a_random_crowd_changes_no_reply_and_leaks_nothing(
     settings["speculative"]["max_nodes"] = generator.choice([1, 3, 3, None])
     engine = make_engine(folders[0], **settings)
     prefiller = make_engine(folders[0], **settings) if settings.get("prefill_replicas") else None
-    crowd_size = generator.choice([1, 3, 14])
+    crowd_size = generator.choice([1, 4, 14, 14])
     owners = [(None, ""), *generator.choice([[], [(None, ""), ("salt", ""), (None, "a"), (None, "b")]])]
 
     arrivals, live = list(jobs), {}
