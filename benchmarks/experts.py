@@ -45,7 +45,7 @@ def on_every_core(step: Step) -> Step:
     return run
 
 
-def their_step(model: Any, prompts: list[list[int]]) -> Step:
+def their_step(model: Any, experts: str, prompts: list[list[int]]) -> Step:
     """The bare forward pass with its cache, which spares it all that `generate` adds."""
     token_ids, cache = torch.tensor(prompts), None
 
@@ -53,6 +53,7 @@ def their_step(model: Any, prompts: list[list[int]]) -> Step:
     @torch.inference_mode()
     def step() -> None:
         nonlocal token_ids, cache
+        model.set_experts_implementation(experts)
         output = model(token_ids, past_key_values=cache, logits_to_keep=1)
         token_ids, cache = output.logits.argmax(2), output.past_key_values
 
@@ -85,7 +86,6 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--streams", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"], help="for transformers")
     options = parser.parse_args()
 
     one, many = (
@@ -99,15 +99,18 @@ def main() -> None:
     product = partial(backend.linear, memory[:1], backend.pack_matrix(memory))
     steps = {"sum": (on_every_core(memory.sum), 3), "product": (product, 3)}
     steps |= {"one": (our_step(one, prompts[:1]), 12), "many": (our_step(many, prompts), 4)}
-    for dtype in options.dtypes:
+    peers = {}
+    for dtype in ("bfloat16", "float32"):
         model = AutoModelForCausalLM.from_pretrained(locate(options.model), dtype=getattr(torch, dtype))
-        steps[dtype] = their_step(model, prompts), 2
+        for experts in ("grouped_mm", "eager"):
+            peers[f"{dtype}, {experts} experts"] = their_step(model, experts, prompts), 1
+    steps |= peers
     seconds = seconds_each(steps, options.rounds)
 
     read_rate = READ_BYTES / min(seconds["sum"], seconds["product"])
     num_bytes, theirs = (
         active_bytes(model, config.dtype.itemsize),
-        min(seconds[each] for each in options.dtypes),
+        min(seconds[each] for each in peers),
     )
     crowd = f"{len(prompts)} streams"
     rows = [
@@ -117,11 +120,8 @@ def main() -> None:
             "",
         ),
         ("One stream", f"{1 / seconds['one']:.1f}", f"{num_bytes / read_rate / seconds['one']:.0%} of that"),
-        *(
-            (f"{crowd}, transformers in {each}", f"{len(prompts) / seconds[each]:.1f}", "")
-            for each in options.dtypes
-        ),
-        (crowd, f"{len(prompts) / seconds['many']:.1f}", f"{theirs / seconds['many']:.2f} times the faster"),
+        *((f"{crowd}, transformers in {each}", f"{len(prompts) / seconds[each]:.1f}", "") for each in peers),
+        (crowd, f"{len(prompts) / seconds['many']:.1f}", f"{theirs / seconds['many']:.2f} times the fastest"),
     ]
     print_table(options.model, ["", "Tokens/s", ""], rows)
 

@@ -16,7 +16,6 @@ from torch import Tensor
 from radixserve.kernels.interface import (
     AttentionSpec,
     Backend,
-    Batch,
     HeadNorms,
     LayerCache,
     LayerStack,
@@ -29,6 +28,7 @@ from radixserve.kernels.interface import (
 )
 
 Body = TypeVar("Body", covariant=True)
+FeedForward = Callable[[Operations, Value], Value]
 SumOverRanks = Callable[[Tensor], Tensor]
 
 
@@ -37,15 +37,7 @@ class Mixer(Protocol):
     def spec(self) -> AttentionSpec:
         """What it keeps in the cache."""
 
-    def __call__(
-        self, ops: Operations, x: Value, cache: LayerCache, batch: Batch, rows: Tensor | None
-    ) -> Value:
-        """Take in every token, and give the results of those that `rows` names, or of all."""
-
-
-class FeedForward(Protocol):
-    def __call__(self, ops: Operations, x: Value, batch: Batch | None) -> Value:
-        """`batch` tells which rows are padding. It is None once rows have been selected."""
+    def __call__(self, ops: Operations, x: Value, cache: LayerCache) -> Value: ...
 
 
 @dataclass(frozen=True)
@@ -55,10 +47,8 @@ class Attention:
     output: Matrix
     norms: HeadNorms | None = None
 
-    def __call__(
-        self, ops: Operations, x: Value, cache: LayerCache, batch: Batch, rows: Tensor | None
-    ) -> Value:
-        attended = ops.attend(ops.linear(x, self.qkv), self.spec, cache, batch, self.norms, rows)
+    def __call__(self, ops: Operations, x: Value, cache: LayerCache) -> Value:
+        attended = ops.attend(ops.linear(x, self.qkv), self.spec, cache, self.norms)
         return ops.linear(attended, self.output)
 
 
@@ -67,7 +57,7 @@ class GatedMLP:
     gate_up: Matrix
     down: Matrix
 
-    def __call__(self, ops: Operations, x: Value, batch: Batch | None) -> Value:
+    def __call__(self, ops: Operations, x: Value) -> Value:
         return ops.linear(ops.linear(x, self.gate_up), self.down)
 
 
@@ -93,28 +83,19 @@ def run_layers(
     sum_over_ranks: SumOverRanks | None,
     ops: Operations,
     hidden: Value,
-    batch: Batch,
-    rows: Tensor | None = None,
-    normed: Value | None = None,
+    normed: Value | None,
 ) -> Value:
-    """The last four arguments are those of a `LayerStack`."""
-
     def add(block: Residual[object], update: Value, next_norm: Norm | None) -> tuple[Value, Value]:
         if sum_over_ranks:
             update = ops.call(sum_over_ranks, update)
         return ops.add_and_norm(hidden, update, block.scale, block.output_norm, next_norm)
 
     if normed is None:
-        norm = layers[0].mixer.norm
-        normed = ops.rms_norm(hidden, norm.weight, norm.eps) if norm else hidden
+        normed = ops.rms_norm(hidden, layers[0].mixer.norm) if layers[0].mixer.norm else hidden
     for layer, cache, following in zip(layers, caches, [*layers[1:], None], strict=True):
-        # Once the last mixer has taken in every token, only those that were asked for go on.
-        kept = None if following else rows
-        if kept is not None:
-            hidden = ops.select(hidden, kept)
-        update = layer.mixer.body(ops, normed, cache, batch, kept)
-        hidden, normed = add(layer.mixer, update, layer.feed_forward.norm)
-        update = layer.feed_forward.body(ops, normed, batch if kept is None else None)
+        hidden = hidden if following else ops.select(hidden)
+        hidden, normed = add(layer.mixer, layer.mixer.body(ops, normed, cache), layer.feed_forward.norm)
+        update = layer.feed_forward.body(ops, normed)
         hidden, normed = add(layer.feed_forward, update, following.mixer.norm if following else None)
     return hidden
 

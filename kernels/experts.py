@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from radixserve.kernels.blocks import GatedMLP, pack
-from radixserve.kernels.interface import Backend, Batch, Operations, Quantization, Value
+from radixserve.kernels.interface import Backend, Operations, Quantization, Value
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class MixtureOfExperts:
     experts: Any  # `Experts`, or a back end's form of them
     shared: GatedMLP | None = None  # which every token goes through
 
-    def __call__(self, ops: Operations, x: Value, batch: Batch | None) -> Value:
-        return ops.experts(x, self.experts, self.shared(ops, x, batch) if self.shared else None, batch)
+    def __call__(self, ops: Operations, x: Value) -> Value:
+        return ops.experts(x, self.experts, self.shared(ops, x) if self.shared else None)
 
     def pack(self, backend: Backend, quantization: Quantization | None) -> "MixtureOfExperts":
         experts = backend.pack_experts(self.experts, quantization)

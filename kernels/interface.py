@@ -103,9 +103,7 @@ class Projection:
 
     parts: tuple[Tensor, ...]  # their outputs lie end to end
     bias: Tensor | None = None
-    gate: Activation | None = (
-        None  # if given, there is no bias, and the result is gate(first part) * second part
-    )
+    gate: Activation | None = None  # makes the result gate(first part) * second part, with no bias
 
     @classmethod
     def of(cls, weight: "Projection | Tensor") -> "Projection":
@@ -141,30 +139,21 @@ class SamplingState:
 
 
 class Operations(Protocol):
-    """What the blocks of a layer are written in. A back end may run each at once, or record and fuse them."""
+    """What blocks are written in, for one call of a `LayerStack`. They run at once, or are recorded."""
 
-    def linear(self, x: Value, matrix: Matrix) -> Value:
-        """As the matrix's `Projection` says."""
+    def linear(self, x: Value, matrix: Matrix) -> Value: ...
 
-    def rms_norm(self, x: Value, weight: Tensor, eps: float) -> Value:
-        """Normalize each row and scale it by a float32 weight."""
+    def rms_norm(self, x: Value, norm: Norm) -> Value: ...
 
     def attend(
-        self,
-        qkv: Value,
-        spec: AttentionSpec,
-        cache: LayerCache,
-        batch: Batch,
-        norms: HeadNorms | None = None,
-        rows: Tensor | None = None,
-    ) -> Value:
-        """`Backend.attend`, for the tokens that `rows` names or for all. Every token's KV is stored."""
+        self, qkv: Value, spec: AttentionSpec, cache: LayerCache, norms: HeadNorms | None
+    ) -> Value: ...
 
-    def experts(self, x: Value, packed: Any, shared: Value | None, batch: Batch | None) -> Value:
+    def experts(self, x: Value, packed: Any, shared: Value | None) -> Value:
         """`shared`, plus the weighted results of each token's experts. No other expert is read."""
 
-    def select(self, x: Value, rows: Tensor) -> Value:
-        """The tokens that `rows` names."""
+    def select(self, x: Value) -> Value:
+        """The rows that the call asked for. The next mixer takes in every token, and gives only these."""
 
     def add_and_norm(
         self, hidden: Value, update: Value, scale: float, update_norm: Norm | None, next_norm: Norm | None
@@ -188,8 +177,7 @@ class LayerStack(Protocol):
         """
 
 
-# A `LayerStack` written in `Operations`. It hands the batch and the rows on without looking into them.
-Fusable = Callable[[Operations, Value, Batch, Tensor | None, Value | None], Value]
+Fusable = Callable[[Operations, Value, Value | None], Value]  # of a `LayerStack`'s hidden and normed
 
 
 class Backend(Protocol):
@@ -211,13 +199,13 @@ class Backend(Protocol):
         """Rows of a matrix, so that tied embeddings are stored once."""
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """x @ matrix.T, in the activations' dtype."""
+        """x @ matrix.T, with the bias or gate of its `Projection`, in the activations' dtype."""
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """x @ matrix.T, as contiguous float32."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Normalize each row and scale it by a float32 weight."""
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """Normalize each row, and scale it by a float32 weight on the device."""
 
     def page_bytes(self, spec: PoolSpec) -> int:
         """The size of one row of `KVPool.pages`."""

@@ -13,6 +13,7 @@ from radixserve.engine.models.families import find_family
 from radixserve.engine.models.families.base import Family
 from radixserve.engine.models.rope import exact_context_length
 from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import Settings
 from radixserve.kernels.interface import AttentionSpec
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -69,6 +70,23 @@ class ModelConfig:
     @property
     def ties_embeddings(self) -> bool:
         return any(getattr(each, "tie_word_embeddings", False) for each in (self.multimodal, self.pretrained))
+
+    def check_settings(self, settings: Settings) -> None:
+        """Refuse those that this model can't follow."""
+        model, size = self.pretrained, settings.tensor_parallel
+        if self.family is None and (size > 1 or settings.quantization != "none"):
+            raise StartupError(
+                f"setting {'tensor_parallel' if size > 1 else 'quantization'}: needs the built-in decoder, "
+                f"but {model.model_type} runs on transformers' modelling code"
+            )
+        if size > 1:
+            heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
+            sizes = [n for n in range(1, heads + 1) if not (heads % n or (kv_heads % n and n % kv_heads))]
+            if size not in sizes:
+                raise StartupError(
+                    f"setting tensor_parallel: {size} doesn't divide this model's {heads} attention heads "
+                    f"and {kv_heads} KV heads; the sizes that do are {', '.join(map(str, sizes))}"
+                )
 
     def context_length(self, requested: int | None) -> int:
         limit = getattr(self.pretrained, "max_position_embeddings", None) or requested or _DEFAULT_CONTEXT

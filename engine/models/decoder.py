@@ -64,9 +64,7 @@ class Decoder:
             hidden = stack(hidden, batch) if stack else hidden
             taps.append(hidden.clone() if rows is None else hidden[rows])
         assert last is not None
-        hidden = self.backend.rms_norm(
-            last(hidden, batch, rows), self._final_norm.weight, self._final_norm.eps
-        )
+        hidden = self.backend.rms_norm(last(hidden, batch, rows), self._final_norm)
         return torch.cat([hidden, *taps], dim=1) if taps else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.models.layers import Layers
 from radixserve.engine.models.shard import Shard
 from radixserve.engine.models.weights import LanguageWeights, SafetensorsWeights, Weights, stored_dtype
-from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.interface import Backend, Quantization
 
@@ -40,7 +39,7 @@ def load_model(
     # Importing transformers' modelling code takes seconds, which the built-in families are spared.
     from radixserve.engine.models.transformers_decoder import TransformersDecoder
 
-    check_quantizable(config, settings)
+    config.check_settings(settings)
     path = f"{config.pretrained.model_type} runs on transformers' modelling code"
     logger.info("%s with paged attention: no CUDA graphs, and results may vary with the batch", path)
     return TransformersDecoder(config, folder, backend, context_length)
@@ -48,14 +47,6 @@ def load_model(
 
 def quantization_of(settings: Settings) -> Quantization | None:
     return None if settings.quantization == "none" else settings.quantization
-
-
-def check_quantizable(config: ModelConfig, settings: Settings) -> None:
-    if config.family is None and quantization_of(settings):
-        raise StartupError(
-            "setting quantization: needs the built-in decoder, "
-            f"but {config.pretrained.model_type} runs on transformers' modelling code"
-        )
 
 
 def read_config(folder: Path, settings: Settings) -> ModelConfig:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.types.errors import StartupError
 from radixserve.kernels.blocks import Attention, GatedMLP, Layer, SumOverRanks
 from radixserve.kernels.experts import MixtureOfExperts
@@ -57,20 +56,3 @@ class Shard:
         """The ranks' results are added up, so only one adds the bias."""
         parts = tuple(part.tensor_split(self.size, 1)[self.rank] for part in whole.parts)
         return Projection(parts, None if self.rank else whole.bias)
-
-
-def check_divides(config: ModelConfig, size: int) -> None:
-    """Refuse a model that can't be cut into `size` shards."""
-    model = config.pretrained
-    if config.family is None:
-        raise StartupError(
-            "setting tensor_parallel: needs the built-in decoder, "
-            f"but {model.model_type} runs on transformers' modelling code"
-        )
-    heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
-    sizes = [n for n in range(1, heads + 1) if not (heads % n or (kv_heads % n and n % kv_heads))]
-    if size not in sizes:
-        raise StartupError(
-            f"setting tensor_parallel: {size} doesn't divide this model's {heads} attention heads "
-            f"and {kv_heads} KV heads; the sizes that do are {', '.join(map(str, sizes))}"
-        )

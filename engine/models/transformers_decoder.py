@@ -13,10 +13,11 @@ from radixserve.engine.models.attention_plugin import describe_layers, run_with
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.pretrained import load_pretrained
 from radixserve.engine.types.errors import StartupError
-from radixserve.kernels.interface import AttentionSpec, Backend, Batch, KVDtype, KVPool, LayerCache, PoolSpec
+from radixserve.kernels.interface import AttentionSpec, Backend, Batch, KVDtype, LayerCache, PoolSpec
+from radixserve.kernels.testing.synthetic import Chunk, batch_of, poisoned_pool
 
-# The start-up check feeds two texts side by side, in two steps: (start, stop) of each text in each step.
-_CHECK_STEPS = (((0, 3), (0, 5)), ((3, 12), (5, 12)))
+# The start-up check feeds two texts side by side, in two steps.
+_CHECK_STEPS = ([Chunk(0, 0, 3), Chunk(1, 0, 5)], [Chunk(0, 3, 12), Chunk(1, 5, 12)])
 _CHECK_LENGTH = 12
 _CHECK_PAGE_SIZE = 16
 _FLOAT32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.1  # of the logits' error, relative to their spread
@@ -121,18 +122,10 @@ class TransformersDecoder:
         """Catches whatever else mixes tokens or counts positions: batching and chunking must not matter."""
         self.bind([self._scratch_cache(spec) for spec in self.attention_specs])
         actual = torch.empty_like(expected)
-        for (start, stop), (other_start, other_stop) in _CHECK_STEPS:
-            first, second = range(start, stop), range(other_start, other_stop)
-            columns = (
-                [*first, *second],
-                [0, len(first), len(first) + len(second)],
-                [stop, other_stop],
-                [0, 1],
-            )
-            positions, query_starts, kv_lens, slots = (texts.new_tensor(each).int() for each in columns)
-            batch = Batch(positions, query_starts, kv_lens, slots, 0, _CHECK_LENGTH)
-            owners = [0] * len(first) + [1] * len(second)
-            actual[owners, positions] = self.logits(self.forward(self.embed(texts[owners, positions]), batch))
+        for chunks in _CHECK_STEPS:
+            batch = batch_of(chunks, texts.device)
+            places = [chunk.slot for chunk in chunks for _ in range(chunk.start, chunk.end)], batch.positions
+            actual[places] = self.logits(self.forward(self.embed(texts[places]), batch))
         self.bind(())
         # The median, as rounding may send the odd token to another expert.
         error = float(((actual - expected).std(-1) / expected.std(-1)).median())
@@ -140,9 +133,6 @@ class TransformersDecoder:
             raise StartupError(f"unsupported model: its logits are off by {error:.1%} on paged attention")
 
     def _scratch_cache(self, spec: AttentionSpec) -> LayerCache:
-        dtype, device = cast(KVDtype, str(self.backend.dtype).removeprefix("torch.")), self.backend.device
+        dtype = cast(KVDtype, str(self.backend.dtype).removeprefix("torch."))
         pool_spec = PoolSpec(1, spec.num_kv_heads, spec.head_dim, _CHECK_PAGE_SIZE, dtype)
-        pages = torch.empty(2, self.backend.page_bytes(pool_spec), dtype=torch.uint8, device=device)
-        return LayerCache(
-            KVPool(pool_spec, pages, torch.tensor([[0], [1]], dtype=torch.int32, device=device)), 0
-        )
+        return LayerCache(poisoned_pool(self.backend, pool_spec, 2, _CHECK_LENGTH), 0)

@@ -13,8 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from radixserve.engine.models.checkpoint import locate, weight_files
 from radixserve.engine.models.config import ModelConfig
-from radixserve.engine.models.loading import check_quantizable
-from radixserve.engine.models.shard import Shard, check_divides
+from radixserve.engine.models.shard import Shard
 from radixserve.engine.runner.kv_layout import KVLayout
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.types.errors import StartupError
@@ -44,9 +43,7 @@ class ModelSize:
         self.context_length = config.context_length(settings.max_model_len)
         self.settings = settings
         self._drafter_bytes = _drafter_bytes(settings.speculative.model) if settings.speculative.model else 0
-        if settings.tensor_parallel > 1:
-            check_divides(config, settings.tensor_parallel)
-        check_quantizable(config, settings)
+        config.check_settings(settings)
 
     def layers(self, device: torch.device) -> list[AttentionSpec]:
         if self.config.family:

@@ -13,7 +13,7 @@ from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import load_first, store_first
 from radixserve.kernels.cpu.functions import round_up
 from radixserve.kernels.cpu.memory import Floats, Ints, Pointer
-from radixserve.kernels.cpu.norm import normalize_row
+from radixserve.kernels.cpu.norms import normalize_row
 from radixserve.kernels.cpu.pages import BLOCK, Block, Cache, find_chunk, read_block, read_token, store_token
 from radixserve.kernels.cpu.plan import Queries, Query, Sequences, share_block, table_of
 from radixserve.kernels.cpu.softmax import Chunks, begin_row, end_row, lay_out, mask, merge, row_floats, score

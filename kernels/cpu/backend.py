@@ -1,12 +1,15 @@
 """The CPU back end."""
 
+import functools
+
 import torch
 from torch import Tensor
 
-from radixserve.kernels.cpu import experts, matmul, norm, pages, rounding, sampling
+from radixserve.kernels.cpu import matmul, norms, pages, rounding, sampling
+from radixserve.kernels.cpu.experts import PackedExperts
 from radixserve.kernels.cpu.functions import round_up
 from radixserve.kernels.cpu.packing import PackedMatrix, Packer
-from radixserve.kernels.cpu.recorder import Program
+from radixserve.kernels.cpu.recorder import Form, Program
 from radixserve.kernels.cpu.tensors import Workspace, address, prefer_huge_pages, rows_of
 from radixserve.kernels.cpu.threads import ThreadPool, shared_pool
 from radixserve.kernels.cpu.tiles import Rows
@@ -19,10 +22,13 @@ from radixserve.kernels.interface import (
     KVPool,
     LayerCache,
     LayerStack,
+    Norm,
+    Operations,
     PoolSpec,
     Projection,
     Quantization,
     SamplingState,
+    Value,
 )
 from radixserve.kernels.moves import move_between
 
@@ -46,24 +52,22 @@ class CpuBackend:
     ) -> PackedMatrix:
         return self._packer.pack(Projection.of(weight), quantization)
 
-    def pack_experts(
-        self, stored: Experts, quantization: Quantization | None = None
-    ) -> experts.PackedExperts:
-        return experts.pack(self._packer, stored, quantization)
+    def pack_experts(self, stored: Experts, quantization: Quantization | None = None) -> PackedExperts:
+        return PackedExperts(self._packer, stored, quantization)
 
     def fuse(self, function: Fusable) -> LayerStack:
-        programs: dict[object, Program] = {}
+        @functools.cache
+        def record(form: Form) -> Program:
+            program = Program(self._pool, self._workspace, function, form)
+            for each in program.recorded.caches:
+                prefer_huge_pages(each.pool.pages)
+            return program
 
         def run(
             hidden: Tensor, batch: Batch, rows: Tensor | None = None, normed: Tensor | None = None
         ) -> Tensor:
-            arguments = hidden.contiguous(), batch, rows, None if normed is None else normed.contiguous()
-            form = hidden.shape[1], rows is None, None if normed is None else normed.shape[1]
-            if form not in programs:
-                programs[form] = Program(function, *arguments)
-                for cache in programs[form].recorded.caches:
-                    prefer_huge_pages(cache.pool.pages)
-            return programs[form].run(self._pool, self._workspace, *arguments)
+            form = Form(hidden.shape[1], rows is not None, 0 if normed is None else normed.shape[1])
+            return record(form).run(hidden, batch, rows, normed)
 
         return run
 
@@ -96,23 +100,22 @@ class CpuBackend:
     def logits(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         return self.linear(x, matrix)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        x, size = x.contiguous(), weight.numel()
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        x, size, weight = x.contiguous(), norm.weight.numel(), address(norm.weight, torch.float32)
         result = torch.empty_like(x)
         source, target = rows_of(x, size), Rows(result.data_ptr(), size)
-        job = norm.Normalization(
-            source, x.numel() // size, size, address(weight, torch.float32), eps, target, matmul.ASSIGN
-        )
-        self._pool.run(norm.normalize.address(), job, norm.count_tasks(job))
+        job = norms.Normalization(source, x.numel() // size, size, weight, norm.eps, target, matmul.ASSIGN)
+        self._pool.run(norms.normalize.address(), job, norms.count_tasks(job))
         return result
 
     def page_bytes(self, spec: PoolSpec) -> int:
         return pages.page_bytes(spec)
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
-        arguments = qkv.contiguous(), batch, None, None
-        program = Program(lambda ops, x, *_: ops.attend(x, spec, cache, batch), *arguments)
-        return program.run(self._pool, self._workspace, *arguments)
+        def function(ops: Operations, x: Value, _: object) -> Value:
+            return ops.attend(x, spec, cache, None)
+
+        return Program(self._pool, self._workspace, function, Form(qkv.shape[1])).run(qkv, batch)
 
     def copy_pages(self, pool: KVPool, sources: Tensor, targets: Tensor) -> None:
         for source, target in zip(sources.tolist(), targets.tolist(), strict=True):

@@ -5,8 +5,7 @@ own choices from best to worst, so no other token can change its result.
 """
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from numba import int64
@@ -17,19 +16,17 @@ from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import load_first, store_first
 from radixserve.kernels.cpu.functions import ceil_divide
 from radixserve.kernels.cpu.matmul import ADD, ASSIGN, Multiplication, Weights
-from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, address_of, cast, to_bytes
-from radixserve.kernels.cpu.packing import PackedMatrix, Packer
+from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, address_of, cast, struct_bytes
+from radixserve.kernels.cpu.packing import Packer
 from radixserve.kernels.cpu.program import Buffer, Step, count_rows, locate, round_for
+from radixserve.kernels.cpu.recorder import Recorder
 from radixserve.kernels.cpu.rounding import rounded_floats
 from radixserve.kernels.cpu.tensors import address, struct_array
 from radixserve.kernels.cpu.threads import run_tasks
 from radixserve.kernels.cpu.tiles import Rows, rows_from
 from radixserve.kernels.cpu.vector import LANES, broadcast, multiply_add
 from radixserve.kernels.experts import Experts
-from radixserve.kernels.interface import Batch, Projection, Quantization
-
-if TYPE_CHECKING:
-    from radixserve.kernels.cpu.recorder import Recorder
+from radixserve.kernels.interface import Projection, Quantization
 
 _TASK_ROWS = 4
 _LOWEST = -1e38  # of an expert that may be chosen, whatever its logit is. One that is ruled out has -inf.
@@ -82,8 +79,8 @@ class Mixture(NamedTuple):
     buffers: Buffers
     kernels: Kernels
     result: Buffer
-    finish: int
-    scale: float
+    finish: int = ASSIGN
+    scale: float = 1.0
 
 
 class Call(NamedTuple):
@@ -101,50 +98,44 @@ class Products(NamedTuple):
     multiply_kernel: int
 
 
-@dataclass(frozen=True)
 class PackedExperts:
-    router: Router
-    router_matrix: PackedMatrix
-    gate_up: list[PackedMatrix]
-    down: list[PackedMatrix]
-    tensors: tuple[torch.Tensor | None, ...]  # the bias, and the `Weights` of gate_up and of down
+    def __init__(self, packer: Packer, stored: Experts, quantization: Quantization | None) -> None:
+        self._router_matrix = packer.pack(Projection.of(stored.router), None)
+        self._gate_up = [packer.pack(mlp.gate_up, quantization) for mlp in stored.mlps]
+        self._down = [packer.pack(mlp.down, quantization) for mlp in stored.mlps]
+        self._gate_up_table, _ = struct_array(matrix.weights for matrix in self._gate_up)
+        self._down_table, _ = struct_array(matrix.weights for matrix in self._down)
+        bias = stored.correction_bias
+        self._bias = None if bias is None else bias.to(torch.float32, copy=True)
+        self._router = Router(**vars(stored.routing), bias=address(self._bias, torch.float32))
 
-
-def pack(packer: Packer, experts: Experts, quantization: Quantization | None) -> PackedExperts:
-    gate_up = [packer.pack(mlp.gate_up, quantization) for mlp in experts.mlps]
-    down = [packer.pack(mlp.down, quantization) for mlp in experts.mlps]
-    bias = None if experts.correction_bias is None else experts.correction_bias.to(torch.float32, copy=True)
-    tables = [struct_array(matrix.weights for matrix in matrices)[0] for matrices in (gate_up, down)]
-    router = Router(**vars(experts.routing), bias=address(bias, torch.float32))
-    return PackedExperts(
-        router, packer.pack(Projection((experts.router,)), None), gate_up, down, (bias, *tables)
-    )
-
-
-def record(
-    recorder: "Recorder", x: Buffer, packed: PackedExperts, shared: Buffer | None, batch: Batch | None
-) -> Buffer:
-    router, allocate, top_k = packed.router, recorder.allocate, packed.router.top_k
-    weights = packed.down[0].weights
-    rounded = rounded_floats(max(x.width, weights.inputs)) if weights.round_kernel else 0
-    product_floats = (
-        len(to_bytes(Product(Multiplication(Rows(0, 0), 0, weights, Rows(0, 0), 0, 0.0), 0))) // 4
-    )
-    buffers = Buffers(
-        recorder.linear(x, packed.router_matrix),
-        *(
-            allocate(width, x)
-            for width in (router.num_experts + router.num_groups, top_k, top_k, router.num_experts)
-        ),
-        *(allocate(width, x, top_k) for width in (x.width, weights.inputs, rounded, product_floats)),
-    )
-    kernels = Kernels(
-        *(each.address() for each in (route, gather, multiply_groups, matmul.multiply, combine))
-    )
-    gate_up, down = (address(table, torch.uint8) for table in packed.tensors[1:])
-    shared, gate = shared or x._replace(width=0), packed.gate_up[0].finish
-    job = Mixture(x, router, gate_up, gate, down, shared, buffers, kernels, allocate(x.width, x), ASSIGN, 1.0)
-    return recorder.record(mix, job)
+    def record(self, recorder: Recorder, x: Buffer, shared: Buffer | None) -> Buffer:
+        router, down, top_k = self._router, self._down[0].weights, self._router.top_k
+        rounded_width = rounded_floats(max(x.width, down.inputs)) if down.round_kernel else 0
+        buffers = Buffers(
+            logits=recorder.linear(x, self._router_matrix),
+            ranking=recorder.allocate(router.num_experts + router.num_groups, x),
+            places=recorder.allocate(top_k, x),
+            weights=recorder.allocate(top_k, x),
+            ends=recorder.allocate(router.num_experts, x),
+            inputs=recorder.allocate(x.width, x, top_k),
+            gated=recorder.allocate(down.inputs, x, top_k),
+            rounded=recorder.allocate(rounded_width, x, top_k),
+            products=recorder.allocate(struct_bytes(Product) // 4, x, top_k),
+        )
+        kernels = (route, gather, multiply_groups, matmul.multiply, combine)
+        job = Mixture(
+            x=x,
+            router=router,
+            gate_up=self._gate_up_table.data_ptr(),
+            gate=self._gate_up[0].finish,
+            down=self._down_table.data_ptr(),
+            shared=shared or x._replace(width=0),
+            buffers=buffers,
+            kernels=Kernels._make(kernel.address() for kernel in kernels),
+            result=recorder.allocate(x.width, x),
+        )
+        return recorder.record(mix, job)
 
 
 @kernel(Mixture, Step)
@@ -320,11 +311,9 @@ def combine(calls: Pointer, task: int, _: int) -> None:
         places, weights = _places(job, step, row), _row(step, job.buffers.weights, row)
         for start in range(0, job.x.width, LANES):
             left, target = job.x.width - start, _row(step, job.result, row) + start
-            total = (
-                load_first(_row(step, job.shared, row) + start, left, 0.0)
-                if job.shared.width
-                else broadcast(0.0)
-            )
+            total = broadcast(0.0)
+            if job.shared.width:
+                total = load_first(_row(step, job.shared, row) + start, left, 0.0)
             for choice in range(job.router.top_k):
                 output = load_first(outputs.data + places[choice] * outputs.stride + start, left, 0.0)
                 total = multiply_add(output, weights[choice], total)

@@ -24,10 +24,8 @@ _PAIRS = ir.VectorType(INT16, 2 * LANES)
 def emit_load_pairs(builder: Any, element: str, pointer: Any, index: int = 0) -> Any:
     """Emit the load of the vector of pairs `index` vectors past a pointer, widened to int16."""
     count = 2 * LANES if element == "int8_pairs" else LANES
-    vectors, widened = (
-        builder.bitcast(pointer, ir.VectorType(INT8, count).as_pointer()),
-        ir.VectorType(INT16, count),
-    )
+    vectors = builder.bitcast(pointer, ir.VectorType(INT8, count).as_pointer())
+    widened = ir.VectorType(INT16, count)
     codes = builder.sext(builder.load(builder.gep(vectors, [INT32(index)]), align=1), widened)
     if element == "int8_pairs":
         return codes

@@ -90,13 +90,17 @@ def to_bytes(value: tuple[Any, ...]) -> bytes:
     return layout.pack(*fields)
 
 
+def struct_bytes(struct_class: type) -> int:
+    return _layout(struct_class)[0].size
+
+
 @functools.cache
 def _layout(struct_class: type) -> tuple[struct.Struct, list[int]]:
     fields = list(struct_class.__annotations__.values())
     nested = [index for index, field in enumerate(fields) if hasattr(field, "_fields")]
     codes = ["d" if field is float else "q" for field in fields]
     for index in nested:
-        codes[index] = f"{_layout(fields[index])[0].size}s"
+        codes[index] = f"{struct_bytes(fields[index])}s"
     return struct.Struct("".join(codes)), nested
 
 

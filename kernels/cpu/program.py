@@ -8,14 +8,14 @@ from typing import Annotated, Any, NamedTuple
 
 from numba import int64
 
-from radixserve.kernels.cpu import matmul, norm, rounding
+from radixserve.kernels.cpu import matmul, norms, rounding
 from radixserve.kernels.cpu.atomics import call_kernel
 from radixserve.kernels.cpu.attention import BUNDLE_ROWS, Attention, Heads
 from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.functions import ceil_divide
-from radixserve.kernels.cpu.matmul import Multiplication, Weights
+from radixserve.kernels.cpu.matmul import ASSIGN, Multiplication, Weights
 from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, address_of
-from radixserve.kernels.cpu.norm import Normalization
+from radixserve.kernels.cpu.norms import Normalization
 from radixserve.kernels.cpu.pages import Cache
 from radixserve.kernels.cpu.plan import Queries, Sequences, bundle_queries, list_queries, select_queries
 from radixserve.kernels.cpu.rounding import Rounding
@@ -105,7 +105,7 @@ class Linear(NamedTuple):
     multiply_kernel: int
     result: Buffer
     finish: int
-    scale: float
+    scale: float = 1.0
 
 
 @kernel(Linear, Step)
@@ -133,8 +133,8 @@ class Normalize(NamedTuple):
     eps: float
     norm_kernel: int
     result: Buffer
-    finish: int
-    scale: float
+    finish: int = ASSIGN
+    scale: float = 1.0
 
 
 @kernel(Normalize, Step)
@@ -143,7 +143,7 @@ def normalize(jobs: Pointer, steps: Pointer, _: int) -> None:
     job = Normalization(
         locate(step, x), count_rows(step, x), x.width, weight, eps, locate(step, result), finish, scale
     )
-    run_tasks(step.threads, norm_kernel, address_of(job), norm.count_tasks(job))
+    run_tasks(step.threads, norm_kernel, address_of(job), norms.count_tasks(job))
 
 
 class Select(NamedTuple):

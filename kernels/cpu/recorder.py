@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from radixserve.kernels.cpu import attention, experts, matmul, norm, program
+from radixserve.kernels.cpu import attention, matmul, program
 from radixserve.kernels.cpu.compiler import Kernel
 from radixserve.kernels.cpu.functions import round_up
 from radixserve.kernels.cpu.matmul import ADD, ASSIGN
+from radixserve.kernels.cpu.norms import normalize
 from radixserve.kernels.cpu.packing import PackedMatrix
 from radixserve.kernels.cpu.pages import describe_cache
 from radixserve.kernels.cpu.plan import Query, Sequences
@@ -20,15 +21,24 @@ from radixserve.kernels.cpu.tensors import Workspace, address, struct_array
 from radixserve.kernels.cpu.threads import ThreadPool, Upcoming
 from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import LANES
-from radixserve.kernels.interface import AttentionSpec, Batch, Fusable, HeadNorms, LayerCache, Norm
+from radixserve.kernels.interface import AttentionSpec, Batch, Fusable, HeadNorms, LayerCache, Norm, Value
 
 _QUERY_FLOATS = 2 * len(Query._fields)
+
+
+class Form(NamedTuple):
+    """What a recording depends on, of a `LayerStack`'s arguments."""
+
+    width: int
+    has_rows: bool = False
+    normed_width: int = 0
 
 
 class Recorder:
     """`Operations` whose values are buffers. The latest job's result can still be sent elsewhere."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_rows: bool) -> None:
+        self._has_rows, self._is_selected = has_rows, False
         self.kernels: list[Kernel] = []
         self.jobs: list[Any] = []
         self.stops: list[tuple[int, Callable[[Tensor], Tensor], Buffer]] = []
@@ -40,47 +50,33 @@ class Recorder:
         _check_width(x, weights.inputs)
         rounded = self.allocate(rounded_floats(x.width), x) if weights.round_kernel else x
         result = self.allocate(weights.outputs, x)
-        job = program.Linear(x, weights, rounded, matmul.multiply.address(), result, matrix.finish, 1.0)
+        job = program.Linear(x, weights, rounded, matmul.multiply.address(), result, matrix.finish)
         return self.record(program.linear, job)
 
-    def rms_norm(self, x: Buffer, weight: Tensor | None, eps: float) -> Buffer:
-        """Without a weight it only copies."""
-        _check_width(x, x.width if weight is None else len(weight))
-        job = program.Normalize(
-            x,
-            address(weight, torch.float32),
-            eps,
-            norm.normalize.address(),
-            self.allocate(x.width, x),
-            ASSIGN,
-            1.0,
-        )
+    def rms_norm(self, x: Buffer, norm: Norm | None) -> Buffer:
+        """Without a norm it only copies."""
+        _check_width(x, len(norm.weight) if norm else x.width)
+        weight, eps = (address(norm.weight, torch.float32), norm.eps) if norm else (0, 0.0)
+        job = program.Normalize(x, weight, eps, normalize.address(), self.allocate(x.width, x))
         return self.record(program.normalize, job)
 
-    def attend(
-        self,
-        qkv: Buffer,
-        spec: AttentionSpec,
-        cache: LayerCache,
-        batch: Batch,
-        norms: HeadNorms | None = None,
-        rows: Tensor | None = None,
-    ) -> Buffer:
+    def attend(self, qkv: Buffer, spec: AttentionSpec, cache: LayerCache, norms: HeadNorms | None) -> Buffer:
         _check_width(qkv, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
         self.caches.append(cache)
         self.scratch_floats = max(self.scratch_floats, attention.scratch_floats(spec))
-        heads, pages, kv_dtype = (
-            attention.describe_heads(spec, norms),
-            describe_cache(cache, spec),
-            cache.pool.spec.dtype,
-        )
-        kernels = attention.store_kv.address(kv_dtype), attention.attend.address(kv_dtype)
-        result = self.allocate(spec.num_heads * spec.head_dim, qkv)._replace(selected=rows is not None)
-        return self.record(program.attend, program.Attend(qkv, heads, pages, *kernels, False, pages, result))
+        heads, pages = attention.describe_heads(spec, norms), describe_cache(cache, spec)
+        kernels = [kernel.address(cache.pool.spec.dtype) for kernel in (attention.store_kv, attention.attend)]
+        result = self.allocate(spec.num_heads * spec.head_dim, qkv)._replace(selected=self._is_selected)
+        job = program.Attend(qkv, heads, pages, kernels[0], kernels[1], False, pages, result)
+        return self.record(program.attend, job)
 
-    experts = experts.record
+    def experts(self, x: Buffer, packed: Any, shared: Buffer | None) -> Value:
+        return packed.record(self, x, shared)
 
-    def select(self, x: Buffer, rows: Tensor) -> Buffer:
+    def select(self, x: Buffer) -> Buffer:
+        if not self._has_rows:
+            return x
+        self._is_selected = True
         return self.record(program.select, program.Select(x, _given(RESULT, x.width, True)))
 
     def add_and_norm(
@@ -88,13 +84,12 @@ class Recorder:
     ) -> tuple[Buffer, Buffer]:
         """The job that makes the update adds it too."""
         _check_width(update, hidden.width)
-        if update_norm:
-            self.rms_norm(update, update_norm.weight, update_norm.eps)
-        elif update.base != WORKSPACE or update != self.jobs[-1].result or self.jobs[-1].finish != ASSIGN:
-            self.rms_norm(update, None, 0.0)
+        last = self.jobs[-1]
+        if update_norm or update.base != WORKSPACE or update != last.result or last.finish != ASSIGN:
+            self.rms_norm(update, update_norm)
         self.jobs[-1] = self.jobs[-1]._replace(result=hidden, finish=ADD, scale=scale)
         self._used_floats = 0  # the block has ended, and its buffers with it
-        return hidden, self.rms_norm(hidden, next_norm.weight, next_norm.eps) if next_norm else hidden
+        return hidden, self.rms_norm(hidden, next_norm) if next_norm else hidden
 
     def call(self, function: Callable[[Tensor], Tensor], x: Buffer) -> Buffer:
         x = self.redirect(x, EXCHANGE)
@@ -125,12 +120,11 @@ class Recorder:
 class Program:
     """A function as recorded for one form of its arguments. The function keeps the weights alive."""
 
-    def __init__(
-        self, function: Fusable, hidden: Tensor, batch: Batch, rows: Tensor | None, normed: Tensor | None
-    ) -> None:
-        self.recorded = recorded = Recorder()
-        inputs = None if normed is None else _given(NORMED, normed.shape[1])
-        result = function(recorded, _given(HIDDEN, hidden.shape[1]), batch, rows, inputs)
+    def __init__(self, pool: ThreadPool, workspace: Workspace, function: Fusable, form: Form) -> None:
+        self._pool, self._workspace = pool, workspace
+        self.recorded = recorded = Recorder(form.has_rows)
+        normed = _given(NORMED, form.normed_width) if form.normed_width else None
+        result = function(recorded, _given(HIDDEN, form.width), normed)
         self._result: Buffer = recorded.redirect(result, RESULT) if result.base == WORKSPACE else result
 
         jobs = recorded.jobs
@@ -145,14 +139,13 @@ class Program:
         self._kernel = program.run_program.address()
 
     def run(
-        self,
-        pool: ThreadPool,
-        workspace: Workspace,
-        hidden: Tensor,
-        batch: Batch,
-        rows: Tensor | None,
-        normed: Tensor | None,
+        self, hidden: Tensor, batch: Batch, rows: Tensor | None = None, normed: Tensor | None = None
     ) -> Tensor:
+        pool, hidden, normed = (
+            self._pool,
+            hidden.contiguous(),
+            None if normed is None else normed.contiguous(),
+        )
         recorded, num_tokens, num_rows = self.recorded, hidden.shape[0], 0 if rows is None else rows.numel()
         if batch.positions.numel() > (num_tokens if normed is None else min(num_tokens, len(normed))):
             raise ValueError(f"the batch has {batch.positions.numel()} tokens, which is more than its rows")
@@ -160,12 +153,9 @@ class Program:
         if self._result.base == RESULT:
             result = hidden.new_zeros(num_rows if self._result.selected else num_tokens, self._result.width)
         exchange = hidden.new_empty(capacity, recorded.stops[0][2].width) if recorded.stops else None
-        queries, bundle_starts, num_bundles, scratch, room = workspace.reserve(
-            2 * capacity * _QUERY_FLOATS,
-            capacity + 1,
-            1,
-            pool.threads.size * recorded.scratch_floats,
-            capacity * recorded.row_floats,
+        plan_sizes = 2 * capacity * _QUERY_FLOATS, capacity + 1, 1
+        queries, bundle_starts, num_bundles, scratch, room = self._workspace.reserve(
+            *plan_sizes, pool.threads.size * recorded.scratch_floats, capacity * recorded.row_floats
         )
         bases = Bases(room, *[address(each, torch.float32) for each in (hidden, normed, result, exchange)])
         step = Step(

@@ -115,10 +115,8 @@ def merge(softmax: Softmax, first: int, rows: int, block: Block, size: int, ahea
     for row in range(rows):
         _raise_highest(softmax, first + row, softmax.scores + row * BLOCK)
     for row in range(rows):
-        highest, totals = (
-            load(softmax.highest + (first + row) * LANES),
-            softmax.totals + (first + row) * LANES,
-        )
+        highest = load(softmax.highest + (first + row) * LANES)
+        totals = softmax.totals + (first + row) * LANES
         total = load(totals)
         for column in range(0, BLOCK, LANES):
             place = softmax.scores + row * BLOCK + column

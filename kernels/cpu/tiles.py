@@ -135,10 +135,8 @@ def _tile(height: int) -> Callable[[Pointer, int, int, Bytes], None]:
         x, strip, depth, sums, fetch = products[0]
         tile = on_stack(size)
         factors = x.data + first_row * x.stride
-        data, strides = (
-            add_bytes(strip.data, panel * strip.panel_stride),
-            (strip.panel_stride, strip.plane_stride),
-        )
+        data = add_bytes(strip.data, panel * strip.panel_stride)
+        strides = strip.panel_stride, strip.plane_stride
         row_scales, scales = factors + depth, strip.scales + panel * LANES
         while depth:
             steps = GROUP_STEPS if is_quantized(data) else depth
@@ -148,11 +146,8 @@ def _tile(height: int) -> Callable[[Pointer, int, int, Bytes], None]:
                 for stream in range(width * PLANES):
                     prefetch(ahead + stream * fetch.stride)
                 add_round(tile, factors, x.stride, data, strides)
-                ahead, factors, data = (
-                    ahead + fetch.step,
-                    factors + ROUND,
-                    add_bytes(data, strip.round_stride),
-                )
+                ahead, factors = ahead + fetch.step, factors + ROUND
+                data = add_bytes(data, strip.round_stride)
             for step in range(steps % ROUND):
                 add_step(tile, factors + step, x.stride, add_bytes(data, step_offset(strip, step)), strides)
             for row in range(height):

@@ -1,6 +1,6 @@
 """A short comparison of a back end with the reference, for a server to run before it trusts a GPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from radixserve.kernels.interface import (
     Backend,
     KVDtype,
     LayerCache,
+    Norm,
     PoolSpec,
     Quantization,
     TreeMask,
@@ -61,8 +62,8 @@ def check_backend(
     """
     checks = _Checks(backend, attention, kv_dtype, page_size, quantization, deterministic)
     errors: dict[str, float] = {}
-    layer = checks.layer(activation, routing)
-    for findings in (checks.matrices(), checks.attention(trees), layer, checks.sampling()):
+    layers = checks.layers(activation, routing)
+    for findings in (checks.matrices(), checks.attention(trees), layers, checks.sampling()):
         for name, error, allowed in findings:
             if not error <= allowed:
                 raise KernelMismatch(
@@ -100,38 +101,28 @@ class _Checks:
         return torch.randn(rows, width, generator=self.generator).to(self.backend.dtype)
 
     def _close(self, name: str, actual: Tensor, expected: Tensor, kv_dtype: KVDtype = "float32") -> Finding:
-        return (
-            name,
-            reference.relative_error(actual, expected),
-            reference.tolerance(self.backend.dtype, kv_dtype, self.quantization),
-        )
+        allowed = reference.tolerance(self.backend.dtype, kv_dtype, self.quantization)
+        return name, reference.relative_error(actual, expected), allowed
 
     def _cache(self) -> LayerCache:
         return LayerCache(poisoned_pool(self.backend, self.pool_spec, 2, self.length), layer=1)
 
     def matrices(self) -> Iterator[Finding]:
-        backend, weight, x = (
-            self.backend,
-            self._random(_WIDTH, _WIDTH),
-            self._random(TOKEN_COUNTS[-1], _WIDTH),
-        )
-        matrix, exact = (
-            backend.pack_matrix(weight, self.quantization),
-            reference.dequantized(weight, self.quantization),
-        )
-        token_ids = [_WIDTH - 1, 0, 17]
-        yield self._close(
-            "embedding", backend.embed(indices(token_ids, self.device), matrix), exact[token_ids]
-        )
+        backend, token_ids = self.backend, [_WIDTH - 1, 0, 17]
+        weight, x = self._random(_WIDTH, _WIDTH), self._random(TOKEN_COUNTS[-1], _WIDTH)
+        matrix = backend.pack_matrix(weight, self.quantization)
+        exact = reference.dequantized(weight, self.quantization)
+        embedded = backend.embed(indices(token_ids, self.device), matrix)
+        yield self._close("embedding", embedded, exact[token_ids])
         for name, product in (("linear", backend.linear), ("logits", backend.logits)):
             results = [product(x[-count:].to(self.device), matrix) for count in TOKEN_COUNTS]
             for result in results:
                 yield self._close(name, result, reference.linear(x[-len(result) :], exact))
                 if self.deterministic:
                     yield _identical(f"batch-invariant {name}", result, results[-1][-len(result) :])
-        scales = weight[0].float()
-        normed = backend.rms_norm(x[:3].to(self.device), scales.to(self.device), 1e-5)
-        yield self._close("RMSNorm", normed, reference.rms_norm(x[:3], scales, 1e-5))
+        norm = Norm(weight[0].float(), 1e-5)
+        normed = backend.rms_norm(x[:3].to(self.device), pack(norm, backend))
+        yield self._close("RMSNorm", normed, reference.rms_norm(x[:3], norm))
 
     def attention(self, trees: bool) -> Iterator[Finding]:
         backend, spec, cache, length = self.backend, self.spec, self._cache(), self.length
@@ -173,27 +164,23 @@ class _Checks:
         backend.copy_pages(cache.pool, indices([first, 0], self.device), indices([0, other], self.device))
         yield _identical("page copy", pages[other], source)
 
-    def layer(self, activation: Activation, routing: Routing | None) -> Iterator[Finding]:
-        def run(layer: Layer, hidden: Tensor, counts: Sequence[int]) -> list[Tensor]:
-            fused = stack(self.backend, [pack(layer, self.backend, self.quantization)], [self._cache()])
-            batches = [batch_of([Chunk(0, 0, count)], self.device) for count in counts]
-            return [fused(hidden[: len(each.positions)].to(self.device, copy=True), each) for each in batches]
-
+    def layers(self, activation: Activation, routing: Routing | None) -> Iterator[Finding]:
         layer = random_layer(self.spec, _WIDTH, _WIDTH, self.generator, activation, OPTIONAL_PARTS)
-        hidden = self._random(min(5, self.length), _WIDTH)
-        expected = reference.layer(hidden, layer, self.kv_dtype, self.quantization)
-        (actual,) = run(layer, hidden, [len(hidden)])
-        yield self._close("fused layer (norms, biases or activation)", actual, expected, self.kv_dtype)
+        yield from self._layer("fused layer (norms, biases or activation)", layer, 5)
         if routing:
-            layer = experts.alone_in(
-                layer, experts.random_mixture(routing, _WIDTH, 48, self.generator, activation)
-            )
-            hidden = self._random(min(TOKEN_COUNTS[1], self.length), _WIDTH)
-            few, many = run(layer, hidden, [min(TOKEN_COUNTS[0], self.length), len(hidden)])
-            expected = reference.layer(hidden, layer, self.kv_dtype, self.quantization)
-            yield self._close("experts", torch.cat([few, many]), torch.cat([expected[: len(few)], expected]))
-            if self.deterministic:
-                yield _identical("batch-invariant experts", few, many[: len(few)])
+            mixture = experts.random_mixture(routing, _WIDTH, 48, self.generator, activation)
+            yield from self._layer("experts", experts.alone_in(layer, mixture), *TOKEN_COUNTS[:2])
+
+    def _layer(self, name: str, layer: Layer, *token_counts: int) -> Iterator[Finding]:
+        fused = stack(self.backend, [pack(layer, self.backend, self.quantization)], [self._cache()])
+        hidden, results = self._random(min(max(token_counts), self.length), _WIDTH), []
+        expected = reference.layer(hidden, layer, self.kv_dtype, self.quantization)
+        for count in token_counts:
+            x = hidden[:count].to(self.device, copy=True)
+            results.append(fused(x, batch_of([Chunk(0, 0, len(x))], self.device)))
+            yield self._close(name, results[-1], expected[:count], self.kv_dtype)
+        if self.deterministic and len(results) > 1:
+            yield _identical(f"batch-invariant {name}", results[0], results[-1][: len(results[0])])
 
     def sampling(self) -> Iterator[Finding]:
         def draw(logits: Tensor, settings: list[dict[str, Any]]) -> Tensor:

@@ -25,8 +25,8 @@ def route(x: Tensor, experts: Experts) -> Tensor:
     return weights * routing.scale / (weights.sum(1, keepdim=True) if routing.renormalize else 1)
 
 
-def mix(ops: Operations, x: Tensor, experts: Experts, shared: Tensor | None, _: object) -> Tensor:
-    results = torch.stack([mlp(ops, x, None) for mlp in experts.mlps], 1)
+def mix(ops: Operations, x: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
+    results = torch.stack([mlp(ops, x) for mlp in experts.mlps], 1)
     return (route(x, experts)[..., None] * results).sum(1) + (0 if shared is None else shared)
 
 
@@ -38,9 +38,8 @@ def random_mixture(
     activation: Activation = "silu",
 ) -> MixtureOfExperts:
     """One with sigmoid scores also has a correction bias and a shared expert, as such models do."""
-    shared, *mlps = (
-        random_mlp(hidden_size, width, generator, activation) for _ in range(1 + routing.num_experts)
-    )
+    mlps = [random_mlp(hidden_size, width, generator, activation) for _ in range(routing.num_experts)]
+    shared = random_mlp(hidden_size, width, generator, activation)
     bias = 0.1 * torch.randn(routing.num_experts, generator=generator) if routing.sigmoid else None
     experts = Experts(routing, random_matrix(routing.num_experts, hidden_size, generator), tuple(mlps), bias)
     return MixtureOfExperts(experts, shared if routing.sigmoid else None)

@@ -37,9 +37,9 @@ def linear(x: Tensor, weight: Projection | Tensor, quantization: Quantization | 
     return torch.cat([first, *others], -1) + (0 if projection.bias is None else projection.bias)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     x = x.double()
-    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.double()
+    return x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.weight if norm else x
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
@@ -71,7 +71,8 @@ def attend(qkv: Tensor, spec: AttentionSpec, kv_dtype: KVDtype, norms: HeadNorms
     heads = qkv.double().unflatten(1, (-1, spec.head_dim))
     queries, keys, values = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], 1)
     if norms:
-        queries, keys = rms_norm(queries, norms.query, norms.eps), rms_norm(keys, norms.key, norms.eps)
+        queries = rms_norm(queries, Norm(norms.query, norms.eps))
+        keys = rms_norm(keys, Norm(norms.key, norms.eps))
     queries = rope(queries, spec.rope).unflatten(1, (spec.num_kv_heads, -1))
     keys = as_stored(rope(keys, spec.rope), kv_dtype)
 
@@ -87,23 +88,24 @@ def attend(qkv: Tensor, spec: AttentionSpec, kv_dtype: KVDtype, norms: HeadNorms
 def add_and_norm(
     hidden: Tensor, update: Tensor, scale: float, update_norm: Norm | None, next_norm: Norm | None
 ) -> tuple[Tensor, Tensor]:
-    hidden = hidden + scale * (rms_norm(update, **vars(update_norm)) if update_norm else update)
-    return hidden, rms_norm(hidden, **vars(next_norm)) if next_norm else hidden
+    hidden = hidden + scale * rms_norm(update, update_norm)
+    return hidden, rms_norm(hidden, next_norm)
 
 
 def layer(
     hidden: Tensor, stored: Layer, kv_dtype: KVDtype, quantization: Quantization | None = None
 ) -> Tensor:
-    """One layer, not packed, over one sequence from its first token. That needs no cache and no batch."""
-    unused: Any = None
+    """One layer, not packed, over one sequence from its first token. That needs no cache."""
+    no_cache: Any = None
     ops: Any = SimpleNamespace(
         linear=partial(linear, quantization=quantization),
         rms_norm=rms_norm,
-        attend=lambda qkv, spec, cache, batch, norms, rows: attend(qkv, spec, kv_dtype, norms),
+        attend=lambda qkv, spec, cache, norms: attend(qkv, spec, kv_dtype, norms),
         experts=lambda *arguments: experts.mix(ops, *arguments),
+        select=lambda x: x,
         add_and_norm=add_and_norm,
     )
-    result: Tensor = run_layers([stored], [unused], None, ops, hidden.double(), unused)
+    result: Tensor = run_layers([stored], [no_cache], None, ops, hidden.double(), None)
     return result
 
 

@@ -92,13 +92,8 @@ def _attend(
     heads = (tokens.to(tl.int64) * shape.num_kv_heads + kv_head) * shape.group + rows % shape.group
     dims = tl.arange(0, shape.padded_dim)[None, :]
     query = tl.load(queries + heads[:, None] * shape.head_dim + dims, dims < shape.head_dim, 0.0)
-    history = (
-        elements,
-        scales,
-        page_stride,
-        block_tables + tl.load(slots + sequence) * table_stride,
-        kv_head,
-    )
+    table = block_tables + tl.load(slots + sequence) * table_stride
+    history = elements, scales, page_stride, table, kv_head
 
     token_to_index = tl.load(kv_lens + sequence) - end_token
     positions = tokens + token_to_index

@@ -35,10 +35,8 @@ def _dense(x: Tensor) -> Tensor:
 
 
 class TritonBackend:
-    """A `Backend` that is its own `Operations`: each launches at once, and a CUDA graph does the fusing."""
-
     def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool) -> None:
-        self._multiprocessors = 1
+        self.multiprocessors = 1
         if device.type == "cuda":
             device = torch.device(
                 "cuda", torch.cuda.current_device() if device.index is None else device.index
@@ -49,7 +47,7 @@ class TritonBackend:
                     f"{properties.name} has compute capability {properties.major}.{properties.minor}, "
                     "and the GPU kernels need 8.0 or later"
                 )
-            self._multiprocessors = properties.multi_processor_count
+            self.multiprocessors = properties.multi_processor_count
         self.device = device
         self.dtype = dtype
         self.deterministic = deterministic
@@ -69,7 +67,7 @@ class TritonBackend:
             hidden: Tensor, batch: Batch, rows: Tensor | None = None, normed: Tensor | None = None
         ) -> Tensor:
             with self._on_device():
-                result: Tensor = function(self, _dense(hidden), batch, rows, normed)
+                result: Tensor = function(_Operations(self, batch, rows), _dense(hidden), normed)
             return result
 
         return run
@@ -80,7 +78,7 @@ class TritonBackend:
 
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         with self._on_device():
-            if self.deterministic or matrix.bits:
+            if self.deterministic or matrix.shape.bits:
                 product = matrices.product(_dense(x), matrix, self.dtype, self.deterministic)
             else:
                 product = torch.nn.functional.linear(_dense(x), matrix.values, matrix.bias)
@@ -91,46 +89,15 @@ class TritonBackend:
         with self._on_device():
             return matrices.product(_dense(x), matrix, torch.float32, self.deterministic)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         with self._on_device():
-            return add_and_norm(_dense(x), None, 1.0, None, Norm(_dense(weight.to(self.device)), eps))[1]
-
-    add_and_norm = staticmethod(add_and_norm)
-
-    def experts(self, x: Tensor, packed: PackedExperts, shared: Tensor | None, batch: Batch | None) -> Tensor:
-        return experts.mix(_dense(x), packed, shared, batch, self.deterministic)
-
-    def select(self, x: Tensor, rows: Tensor) -> Tensor:
-        return x.index_select(0, rows)
-
-    def call(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        return function(x)
+            return add_and_norm(_dense(x), None, 1.0, None, norm)[1]
 
     def page_bytes(self, spec: PoolSpec) -> int:
         return pages.page_bytes(spec)
 
-    def attend(
-        self,
-        qkv: Tensor,
-        spec: AttentionSpec,
-        cache: LayerCache,
-        batch: Batch,
-        norms: HeadNorms | None = None,
-        rows: Tensor | None = None,
-    ) -> Tensor:
-        with self._on_device():
-            kv = pages.layer_pages(cache, spec)
-            queries = pages.rope_and_store(_dense(qkv), kv, batch, self._rope(spec), norms)
-            if rows is not None and not len(rows):
-                return queries[:0]
-            output = torch.empty_like(queries)
-            # Splits depend on the batch, so deterministic mode decodes as it prefills.
-            num_decoded = 0 if self.deterministic else batch.num_generation
-            if num_decoded:
-                decode.decode(queries, output, kv, batch, self._multiprocessors)
-            if num_decoded < len(batch.kv_lens):
-                attention.attend(queries, output, kv, batch, num_decoded, self.deterministic)
-            return output if rows is None else output.index_select(0, rows)
+    def attend(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
+        return self.fuse(lambda ops, x, _: ops.attend(x, spec, cache, None))(qkv, batch)
 
     def copy_pages(self, pool: KVPool, sources: Tensor, targets: Tensor) -> None:
         with self._on_device():
@@ -147,9 +114,50 @@ class TritonBackend:
         """Triton launches on the thread's current device, wherever the tensors are."""
         return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
 
-    def _rope(self, spec: AttentionSpec) -> Tensor | None:
+    def rope_table(self, spec: AttentionSpec) -> Tensor | None:
         if spec.rope is None:
             return None
         if id(spec.rope) not in self._rope_tables:
             self._rope_tables[id(spec.rope)] = spec.rope, _dense(spec.rope.to(self.device))
         return self._rope_tables[id(spec.rope)][1]
+
+
+class _Operations:
+    """Each launches at once. It is a CUDA graph that joins them."""
+
+    def __init__(self, backend: TritonBackend, batch: Batch, rows: Tensor | None) -> None:
+        self._backend, self._batch, self._rows = backend, batch, rows
+        self._selected: Tensor | None = None  # the rows, once they apply
+
+    def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
+        return self._backend.linear(x, matrix)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._backend.rms_norm(x, norm)
+
+    add_and_norm = staticmethod(add_and_norm)
+
+    def attend(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, norms: HeadNorms | None) -> Tensor:
+        backend, batch, rows, kv = self._backend, self._batch, self._selected, pages.layer_pages(cache, spec)
+        queries = pages.rope_and_store(qkv, kv, batch, backend.rope_table(spec), norms)
+        if rows is not None and not len(rows):
+            return queries[:0]
+        output = torch.empty_like(queries)
+        # Splits depend on the batch, so deterministic mode decodes as it prefills.
+        num_decoded = 0 if backend.deterministic else batch.num_generation
+        if num_decoded:
+            decode.decode(queries, output, kv, batch, backend.multiprocessors)
+        if num_decoded < len(batch.kv_lens):
+            attention.attend(queries, output, kv, batch, num_decoded, backend.deterministic)
+        return output if rows is None else output.index_select(0, rows)
+
+    def experts(self, x: Tensor, packed: PackedExperts, shared: Tensor | None) -> Tensor:
+        num_real = self._batch.query_starts[-1:] if self._selected is None else None
+        return experts.mix(x, packed, shared, num_real, self._backend.deterministic)
+
+    def select(self, x: Tensor) -> Tensor:
+        self._selected = self._rows
+        return x if self._rows is None else x.index_select(0, self._rows)
+
+    def call(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return function(x)

@@ -54,13 +54,8 @@ def _decode(
     inside = (members[:, None] < shape.group) & (dims < shape.head_dim)
     offsets = (token.to(tl.int64) * num_heads + heads[:, None]) * shape.head_dim + dims
     query = tl.load(queries + offsets, inside, 0.0)
-    history = (
-        elements,
-        scales,
-        page_stride,
-        block_tables + tl.load(slots + sequence) * table_stride,
-        kv_head,
-    )
+    table = block_tables + tl.load(slots + sequence) * table_stride
+    history = elements, scales, page_stride, table, kv_head
 
     state = empty_state(block_rows, shape)
     for block in range(split_start, tl.minimum(split_start + split_size, end), block_keys):

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from radixserve.kernels.experts import Experts, Routing
-from radixserve.kernels.interface import Batch, Projection, Quantization
+from radixserve.kernels.interface import Projection, Quantization
 from radixserve.kernels.triton import matrices
 from radixserve.kernels.triton.matrices import PackedMatrix, sum_products
 from radixserve.kernels.triton.rowwise import gated_activation
@@ -50,8 +50,9 @@ def pack(
 
 
 def mix(
-    x: Tensor, experts: PackedExperts, shared: Tensor | None, batch: Batch | None, deterministic: bool
+    x: Tensor, experts: PackedExperts, shared: Tensor | None, num_real: Tensor | None, deterministic: bool
 ) -> Tensor:
+    """Rows from `num_real` on, if it is given, are padding."""
     routing, (num_tokens, width), result = experts.routing, x.shape, torch.empty_like(x)
     if not num_tokens:
         return result
@@ -59,7 +60,6 @@ def mix(
     num_choices, padded_experts = num_tokens * routing.top_k, triton.next_power_of_2(routing.num_experts)
     chosen, listed = (x.new_empty(num_choices, dtype=torch.int32) for _ in range(2))
     weights, starts = logits.new_empty(num_choices), chosen.new_empty(routing.num_experts + 1)
-    num_real = batch.query_starts[-1:] if batch else None
     _route[(num_tokens,)](
         logits,
         experts.correction_bias,
@@ -74,14 +74,13 @@ def mix(
     _list_choices[(routing.num_experts,)](chosen, num_choices, listed, starts, _BLOCK, **UNFUSED)
 
     def multiply(rows: Tensor, matrix: PackedMatrix) -> Tensor:
-        outputs = len(matrix.values) // routing.num_experts
+        outputs = matrix.shape.outputs // routing.num_experts
         products = rows.new_empty(num_choices, outputs)
-        tile = product_tile(num_tokens, x.dtype, matrix.bits > 0, deterministic)
+        tile = product_tile(num_tokens, x.dtype, matrix.shape.bits > 0, deterministic)
         most_tiles = min(num_choices, num_choices // tile.columns + routing.num_experts)
         _expert_product[triton.cdiv(outputs, tile.rows), most_tiles](
             *(rows, matrix.values, matrix.scales, listed, starts, products, num_choices // len(rows)),
-            *(routing.num_experts, padded_experts, outputs, matrix.inputs, matrix.bits),
-            *(tile.rows, tile.columns, tile.depth),
+            *(routing.num_experts, padded_experts, matrix.shape, tile.rows, tile.columns, tile.depth),
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
             **UNFUSED,
@@ -180,9 +179,7 @@ def _expert_product(
     choices_per_row: tl.constexpr,
     num_experts: tl.constexpr,
     padded_experts: tl.constexpr,
-    outputs: tl.constexpr,
-    inputs: tl.constexpr,
-    bits: tl.constexpr,
+    shape: tl.constexpr,
     block_outputs: tl.constexpr,
     block_choices: tl.constexpr,
     depth: tl.constexpr,
@@ -202,21 +199,10 @@ def _expert_product(
     places = first + tl.arange(0, block_choices)
     real = places < tl.load(starts + expert + 1)
     choices = tl.load(listed + places, real, 0)
+    outputs: tl.constexpr = shape.outputs // num_experts
     rows = tl.program_id(0) * block_outputs + tl.arange(0, block_outputs)
     own_rows = expert * outputs + rows % outputs
-    all_outputs: tl.constexpr = num_experts * outputs
-    sums = sum_products(
-        x,
-        choices // choices_per_row,
-        real[:, None],
-        values,
-        scales,
-        own_rows,
-        all_outputs,
-        inputs,
-        bits,
-        depth,
-    )
+    sums = sum_products(x, choices // choices_per_row, real[:, None], values, scales, own_rows, shape, depth)
     offsets = choices.to(tl.int64)[:, None] * outputs + rows[None, :]
     tl.store(result + offsets, sums, real[:, None] & (rows[None, :] < outputs))
 

@@ -8,7 +8,7 @@ from typing import Any
 from radixserve.engine.distributed.tensor_parallel.group import Group
 from radixserve.engine.distributed.tensor_parallel.placement import read_placement
 from radixserve.engine.models.config import ModelConfig
-from radixserve.engine.models.shard import Shard, check_divides
+from radixserve.engine.models.shard import Shard
 from radixserve.engine.runner.platform import Platform, choose_platform
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
@@ -31,7 +31,7 @@ def joining(
     settings: Settings, config: ModelConfig, platform: Platform | None, leads: bool
 ) -> Iterator[Rank]:
     """Load inside this block, so that a rank that fails to doesn't leave the others waiting."""
-    check_divides(config, settings.tensor_parallel)
+    config.check_settings(settings)
     placement = read_placement(settings)
     if leads != (placement.rank == 0):
         raise StartupError(f"this is rank {placement.rank}: rank 0 runs the engine, and the others `follow`")

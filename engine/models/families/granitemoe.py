@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from radixserve.engine.models.experts import read_experts
+from radixserve.engine.models.families.experts import read_experts
 from radixserve.engine.models.families.granite import Granite
 from radixserve.engine.models.tensors import Tensors
 from radixserve.kernels.blocks import FeedForward

@@ -10,7 +10,7 @@ from torch.nn.functional import silu
 from radixserve.engine.models.tensors import Tensors
 from radixserve.engine.speculation.heads.checkpoint import HeadCheckpoint
 from radixserve.kernels.blocks import pack
-from radixserve.kernels.interface import Backend, Projection, Quantization
+from radixserve.kernels.interface import Backend, Norm, Projection, Quantization
 
 Layer = Callable[[Tensor], Tensor]
 Guesses = Sequence[tuple[int, float]]  # token ids and their probabilities, the likeliest first
@@ -46,8 +46,8 @@ class LayerLoader:
         return partial(self.backend.linear, matrix=self.backend.pack_matrix(projection, self.quantization))
 
     def norm(self, name: str, size: int, eps: float) -> Layer:
-        weight = pack(self.checkpoint.take(f"{name}.weight", size), self.backend)
-        return partial(self.backend.rms_norm, weight=weight, eps=eps)
+        norm = Norm(self.checkpoint.take(f"{name}.weight", size), eps)
+        return partial(self.backend.rms_norm, norm=pack(norm, self.backend))
 
     def residual_blocks(self, prefix: str, count: int, size: int) -> Layer:
         linears = [self.linear(f"{prefix}.{index}.linear", size, size) for index in range(count)]

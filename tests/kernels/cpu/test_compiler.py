@@ -14,7 +14,7 @@ PROGRAM = """
 import ctypes
 import numpy
 from radixserve.kernels.cpu.memory import to_bytes
-from radixserve.kernels.cpu.norm import Normalization, normalize
+from radixserve.kernels.cpu.norms import Normalization, normalize
 from radixserve.kernels.cpu.tiles import Rows
 
 x, weight = numpy.full(16, 3, "float32"), numpy.full(16, 5, "float32")

@@ -97,9 +97,9 @@ def run_experts(backend, routing, hidden, width, quantization, token_counts, rou
     )
     bias = empty(routing.num_experts) if routing.sigmoid else None
     packed = backend.pack_experts(Experts(routing, router, mlps, bias), quantization)
+    mix = backend.fuse(lambda ops, x, _: ops.experts(x, packed, x if routing.sigmoid else None))
     for count in token_counts:
-        x = empty(count, hidden)
-        backend.experts(x, packed, x if routing.sigmoid else None, mixed_batch(count, 0))
+        mix(empty(count, hidden), mixed_batch(count, 0))
 
 
 def run_model(
@@ -134,7 +134,7 @@ def run_model(
 
 def scenarios():
     fast, exact = (TritonBackend(META, torch.bfloat16, deterministic) for deterministic in (False, True))
-    fast._multiprocessors = 132
+    fast.multiprocessors = 132
     single = TritonBackend(META, torch.float32, deterministic=True)
     llama = LLAMA_8B["spec"]
     return {

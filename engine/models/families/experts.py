@@ -24,10 +24,8 @@ def read_experts(
     _check(routing)
     count = routing.num_experts
     if stacked[0] in tensors:
-        gate_up, down = (
-            tensors.take(stacked[0], count, 2 * width, size),
-            tensors.take(stacked[1], count, size, width),
-        )
+        gate_up = tensors.take(stacked[0], count, 2 * width, size)
+        down = tensors.take(stacked[1], count, size, width)
         matrices = list(zip(*gate_up.chunk(2, 1), down, strict=True))
     else:
         shapes = dict(zip(modules, [(width, size), (width, size), (size, width)], strict=True))
