@@ -41,6 +41,7 @@ class Completion:
     prompt_logprobs: list[TokenLogprob] | None = None
     usage: Usage | None = None
     error: str | None = None  # why generation broke off, if it did
+    warnings: list[str] = field(default_factory=list)  # the keywords of its schema that weren't enforced
 
     @property
     def text(self) -> str:
@@ -139,7 +140,9 @@ class LLM:
                     self._engine.prepare(next(self._request_ids), prompt, each, cache_salt, "", sibling)
                 )
         completions = {
-            request.request_id: Completion(request.prompt_ids, [Reply() for _ in range(request.params.n)])
+            request.request_id: Completion(
+                request.prompt_ids, [Reply() for _ in range(request.params.n)], warnings=request.warnings
+            )
             for request in requests
         }
         try:

@@ -12,7 +12,7 @@ from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.requests.ngram_index import NgramIndex
 from radixserve.engine.requests.request import Request, salt_of
-from radixserve.engine.sampling.grammar import GrammarCompiler, define_grammar
+from radixserve.engine.sampling.grammar import GrammarCompiler
 from radixserve.engine.sampling.logits_processors import LogitsProcessors
 from radixserve.engine.text.stop_strings import StopStrings
 from radixserve.engine.types.data import Data, ImageData
@@ -101,7 +101,7 @@ class RequestBuilder:
             min_tokens=params.min_tokens,
             ending_token_ids=sorted(ending_ids),
         )
-        definition = define_grammar(params.grammar, tenant) if params.grammar else None
+        definition = self._grammars.define(params.grammar, tenant) if params.grammar else None
         predicted_ids = self._predicted_ids(params)
         edits_by_reply = processors.reads_reply or definition is not None
         return Request(

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.engine.multimodal.prompt_images import mark_images
 from radixserve.engine.requests.ngram_index import NgramIndex
+from radixserve.engine.sampling.grammar import Definition
 from radixserve.engine.sampling.logits_processors import LogitsProcessors
 from radixserve.engine.sampling.matcher import Matcher
 from radixserve.engine.text.stop_strings import StopStrings
@@ -41,7 +42,7 @@ class Request:
     ending_token_ids: frozenset[int]
     stop_strings: StopStrings
     processors: LogitsProcessors
-    grammar_definition: str | None
+    grammar_definition: Definition | None
     family: str  # the same for the prompts of one call, so that a replica can reuse their matcher
     matcher: Matcher | None  # at the grammar's start; each choice follows a copy
     predicted_ids: list[int]  # the caller's prediction or draft
@@ -53,6 +54,11 @@ class Request:
     image_encoder: ImageEncoder | None = None
     distinct_prompt_ids: NDArray[np.int64] | None = None  # for a repetition penalty
     replies_so_far: Sequence[ReplySoFar] = ()  # for each choice of a request that is resumed
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the request asks for that won't be enforced."""
+        return list(self.grammar_definition.warnings) if self.grammar_definition else []
 
     def data(self) -> list[SizedData]:
         """The prompt, piece by piece."""

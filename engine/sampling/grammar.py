@@ -2,14 +2,16 @@
 
 import functools
 import json
+import re
 import subprocess
-import sys
 import threading
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from radixserve.engine.sampling import grammar_trial
 from radixserve.engine.sampling.matcher import Matcher
+from radixserve.engine.sampling.notations import trial
+from radixserve.engine.sampling.notations.backend import SchemaSource, Source, parser_limits
 from radixserve.engine.text.tokenizer import Tokenizer
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.params import Grammar
@@ -18,10 +20,21 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
-# One space after a comma or a colon, and nowhere else: models can't loop on whitespace, and whole runs
-# of punctuation and keys are forced, which is what lets the engine jump over them.
-JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_TRIAL_WALL_SECONDS = 10
+_TRIAL_WALL_SECONDS = 20
+_TOKEN_NAME = re.compile(r"<[^<>\n]{1,100}>")
+_TOKEN_NUMBER = re.compile(r"<\[[0-9^*]")
+
+
+@dataclass(frozen=True)
+class GrammarWithSchemas(Grammar):
+    """Lark that refers to JSON schemas as @schema_0, @schema_1 and so on. Each has a label for messages."""
+
+    schemas: Mapping[str, Grammar] = field(default_factory=dict)
+
+
+class Definition(NamedTuple):
+    text: str  # llguidance's form of a grammar, which any process may safely compile
+    warnings: tuple[str, ...]  # what it doesn't enforce
 
 
 class GrammarCompiler:
@@ -33,19 +46,60 @@ class GrammarCompiler:
         self._vocabulary: LLTokenizer | None = None
         self._lock = threading.Lock()
 
-    def compile(self, definition: str) -> Matcher:
-        """`definition` comes from `define_grammar`."""
-        from llguidance import LLMatcher, LLParserLimits
+    def define(self, grammar: Grammar, tenant: str) -> Definition:
+        try:
+            return _tried_definition(json.dumps(self._source(grammar)), tenant)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise RequestError("grammar", str(error)[:1000]) from error
+
+    def compile(self, definition: Definition) -> Matcher:
+        from llguidance import LLMatcher
 
         vocabulary = self._load_vocabulary()
-        compiled = LLMatcher(vocabulary, definition, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher = Matcher(compiled, vocabulary, self._tokenizer)
+        compiled = LLMatcher(vocabulary, definition.text, log_level=0, limits=parser_limits(definition.text))
         # Some faults show only in the first mask. Jumps and drafts roll back, which some Lark options forbid.
-        allowed = int.from_bytes(matcher.allowed_tokens() or b"", "little")
-        matcher.allowed_tokens([max(0, allowed.bit_length() - 1)])
+        allowed = int.from_bytes(compiled.compute_bitmask(), "little")
+        compiled.rollback(compiled.try_consume_tokens([max(0, allowed.bit_length() - 1)]))
+        names_tokens = _TOKEN_NUMBER.search(definition.text) is not None
+        matcher = Matcher(compiled, vocabulary, self._tokenizer, may_retokenize=not names_tokens)
         if matcher.error:
             raise RequestError("grammar", matcher.error)
         return matcher
+
+    def _source(self, grammar: Grammar) -> Source:
+        text, schemas = "", grammar.schemas if isinstance(grammar, GrammarWithSchemas) else {}
+        match grammar.kind, grammar.source:
+            case "json_schema", _:
+                schemas = {"": grammar}
+            case "choice", choices:
+                text = _as_text(choices, MAX_GRAMMAR_CHARACTERS)
+                if not (
+                    isinstance(choices, list | tuple) and choices and all(isinstance(s, str) for s in choices)
+                ):
+                    raise ValueError("a choice needs a list of one or more strings")
+            case "regex" | "grammar", str():
+                text = _as_text(grammar.source, MAX_GRAMMAR_CHARACTERS)
+            case _:
+                raise ValueError("must be a json_schema, a choice, or the text of a regex or a grammar")
+        room, sources = MAX_GRAMMAR_CHARACTERS - len(text), []
+        for label, schema in schemas.items():
+            sources.append(
+                SchemaSource(label=label, text=_as_text(schema.source, room), strict=schema.strict)
+            )
+            room -= len(sources[-1]["text"])
+        token_ids = self._named_tokens(text) if grammar.kind == "grammar" else {}
+        return Source(
+            kind=grammar.kind,
+            text=text,
+            schemas=sources,
+            token_ids=token_ids,
+            eos_token_ids=self._eos_token_ids,
+        )
+
+    def _named_tokens(self, text: str) -> dict[str, int]:
+        encode = self._tokenizer.encode
+        spellings = {name: encode(name, add_special_tokens=False) for name in _TOKEN_NAME.findall(text)}
+        return {name: token_ids[0] for name, token_ids in spellings.items() if len(token_ids) == 1}
 
     def _load_vocabulary(self) -> "LLTokenizer":
         from llguidance.hf import from_tokenizer
@@ -61,57 +115,35 @@ class GrammarCompiler:
             return self._vocabulary
 
 
-def define_grammar(grammar: Grammar, tenant: str) -> str:
-    """A form of the grammar that any process may safely compile."""
-    try:
-        return _tried_definition(*_notation_and_text(grammar), tenant)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise RequestError("grammar", str(error)[:500]) from error
-
-
-def _notation_and_text(grammar: Grammar) -> tuple[str, str]:
-    source = grammar.source
-    text = source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)
-    text.encode()  # refuses a lone surrogate
-    if len(text) > MAX_GRAMMAR_CHARACTERS:
-        raise ValueError(f"has {len(text)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
-    match grammar.kind:
-        case "json_schema":
-            if not isinstance(schema := json.loads(text), dict):
-                raise ValueError("a JSON schema must be an object")
-            # A schema's own "x-guidance" options could otherwise bring unbounded whitespace back.
-            return "json_schema", json.dumps({**schema, "x-guidance": JSON_LAYOUT})
-        case "choice":
-            if not (isinstance(source, list | tuple) and source and all(isinstance(s, str) for s in source)):
-                raise ValueError("a choice needs a list of one or more strings")
-            choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in source)
-            return "lark", f"start: CHOICE\nCHOICE: {choices}"
-        case "regex" | "grammar" if isinstance(source, str):
-            return grammar.kind, source
-    raise ValueError("must be a json_schema, a choice, or the text of a regex or a grammar")
+def _as_text(source: Any, room: int) -> str:
+    """Piece by piece, so that a huge value is refused before it is written out."""
+    pieces = []
+    for piece in (
+        [source] if isinstance(source, str) else json.JSONEncoder(ensure_ascii=False).iterencode(source)
+    ):
+        if (room := room - len(piece)) < 0:
+            raise ValueError(f"is too long: the limit is {MAX_GRAMMAR_CHARACTERS} characters")
+        piece.encode()  # refuses a lone surrogate
+        pieces.append(piece)
+    return "".join(pieces)
 
 
 @functools.lru_cache(maxsize=128)
-def _tried_definition(notation: str, text: str, _tenant: str) -> str:
-    """llguidance's form of a grammar that is known to compile quickly and without a crash.
+def _tried_definition(source: str, _tenant: str) -> Definition:
+    """A definition that is known to compile quickly and without a crash.
 
     It is remembered by tenant, or a quick reply would tell that another tenant has sent this grammar.
     """
-    command = [sys.executable, "-P", grammar_trial.__file__]
     try:
-        trial = subprocess.run(
-            command,
-            input=json.dumps([notation, text]),
-            capture_output=True,
-            text=True,
-            timeout=_TRIAL_WALL_SECONDS,
+        process = subprocess.run(
+            trial.command(), input=source, capture_output=True, text=True, timeout=_TRIAL_WALL_SECONDS
         )
     except subprocess.TimeoutExpired:
         raise ValueError(f"took more than {_TRIAL_WALL_SECONDS} s to compile") from None
-    if trial.returncode or not trial.stdout:
-        limits = f"nested too deeply, or needs more than {grammar_trial.CPU_SECONDS} s of CPU to compile"
+    if process.returncode:
+        limits = f"nested too deeply, or needs more than {trial.CPU_SECONDS} s of CPU to compile"
         raise ValueError(f"is too complex: it is {limits}")
-    result: dict[str, str] = json.loads(trial.stdout)
+    result = json.loads(process.stdout)
     if "error" in result:
         raise ValueError(result["error"])
-    return result["definition"]
+    return Definition(result["definition"], tuple(result["warnings"]))

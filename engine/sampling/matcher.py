@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from radixserve.engine.text.tokenizer import Tokenizer
@@ -12,9 +12,12 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_RETOKENIZED_TOKENS = 4
+_MAX_JUMP_TOKENS = 2048  # each is appended to the reply inside the step
 # Masks and jumps run inside a step, where everybody waits. Most take well under a millisecond.
 _FREE_SECONDS_PER_CALL = 0.01
 _MAX_STALL_SECONDS = 2.0
+_MAX_STEP_SECONDS = 0.15
+_USUAL_SECONDS_PER_CALL = 0.002  # which a request with many choices or drafts may take for each
 
 
 class Jump(NamedTuple):
@@ -24,19 +27,31 @@ class Jump(NamedTuple):
 
 @dataclass
 class _Stalls:
-    """The CPU time by which a request's calls have overrun, for all its choices. Quick calls pay it back."""
+    """The CPU time by which a request's calls have overrun, for all its choices."""
 
-    seconds: float = 0.0
+    seconds: float = 0.0  # so far; quick calls pay it back
+    step_seconds: float = 0.0
+    stepped: set[int] = field(default_factory=set)  # the matchers that have had their mask in this step
+    excess: str = ""  # the limit that was passed
 
-    @property
-    def are_too_long(self) -> bool:
-        return self.seconds > _MAX_STALL_SECONDS
+    def note_mask(self, matcher: "Matcher") -> None:
+        """A choice asks for one mask without drafts in each step, so its second means a new step."""
+        if id(matcher) in self.stepped:
+            self.stepped.clear()
+            self.step_seconds = 0.0
+        self.stepped.add(id(matcher))
 
     @contextmanager
     def counting(self) -> Iterator[None]:
         started = time.thread_time()
         yield
-        self.seconds = max(0.0, self.seconds + time.thread_time() - started - _FREE_SECONDS_PER_CALL)
+        spent = time.thread_time() - started
+        self.seconds = max(0.0, self.seconds + spent - _FREE_SECONDS_PER_CALL)
+        self.step_seconds += max(0.0, spent - _USUAL_SECONDS_PER_CALL)
+        if self.seconds > _MAX_STALL_SECONDS:
+            self.excess = f"{_MAX_STALL_SECONDS:g} s"
+        elif self.step_seconds > _MAX_STEP_SECONDS:
+            self.excess = f"{_MAX_STEP_SECONDS:g} s in one step"
 
 
 class Matcher:
@@ -45,11 +60,13 @@ class Matcher:
         matcher: "LLMatcher",
         vocabulary: "LLTokenizer",
         tokenizer: Tokenizer,
+        may_retokenize: bool,  # not where the grammar asks for tokens by their ids
         stalls: _Stalls | None = None,
     ) -> None:
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._tokenizer = tokenizer
+        self._may_retokenize = may_retokenize
         self._stalls = stalls or _Stalls()
 
     @property
@@ -59,19 +76,21 @@ class Matcher:
     @property
     def error(self) -> str:
         """Why the grammar can't go on, if it can't."""
-        if self._stalls.are_too_long:
-            return f"following it has held up other requests for more than {_MAX_STALL_SECONDS:g} s"
-        return self._matcher.get_error().strip()[:500]
+        if self._stalls.excess:
+            return f"following it has held up other requests for more than {self._stalls.excess}"
+        return self._matcher.get_error().partition("\n<")[0].strip()[:500]  # without the parser's state
 
     def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self._vocabulary, self._tokenizer, self._stalls)
+        copied = self._matcher.deep_copy()
+        return Matcher(copied, self._vocabulary, self._tokenizer, self._may_retokenize, self._stalls)
 
     def allowed_tokens(self, drafted: Sequence[int] = ()) -> bytes | None:
         """A bit per token id, least significant first. None if the reply can't go on after `drafted`."""
-        if self._stalls.are_too_long:
+        if self._stalls.excess:
             return None
         with self._stalls.counting():
             if not drafted:
+                self._stalls.note_mask(self)
                 return self._matcher.compute_bitmask()
             num_consumed = self._matcher.try_consume_tokens(list(drafted))
             goes_on = num_consumed == len(drafted) and not self.is_complete
@@ -93,11 +112,13 @@ class Matcher:
 
     def find_jump(self, reply_tail: Sequence[int]) -> Jump:
         """The tokens that the grammar forces next, spelled as the tokenizer would spell them in context."""
-        if self._stalls.are_too_long:
+        if self._stalls.excess:
             return Jump(0, [])
         with self._stalls.counting():
-            forced = self._matcher.compute_ff_tokens()
-            return self._retokenize(reply_tail, forced) if forced else Jump(0, [])
+            forced = self._matcher.compute_ff_tokens()[:_MAX_JUMP_TOKENS]
+            return (
+                self._retokenize(reply_tail, forced) if forced and self._may_retokenize else Jump(0, forced)
+            )
 
     def _retokenize(self, reply_tail: Sequence[int], forced: list[int]) -> Jump:
         spliced, special_ids = [*reply_tail, *forced], self._tokenizer.special_ids

@@ -43,11 +43,12 @@ class Grammar:
     """A shape that the reply must have.
 
     `source` is a JSON schema as a dict, a regular expression, a list of strings to choose from, or a
-    grammar in Lark or GBNF notation.
+    grammar in Lark or GBNF notation. With `strict`, a schema is refused unless all of it can be enforced.
     """
 
     kind: Literal["json_schema", "regex", "choice", "grammar"]
     source: Any
+    strict: bool = False
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,8 @@ class ChatRenderer:
             raise RequestError("messages", "must not be empty")
         _check_arguments(chat)
         messages = [*map(_plain_message, chat.messages)]
-        tools = [{"type": "function", "function": msgspec.to_builtins(each)} for each in chat.functions]
+        shown = (msgspec.structs.replace(each, strict=None) for each in chat.functions)
+        tools = [{"type": "function", "function": msgspec.to_builtins(each)} for each in shown]
         if chat.continues_final_message and (len(messages) < 2 or messages[-1]["role"] != "assistant"):
             raise RequestError("continue_final_message", "needs a last message from the assistant")
         if any(item["role"] == "tool" or "tool_calls" in item for item in messages) and not self._shows_calls:

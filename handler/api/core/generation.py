@@ -34,6 +34,7 @@ class ReplyWriter(Protocol):
 
     reply_id: str
     streams: bool
+    warnings: Sequence[str]  # what won't be enforced; set before anything is written
 
     def stream(self, updates: Iterable[ChoiceUpdate], usage: ReplyUsage | None) -> Iterator[bytes]:
         """The next events of a stream. The usage comes with the last."""
@@ -98,6 +99,7 @@ class Generation:
     def add_prompt(self, request: "Request", parsers: Sequence[EventParser], echo: Echo | None) -> None:
         choices = [_Choice(*each) for each in enumerate(parsers, start=len(self._prompts) * len(parsers))]
         self.requests[request.request_id] = request
+        self._writer.warnings = request.warnings
         self._prompts[request.request_id] = choices, echo
 
     def receive(self, output: RequestStreamOutput) -> bool:

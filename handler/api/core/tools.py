@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from radixserve.engine.sampling.grammar import JSON_LAYOUT
+from radixserve.engine.sampling.grammar import GrammarWithSchemas
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.params import Grammar
 from radixserve.handler.api.core.json_text import JsonObject
@@ -21,6 +21,7 @@ class Function(msgspec.Struct, omit_defaults=True):
     name: str
     description: str | None = None
     parameters: JsonObject | None = None
+    strict: bool | None = None  # refuse parameters that a forced call can't be held to in full
 
 
 @dataclass(frozen=True)
@@ -37,32 +38,32 @@ class ToolPolicy:
             raise RequestError(field, "can't be combined with tools, unless tool_choice is none")
         if wanted is None or self.is_forced:  # a format is for content, and forced calls come with none
             return "tools", self._grammar()
-        return f"{field} or tools", self._grammar(answer_schema=wanted.source)
+        return f"{field} or tools", self._grammar(answer=(field, wanted))
 
-    def _grammar(self, answer_schema: JsonObject | None = None) -> Grammar:
-        """Calls as bare JSON, which any model can spell. With `answer_schema`, an answer may come instead."""
+    def _grammar(self, answer: tuple[str, Grammar] | None = None) -> Grammar:
+        """Calls as bare JSON, which any model can spell. An `answer`, with its field, may come instead."""
         names = [f"call_{index}" for index in range(len(self.functions))]
+        schemas = {f"the parameters of {each.name!r}": _arguments_schema(each) for each in self.functions}
         start = "call"
-        if answer_schema is not None:
-            start = f"call | {_json_rule(answer_schema)}"
+        if answer is not None:
+            start = f"call | @schema_{len(schemas)}"
+            schemas.update([answer])
         elif self.allows_several:
             start = f'"[" call (", " call){{0,{MAX_FORCED_CALLS - 1}}} "]"'
         rules = [f"start: {start}", f"call: {' | '.join(names)}"]
-        for name, function in zip(names, self.functions, strict=True):
+        for index, function in enumerate(self.functions):
             opening = f'{{"name": {json.dumps(function.name)}, "arguments": '
-            rules.append(f'{name}: {json.dumps(opening)} {_json_rule(_arguments_schema(function))} "}}"')
-        return Grammar("grammar", "\n".join(rules))
+            rules.append(f'{names[index]}: {json.dumps(opening)} @schema_{index} "}}"')
+        return GrammarWithSchemas("grammar", "\n".join(rules), schemas=schemas)
 
 
-def _arguments_schema(function: Function) -> JsonObject:
+def _arguments_schema(function: Function) -> Grammar:
     schema = {"type": "object", **(function.parameters or {"properties": {}})}
-    properties, required = schema.get("properties"), schema.get("required", [])
-    is_plain = schema.keys() <= _PLAIN_OBJECT_KEYWORDS and isinstance(required, list)
-    # JSON Schema allows undeclared keys by default, but a function fails on an argument that it lacks.
-    if is_plain and isinstance(properties, dict) and all(str(name) in properties for name in required):
-        return {**schema, "additionalProperties": False}
-    return schema
-
-
-def _json_rule(schema: JsonObject) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': JSON_LAYOUT})}"
+    # An object that declares no keys takes any, but a function that declares no arguments takes none.
+    if (
+        schema.get("properties") == {}
+        and schema.keys() <= _PLAIN_OBJECT_KEYWORDS
+        and not schema.get("required")
+    ):
+        schema["additionalProperties"] = False
+    return Grammar("json_schema", schema, strict=bool(function.strict))

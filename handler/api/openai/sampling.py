@@ -61,7 +61,8 @@ def _grammars(body: GenerationBody) -> Iterator[tuple[str, Grammar]]:
         if schema is None and wanted.type == "json_schema":
             raise RequestError("response_format.json_schema.schema", "is required")
         is_any_object = not schema and wanted.type == "json_object"
-        yield "response_format", _ANY_OBJECT if is_any_object else Grammar("json_schema", schema)
+        strict = bool(wanted.strict or (wanted.json_schema and wanted.json_schema.strict))
+        yield "response_format", _ANY_OBJECT if is_any_object else Grammar("json_schema", schema, strict)
     if body.structured_outputs is not None:
         yield from _vllm_grammars("structured_outputs.", body.structured_outputs)
     guided = StructuredOutputs(

@@ -17,11 +17,13 @@ class StreamOptions(Struct):
 
 class NamedSchema(Struct):
     schema: JsonObject | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    strict: bool | None = None
     schema: JsonObject | None = None  # llama.cpp's and SGLang's place for it
     value: JsonObject | None = None  # TGI's
 

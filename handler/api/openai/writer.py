@@ -3,7 +3,7 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 from msgspec.json import encode
@@ -17,6 +17,7 @@ class Writer(ABC):
     def __init__(self, id_prefix: str, kind: str, model_name: str, body: GenerationBody) -> None:
         self.reply_id = f"{id_prefix}-{uuid.uuid4().hex}"
         self.streams = body.stream
+        self.warnings: Sequence[str] = ()
         self._envelope: JsonObject = {
             "id": self.reply_id,
             "object": kind,
@@ -32,21 +33,26 @@ class Writer(ABC):
 
     def stream(self, updates: Iterable[ChoiceUpdate], usage: ReplyUsage | None) -> Iterator[bytes]:
         for choice in filter(None, map(self.choice, updates)):
-            yield b"data: %b\n\n" % encode({**self._envelope, "choices": [choice]})
+            yield b"data: %b\n\n" % encode(self._message(choices=[choice]))
         if usage and "usage" in self._envelope:
-            yield b"data: %b\n\n" % encode({**self._envelope, "choices": [], "usage": _usage_json(usage)})
+            yield b"data: %b\n\n" % encode(self._message(choices=[], usage=_usage_json(usage)))
         if usage:
             yield b"data: [DONE]\n\n"
 
     def whole(self, updates: Iterable[ChoiceUpdate], usage: ReplyUsage) -> Iterator[bytes]:
         """Choice by choice, because the encoder holds the GIL for as long as it runs."""
         gap = b"\0"  # which JSON always escapes
-        message = {**self._envelope, "choices": [msgspec.Raw(gap)], "usage": _usage_json(usage)}
+        message = self._message(choices=[msgspec.Raw(gap)], usage=_usage_json(usage))
         opening, closing = encode(message).split(gap)
         for position, update in enumerate(updates):
             yield b"," if position else opening
             yield encode(self.choice(update))
         yield closing + b"\n"
+
+    def _message(self, **fields: object) -> JsonObject:
+        if self.warnings:  # in the first message only
+            fields["warnings"], self.warnings = self.warnings, ()
+        return {**self._envelope, **fields}
 
 
 def _usage_json(usage: ReplyUsage) -> JsonObject:

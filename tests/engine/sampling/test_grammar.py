@@ -5,7 +5,7 @@ import re
 import jsonschema
 import pytest
 
-from radixserve.engine import Grammar, RequestError, SamplingParams
+from radixserve.engine import LLM, Grammar, RequestError, SamplingParams
 from tests.engine.helpers import drain, generate, make_engine, random_prompt, run, submit
 from tests.tiny_models import save_tiny_model, sentencepiece_tokenizer
 
@@ -77,6 +77,7 @@ def test_200_sampled_replies_over_20_schemas_validate(engine):
         (Grammar("choice", ["yes", "yes sir", "n🙂"]), "yes|yes sir|n🙂"),
         (Grammar("grammar", 'start: "(" ("a" | "b")~3 ")"'), r"\([ab]{3}\)"),
         (Grammar("grammar", 'root ::= "<" [xy] [xy] ">"'), "<[xy]{2}>"),
+        (Grammar("choice", ["\x7f"]), "\x7f"),
     ],
 )
 def test_regex_choice_and_grammar(engine, grammar, pattern):
@@ -150,15 +151,40 @@ def test_a_bad_grammar_is_refused_before_it_is_scheduled(engine, grammar):
     assert not engine.has_work
 
 
-def test_a_grammar_that_holds_up_the_steps_fails_alone(tiny_model, monkeypatch):
+def test_gbnf_may_ask_for_tokens(tiny_model):
+    engine = make_engine(tiny_model)
+    t, h, e = (engine.tokenizer.encode(letter, False)[0] for letter in "the")
+    assert engine.tokenizer.encode("the", False) != [t, h, e]
+    grammar = Grammar("grammar", f"root ::= [0-9]+ <[{t}]> <[{h}]> <[{e}]> <s> !<s> <[{t},{h}]>")
+    bias = {t: 20, 1: 20, 2: 20}  # <s> and </s>
+    for reply in generate(engine, "go", grammar=grammar, n=4, seed=0, max_tokens=30, logit_bias=bias).choices:
+        assert (reply.token_ids[-6:], reply.finish_reason) == ([t, h, e, 1, t, t], "stop")
+
+
+def test_a_lexeme_that_can_never_end_does_not_hang_the_step(engine):
+    grammar = Grammar("grammar", 'start: ("b" | "c") /a+/ "a"')
+    (reply,) = generate(engine, "go", grammar=grammar, max_tokens=5).choices
+    assert (reply.text[1:], reply.finish_reason) == ("aaaa", "length")
+
+
+def test_what_is_not_enforced_is_told_or_with_strict_refused(tiny_model):
+    llm, schema = LLM(tiny_model), record(tags={"type": "array", "items": DIGIT, "uniqueItems": True})
+    (completion,) = llm.generate("go", SamplingParams(max_tokens=1, grammar=Grammar("json_schema", schema)))
+    assert completion.warnings == ["uniqueItems at #/properties/tags is not enforced"]
+    with pytest.raises(RequestError, match=r"grammar: strict .* uniqueItems at #/properties/tags"):
+        llm.generate("go", SamplingParams(grammar=Grammar("json_schema", schema, strict=True)))
+
+
+@pytest.mark.parametrize(("seconds_per_call", "limit"), [(0.05, "0.15 s in one step"), (0.015, "2 s")])
+def test_a_grammar_that_holds_up_the_steps_fails_alone(tiny_model, monkeypatch, seconds_per_call, limit):
     engine = make_engine(tiny_model)
     slow, plain = (
-        SamplingParams(n=4, grammar=Grammar("regex", "[a-z]{99}")),
+        SamplingParams(n=4, grammar=Grammar("regex", "[A-Z]{99}")),
         SamplingParams(max_tokens=9, ignore_eos=True),
     )
     completions = dict(submit(engine, "go", params) for params in (slow, plain))
-    monkeypatch.setattr("time.thread_time", itertools.count(step=0.3).__next__)
+    monkeypatch.setattr("time.thread_time", itertools.count(step=seconds_per_call).__next__)
     drain(engine, completions)
     failed, neighbour = completions.values()
-    assert "held up other requests" in failed.error
+    assert failed.error.endswith(f"held up other requests for more than {limit}")
     assert len(neighbour.token_ids) == 9

@@ -217,3 +217,44 @@ def test_a_free_reply_splits_into_reasoning_content_and_calls(allows_several, na
     assert (message["reasoning_content"], message["content"]) == ("Hmm.", "Sure.")
     assert [call["function"]["name"] for call in message["tool_calls"]] == names
     assert choice["finish_reason"] == "tool_calls"
+
+
+def test_what_a_schema_cannot_enforce_is_told_once_or_with_strict_refused(host):
+    schema = {"type": "object", "properties": {"ids": {"type": "array", "uniqueItems": True}}}
+
+    def as_format(**strict):
+        return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema, **strict}}}
+
+    def as_tool(**strict):
+        tool = {"type": "function", "function": {"name": "tag", "parameters": schema, **strict}}
+        return {"tools": [*TOOLS, tool], "tool_choice": "required"}
+
+    def beside_tools(**strict):
+        return {"tools": TOOLS, **as_format(**strict)}
+
+    request = {"messages": HELLO, "max_tokens": 4, "n": 2}
+    place = "uniqueItems at #/properties/ids"
+    for fields, label, param in [
+        (as_format, "", "response_format"),
+        (as_tool, "the parameters of 'tag': ", "tools"),
+        (beside_tools, "response_format: ", "response_format or tools"),
+    ]:
+        warnings = [f"{label}{place} is not enforced"]
+        assert host.post("chat/completions", **request, **fields())["warnings"] == warnings
+        first, *others = host.post("chat/completions", stream=True, **request, **fields(strict=False))
+        assert first["warnings"] == warnings
+        assert not any("warnings" in event for event in others)
+        status, refusal = host.call("v1/chat/completions", request | fields(strict=True))
+        assert (status, refusal["error"]["param"]) == (400, param)
+        assert refusal["error"]["message"].endswith(
+            f"{label}strict is set, but these can't be enforced: {place}"
+        )
+    assert host.post("completions", prompt=["a", "b"], max_tokens=1, **as_format())["warnings"]
+
+
+def test_a_strict_tool_is_shown_to_the_model_like_any_other(host):
+    strict = [{**tool, "function": {**tool["function"], "strict": True}} for tool in TOOLS]
+    assert rendered(host, messages=HELLO, tools=strict) == rendered(host, messages=HELLO, tools=TOOLS)
+    assert "warnings" not in host.post(
+        "chat/completions", messages=HELLO, tools=strict, tool_choice="required"
+    )
