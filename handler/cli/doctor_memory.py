@@ -40,12 +40,12 @@ def examine_memory(models: Sequence[tuple[ModelSize, Platform]]) -> tuple[list[F
         kv_bytes = settings.tensor_parallel * sum(map(layout.num_bytes, pools))
         host_tier_bytes = len(pools) * settings.offload.host_bytes
         host = host.after_claiming(host_tier_bytes)
-        total += kv_bytes + host_tier_bytes
+        total += max(kv_bytes + host_tier_bytes, copies * size.loading_bytes(platform))
         weights = copies * size.weight_bytes(platform)
         findings.append(_judge(size, weights, kv_bytes, min(pools), spare, available, on_gpu=False))
     if not on_host:
         return findings, []
-    text = f"{_in_units(total)} with full caches and all processes, of {_in_units(available)} available"
+    text = f"{_in_units(total)} at the peak, with full caches and all processes, of {_in_units(available)} available"
     if total > available:
         return findings, [Finding("FAIL", "Total", text, "serve fewer or smaller models, or smaller caches")]
     return findings, [Finding("ok", "Total", text)]

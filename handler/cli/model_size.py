@@ -59,6 +59,12 @@ class ModelSize:
     def weight_bytes(self, platform: Platform) -> int:
         return round(sum(self._tensor_bytes(platform))) + self._drafter_bytes
 
+    def loading_bytes(self, platform: Platform) -> int:
+        """Held beside the weights while they load: transformers keeps the files mapped as it converts them."""
+        if self.config.family or self.config.stored_dtype == platform.backend.dtype:
+            return 0
+        return _stored_bytes(self._headers)
+
     def kv_layout(self, platform: Platform) -> KVLayout:
         shard = Shard(0, self.settings.tensor_parallel)
         layers = [shard.of_attention(layer) for layer in self.layers(torch.device("cpu"))]
@@ -130,8 +136,9 @@ def _drafter_bytes(model: str) -> int:
         paths = list(folder.glob("*.safetensors")) or [*folder.glob("*.bin"), *folder.glob("*.pt")]
         return sum(path.stat().st_size for path in paths)
     with suppress(StartupError):  # many published heads aren't safetensors, and heads are small
-        headers = _survey(model)[1]
-        return sum(
-            math.prod(shape) * _DTYPES.get(dtype, torch.float32).itemsize for _, shape, dtype in headers
-        )
+        return _stored_bytes(_survey(model)[1])
     return 0
+
+
+def _stored_bytes(headers: list[_Header]) -> int:
+    return sum(math.prod(shape) * _DTYPES.get(dtype, torch.float32).itemsize for _, shape, dtype in headers)

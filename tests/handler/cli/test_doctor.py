@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 from radixserve.engine.core.engine import Engine
 from radixserve.engine.runner.memory import HostMemory
@@ -110,6 +111,15 @@ def test_whether_a_model_fits(real_model, monkeypatch, available, values, verdic
     finding = on_device("Memory", real_model, **values)
     assert finding.verdict == verdict
     assert advice in finding.fix
+
+
+def test_converting_weights_in_transformers_counts_toward_the_peak(tiny_model, tmp_path):
+    config = transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2, vocab_size=512)
+    transformers.GPT2LMHeadModel(config).bfloat16().save_pretrained(tmp_path)
+    settings = settings_of(tmp_path)
+    size, platform = ModelSize(settings), choose_platform(settings, None)
+    assert size.loading_bytes(platform) == size.weight_bytes(platform) / 2
+    assert ModelSize(settings_of(tiny_model)).loading_bytes(platform) == 0
 
 
 def test_unusable_models_and_devices_are_findings(tiny_model, tmp_path):
