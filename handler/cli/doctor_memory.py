@@ -45,7 +45,7 @@ def examine_memory(models: Sequence[tuple[ModelSize, Platform]]) -> tuple[list[F
         findings.append(_judge(size, weights, kv_bytes, min(pools), spare, available, on_gpu=False))
     if not on_host:
         return findings, []
-    text = f"{_in_units(total)} at the peak, with full caches and all processes, of {_in_units(available)} available"
+    text = f"{_in_units(total)} at most, with all caches full, of {_in_units(available)} available"
     if total > available:
         return findings, [Finding("FAIL", "Total", text, "serve fewer or smaller models, or smaller caches")]
     return findings, [Finding("ok", "Total", text)]

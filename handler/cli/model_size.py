@@ -60,7 +60,7 @@ class ModelSize:
         return round(sum(self._tensor_bytes(platform))) + self._drafter_bytes
 
     def loading_bytes(self, platform: Platform) -> int:
-        """Held beside the weights while they load: transformers keeps the files mapped as it converts them."""
+        """Held beside the weights at the start: transformers keeps the files mapped as it converts them."""
         if self.config.family or self.config.stored_dtype == platform.backend.dtype:
             return 0
         return _stored_bytes(self._headers)

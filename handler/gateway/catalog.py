@@ -20,6 +20,7 @@ class Catalog:
         self._lock = asyncio.Lock()
         self._read_at = -1.0
         self._names: list[str] = []
+        self._failure: ApiError | None = None
         self._streams: dict[tuple[str, str], bool] = {}  # by a model's name and archive
 
     async def names(self) -> list[str]:
@@ -28,8 +29,14 @@ class Catalog:
         async with self._lock:
             if self._read_at < asked_at:
                 started_at = time.monotonic()
-                self._names = await self._read_names()
+                try:
+                    self._names, self._failure = await self._read_names(), None
+                except ApiError as error:
+                    self._failure = error
+                    started_at = time.monotonic()  # or those behind would each wait for a time-out in turn
                 self._read_at = started_at
+        if self._failure:
+            raise self._failure
         return self._names
 
     async def resolve(self, model: str | None) -> Target:

@@ -178,6 +178,22 @@ async def test_every_refusal_has_the_shape_that_clients_read(response, status):
 
 
 @in_event_loop
+async def test_a_stuck_management_port_costs_one_time_out_and_known_models_nothing():
+    torchserve, readings = MockTorchServe({"a": ["1.0"]}), []
+    list_models = torchserve.list_models
+
+    async def sticking(request):
+        readings.append(request)
+        return await (list_models(request) if len(readings) == 1 else silence())
+
+    torchserve.list_models = sticking
+    async with gateway_before(torchserve, stall_seconds=3) as client:
+        assert await reached(client, "a") == "a:1.0"
+        assert await asyncio.gather(*(reached(client, model) for model in "bbbba")) == [503] * 4 + ["a:1.0"]
+    assert len(readings) == 2
+
+
+@in_event_loop
 async def test_a_missing_torchserve_or_key_file_is_a_503_and_the_log_says_which(caplog):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
