@@ -16,6 +16,7 @@ import psutil
 
 from radixserve.engine.types.errors import StartupError
 from radixserve.handler.launch.archive import PACKAGE_FILES
+from radixserve.handler.launch.compiled_fixes import prepare_fixes
 from radixserve.handler.launch.java import choose_java
 from radixserve.handler.launch.processes import is_alive, signal_each, with_descendants
 from radixserve.handler.torchserve.model_config import STARTUP_FAILURE
@@ -63,9 +64,10 @@ class FrontEnd:
         # TorchServe looks for torchrun there, and our environment may not have been activated.
         environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
         (self._folder / "config.properties").write_text(_properties(port, java_flags))
+        log_config = prepare_fixes(self._folder, environment)
         command = [sys.executable, "-m", "radixserve.handler.launch.keeper", str(self._folder)]
         command += ["--start", "--no-config-snapshots"]
-        command += ["--ts-config=config.properties", f"--log-config={PACKAGE_FILES / 'log4j2.xml'}"]
+        command += ["--ts-config=config.properties", f"--log-config={log_config}"]
         command += ["--model-store=.", *([] if auth else ["--disable-token-auth"])]
         command += ["--models", *(archive.name for archive in archives)]
         self._keeper = psutil.Popen(

@@ -5,40 +5,37 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from radixserve.handler.api.core.transport import HttpRequest
 from radixserve.handler.api.server.keys import read_keys
-from radixserve.handler.torchserve import PATH_HEADER, fast_reader
+from radixserve.handler.torchserve import fast_reader
+from radixserve.handler.torchserve.callers import NOTHING_YET, Piece
+from radixserve.handler.torchserve.front_end_fixes import check_front_end, has_fixes
 from radixserve.handler.torchserve.metrics import Metrics
 from radixserve.handler.torchserve.model_config import read_settings
+from radixserve.handler.torchserve.outbox import Outbox
 from radixserve.handler.torchserve.startup import start_engine, starting
+from radixserve.handler.torchserve.worker_log import configure_logging
 
 if TYPE_CHECKING:
     from radixserve.handler.api.server.service import Service
 
-# TorchServe asks one such callable per request how its item ends.
-_Criterion = Callable[[bytes], bool | None]
+# TorchServe asks one such callable per request whether its item ends a stream. None means a whole reply.
+_CRITERIA: Mapping[str, Callable[[bytes], bool | None]] = {
+    "more": lambda _: False,
+    "last": lambda _: True,
+    "whole": lambda _: None,
+}
 
 EXIT_DELAY_SECONDS = 1.0  # for the last replies and log lines to get through
 # A step takes the GIL back many times, and each time waits this long for a thread that prepares a request.
 _GIL_SWITCH_SECONDS = 0.0002
+_BLOCKED_PAUSE_SECONDS = 0.005  # or the calls would spin while only a slow client is left
 
 logger = logging.getLogger(__name__)
-
-
-def _more_follows(_item: bytes) -> bool:
-    return False
-
-
-def _ends_stream(_item: bytes) -> bool:
-    return True
-
-
-def _whole_reply(_item: bytes) -> None:
-    """Ending a stream on its first item would hang the client."""
 
 
 class Handler:
@@ -52,62 +49,58 @@ class Handler:
 
     def initialize(self, context: Any) -> None:
         signal.signal(signal.SIGUSR1, self._drain)  # first, and on every rank: by default it kills
+        configure_logging()
         with starting():
+            properties = context.system_properties
+            check_front_end(Path(properties["model_dir"]))
             # Imported here because TorchServe reports an ImportError at load time as a missing handler.
             from radixserve.handler.api.server.service import Service
 
-            properties = context.system_properties
             settings = read_settings(context.model_yaml_config, Path(properties["model_dir"]))
             keys = read_keys(settings.api_keys_file, os.environ)  # a bad file shows before minutes of loading
             engine = start_engine(settings, properties["gpu_id"])
             self._is_follower = engine is None
             if engine:
                 batch_size = context.model_yaml_config["batchSize"]
+                self._engine = engine
                 self._metrics = Metrics(context, engine)
-                self._service = Service(engine, context.model_name, self._metrics.observe, keys, batch_size)
+                self._service = Service(
+                    engine,
+                    context.model_name,
+                    self._metrics.observe,
+                    keys,
+                    batch_size,
+                    holds_status=has_fixes(),
+                )
+                self._outbox = Outbox(self._service)
         fast_reader.install(self._is_outdated)
         sys.setswitchinterval(_GIL_SWITCH_SECONDS)
-        for log_handler in logging.getLogger().handlers:
-            log_handler.addFilter(_is_worth_logging)
 
     def handle(self, batch: Sequence[Mapping[str, Any]], context: Any) -> list[bytes]:
         if self._is_follower:
-            context.stopping_criteria = [_more_follows] * len(batch)
+            context.stopping_criteria = [_CRITERIA["more"]] * len(batch)
             return [b""] * len(batch)
         service = self._service
         service.is_draining = self._is_draining
         request_ids = list(context.request_ids.values())
-        service.close_all_but(request_ids)  # a missing id is the only sign of a disconnect
+        self._outbox.keep_only(request_ids)
         for index, request_id in enumerate(request_ids):
-            if request_id not in service:
-                if context.get_all_request_header(index).get("describe") == "True":
-                    self._describing_id = request_id
-                service.open(request_id, _http_request(batch[index], context, index))
+            headers = context.get_all_request_header(index)
+            if headers.get("describe") == "True" and not has_fixes():
+                self._describing_id = request_id
+            self._outbox.note(request_id, headers, batch[index])
         service.advance()
-        answers = [self._answer(request_id, context, index) for index, request_id in enumerate(request_ids)]
-        context.stopping_criteria = [criterion for _, criterion in answers]
+        pieces = self._outbox.take_pieces(request_ids)
+        if not self._engine.has_work and not any(pieces) and self._outbox.has_blocked_caller:
+            time.sleep(_BLOCKED_PAUSE_SECONDS)
+        context.stopping_criteria = [_CRITERIA[(piece or NOTHING_YET).kind] for piece in pieces]
+        items = [_answer(piece, context, index) for index, piece in enumerate(pieces)]
         self._last_answered = set(context.request_ids.values())
         if service.has_failed:
             self._exit_soon()
         else:
             self._metrics.publish(context)
-        return [item for item, _ in answers]
-
-    def _answer(self, request_id: str, context: Any, index: int) -> tuple[bytes, _Criterion]:
-        reply = self._service.reply(request_id)
-        if reply is None:
-            del context.request_ids[index]  # even an empty item would commit the status 200
-            return b"", _more_follows
-        is_first = not reply.has_started
-        if is_first:
-            context.set_response_status(reply.status, "", index)
-            for name, value in reply.headers.items():
-                context.set_response_header(index, name, value)
-        piece = reply.take_piece()
-        if not reply.is_delivered:
-            return piece, _more_follows
-        self._service.close(request_id)
-        return piece, _whole_reply if is_first else _ends_stream
+        return items
 
     def _drain(self, *_signal: object) -> None:
         self._is_draining = True
@@ -132,16 +125,12 @@ class Handler:
         return True
 
 
-def _http_request(parameters: Mapping[str, Any], context: Any, index: int) -> HttpRequest:
-    given = context.get_all_request_header(index)
-    # The names of a form's fields are among them, with values that aren't strings.
-    headers = {name.lower(): value for name, value in given.items() if isinstance(value, str)}
-    body = parameters.get("body", parameters.get("data"))  # `curl -F data=@file` is a TorchServe custom
-    path = str(given.get("url_path", ""))  # in TorchServe's spelling only: another would be the client's
-    path = path or headers.get(PATH_HEADER, "")
-    return HttpRequest(path, headers.get("content-type", ""), body, headers.get("authorization", ""))
-
-
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """TorchServe writes these two lines on every call, and each wakes a thread of its front end."""
-    return not record.getMessage().startswith(("Backend received inference", "[METRICS]PredictionTime"))
+def _answer(piece: Piece | None, context: Any, index: int) -> bytes:
+    if piece is None and not has_fixes():
+        del context.request_ids[index]  # even an empty item would commit the status 200
+        return b""
+    piece = piece or NOTHING_YET
+    context.set_response_status(piece.status, "", index)
+    for name, value in piece.headers.items():
+        context.set_response_header(index, name, value)
+    return piece.body

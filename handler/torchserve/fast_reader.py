@@ -1,13 +1,15 @@
 """A quicker reader for the messages that TorchServe's front end sends to its worker.
 
 The stock reader makes a system call per field, and parses the headers of every live request on every
-call. This one reads through a buffer and gives a request's headers once. Bodies always stay bytes.
+call. This one reads through a buffer, and gives a request's headers again only if a value has changed,
+which leaves its length the same. Bodies always stay bytes.
 
 It also drops outdated calls. The front end's queue of replies outlives a worker, so one that dies just as
 it replies leaves a spare there. The front end then runs a call ahead of the next worker, which it kills at
 the first reply for a request that has ended. Leaving a call unanswered puts the two back in step.
 """
 
+import io
 import logging
 import socket
 import struct
@@ -34,7 +36,7 @@ class FastReader:
         self._is_outdated = is_outdated
         self._connection: socket.socket | None = None
         self._stream: BinaryIO
-        self._header_sizes: dict[bytes, int] = {}  # for the requests of the last call that was passed on
+        self._header_blocks: dict[bytes, bytes] = {}  # of the requests in the last call that was passed on
 
     def read_bytes(self, connection: socket.socket, length: int) -> bytes:
         if connection is not self._connection:
@@ -47,31 +49,31 @@ class FastReader:
 
     def read_batch(self, connection: socket.socket) -> list[dict[str, Any]]:
         while True:
-            batch, header_sizes = self._read_call(connection)
+            batch, header_blocks = self._read_call(connection)
             if not any(
                 self._is_outdated(each["requestId"].decode(), bool(each["parameters"])) for each in batch
             ):
-                self._header_sizes = header_sizes
+                self._header_blocks = header_blocks
                 return batch
             self.read_bytes(connection, len(otf_message_handler.PREDICT_MSG))  # all that a loaded worker gets
 
-    def _read_call(self, connection: socket.socket) -> tuple[list[dict[str, Any]], dict[bytes, int]]:
+    def _read_call(self, connection: socket.socket) -> tuple[list[dict[str, Any]], dict[bytes, bytes]]:
         batch = []
-        header_sizes = {}
+        header_blocks = {}
         while (request_id := self._read_field(connection)) is not None:
-            headers = []
-            if size := self._header_sizes.get(request_id):
-                self.read_bytes(connection, size)
-            else:
-                size = _INT.size
-                while (name := self._read_field(connection)) is not None:
-                    value = self._read_field(connection) or b""
-                    headers.append({"name": name, "value": value})
-                    size += 2 * _INT.size + len(name) + len(value)
-            header_sizes[request_id] = size
+            known = self._header_blocks.get(request_id)
+            block = self.read_bytes(connection, len(known)) if known else self._read_header_block(connection)
+            header_blocks[request_id] = block
+            headers = [] if block == known else _parse_headers(block)
             parameters = self._read_parameters(connection)
             batch.append({"requestId": request_id, "headers": headers, "parameters": parameters})
-        return batch, header_sizes
+        return batch, header_blocks
+
+    def _read_header_block(self, connection: socket.socket) -> bytes:
+        block = bytearray()
+        while (field := self._read_field(connection)) is not None:
+            block += _INT.pack(len(field)) + field
+        return bytes(block + _INT.pack(_END_OF_LIST))
 
     def _read_parameters(self, connection: socket.socket) -> list[dict[str, Any]]:
         parameters = []
@@ -84,6 +86,13 @@ class FastReader:
     def _read_field(self, connection: socket.socket) -> bytes | None:
         (length,) = _INT.unpack(self.read_bytes(connection, _INT.size))
         return None if length == _END_OF_LIST else self.read_bytes(connection, length)
+
+
+def _parse_headers(block: bytes) -> list[dict[str, bytes]]:
+    stream, fields = io.BytesIO(block), []
+    while (length := _INT.unpack(stream.read(_INT.size))[0]) != _END_OF_LIST:
+        fields.append(stream.read(length))
+    return [{"name": name, "value": value} for name, value in zip(fields[::2], fields[1::2], strict=True)]
 
 
 def install(is_outdated: IsOutdated) -> None:

@@ -6,6 +6,7 @@ seconds. Its histograms have fixed buckets and need a line per observation, so o
 
 import logging
 import math
+import re
 import socket
 import threading
 import time
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 from radixserve.engine.core.interface import AnyEngine
 from radixserve.engine.types.outputs import RequestStreamOutput, Usage
+from radixserve.handler.torchserve.front_end_fixes import has_fixes
 
 logger = logging.getLogger(__name__)
 
@@ -27,11 +29,34 @@ _SILENCE_SECONDS = 600
 _WAIT_BOUNDS = (0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 2, 3.5, 5, 10, 20, 60, 180)
 _TOKEN_BOUNDS = (0.001, 0.002, 0.004, 0.007, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5, 10)
 _USAGE_COUNTS = ("prompt_tokens", "cached_tokens", "accepted_draft_tokens", "rejected_draft_tokens")
-_COUNTS = ("finished_requests", "failed_requests", "generated_tokens", "preemptions", *_USAGE_COUNTS)
+# TorchServe's line has no place for a HELP text, so it goes as the unit: letters, digits and spaces only.
+_COUNTS = {
+    "finished_requests": "Requests that the engine has finished",
+    "failed_requests": "Requests that failed in the engine or were cut by the end of their worker",
+    "generated_tokens": "Tokens generated",
+    "preemptions": "Times that a request gave up its KV pages",
+    "prompt_tokens": "Prompt tokens of finished requests",
+    "cached_tokens": "Prompt tokens of finished requests that came from the prefix cache",
+    "accepted_draft_tokens": "Draft tokens of finished requests that were accepted",
+    "rejected_draft_tokens": "Draft tokens of finished requests that were rejected",
+}
+# The worker only makes these. The front end, which outlives it, adds to them and to failed_requests.
+_FRONT_END_COUNTS = {
+    "worker_restarts": "Times that a worker died and another was started",
+    "cut_requests": "Requests that were open when their worker died or was removed",
+}
+_GAUGES = {
+    "running_requests": "Sequences that hold a slot in the engine",
+    "waiting_requests": "Sequences that wait for a slot or for KV pages",
+    "kv_used_pages": "KV pages that cannot be evicted",
+    "kv_cached_pages": "KV pages that only the prefix cache holds",
+    "kv_total_pages": "KV pages in all",
+}
 
 
 class _Series(NamedTuple):
     name: str
+    help: str
     kind: str = "COUNTER"
     label: str = ""
 
@@ -49,8 +74,9 @@ class _Load(NamedTuple):
 
 
 class _Histogram:
-    def __init__(self, name: str, bounds: Sequence[float]) -> None:
+    def __init__(self, name: str, help_text: str, bounds: Sequence[float]) -> None:
         self._name = name
+        self._help = help_text
         self._bounds = bounds
         self._counts = [0] * (len(bounds) + 1)
         self._sum = 0.0
@@ -61,22 +87,34 @@ class _Histogram:
 
     def values(self) -> Iterator[tuple[_Series, float]]:
         totals = list(accumulate(self._counts))
-        yield _Series(f"{self._name}_count"), totals[-1]
-        yield _Series(f"{self._name}_sum"), self._sum
+        yield _Series(f"{self._name}_count", self._help), totals[-1]
+        yield _Series(f"{self._name}_sum", self._help), self._sum
         # The widest first, so that a scrape between two lines still sees them in order.
         for bound, total in reversed(list(zip((*self._bounds, "+Inf"), totals, strict=True))):
-            yield _Series(f"{self._name}_bucket", label=f",le:{bound}"), total
+            yield _Series(f"{self._name}_bucket", self._help, label=f",le:{bound}"), total
 
 
 class Metrics:
     def __init__(self, context: Any, engine: AnyEngine) -> None:
         self._context = context
         self._engine = engine
+        # TorchServe splits the labels at these characters.
+        version = re.sub(r"[,:|\s]", "_", context.manifest["model"].get("modelVersion") or "1.0")
+        self._labels = f"ModelName:{context.model_name},ModelVersion:{version}"
         self._hostname = socket.gethostname()
-        self._first_token = _Histogram("time_to_first_token_seconds", _WAIT_BOUNDS)
-        self._queue = _Histogram("queue_seconds", _WAIT_BOUNDS)
-        self._inter_token = _Histogram("inter_token_seconds", _TOKEN_BOUNDS)
-        self._counts = dict.fromkeys(_COUNTS, 0)
+        self._first_token = _Histogram(
+            "time_to_first_token_seconds",
+            "Seconds from arrival in the engine to the first token",
+            _WAIT_BOUNDS,
+        )
+        self._queue = _Histogram(
+            "queue_seconds", "Seconds from arrival in the engine to the first step", _WAIT_BOUNDS
+        )
+        self._inter_token = _Histogram(
+            "inter_token_seconds", "Seconds between two tokens of a reply", _TOKEN_BOUNDS
+        )
+        self._help = _COUNTS | (_FRONT_END_COUNTS if has_fixes() else {})
+        self._counts = dict.fromkeys(self._help, 0)
         self._last_token_times: dict[str, float] = {}
         self._load = _Load()
         self._stats_time = -math.inf
@@ -155,7 +193,7 @@ class Metrics:
         with self._timer_lock:
             self._has_timer = False
             # TorchServe makes a new `request_ids` for each call, and calls without pause while a client
-            # waits. It tells nobody when the last one hangs up.
+            # waits. Without our fixes, it tells nobody when the last one hangs up.
             is_abandoned = self._context.request_ids is self._call_at_last_send
             self._call_at_last_send = self._last_call
         self._send(self._load.abandoned() if is_abandoned else self._load)
@@ -163,8 +201,10 @@ class Metrics:
             self._start_timer()
 
     def _send(self, load: _Load) -> None:
-        values: dict[_Series, float] = {_Series(name, "GAUGE"): n for name, n in load._asdict().items()}
-        values |= {_Series(f"{name}_total"): count for name, count in self._counts.items()}
+        values: dict[_Series, float] = {
+            _Series(name, _GAUGES[name], "GAUGE"): n for name, n in load._asdict().items()
+        }
+        values |= {_Series(f"{name}_total", self._help[name]): count for name, count in self._counts.items()}
         for histogram in (self._first_token, self._queue, self._inter_token):
             values.update(histogram.values())
         sent, self._sent = self._sent, values
@@ -178,8 +218,8 @@ class Metrics:
 
     def _line(self, series: _Series, amount: float) -> str:
         return (
-            f"[METRICS]radixserve_{series.name}.None:{amount:.6f}"
-            f"|#ModelName:{self._context.model_name}{series.label}|#type:{series.kind}"
+            f"[METRICS]radixserve_{series.name}.{series.help}:{amount:.6f}"
+            f"|#{self._labels}{series.label}|#type:{series.kind}"
             f"|#hostname:{self._hostname},{int(time.time())}"
         )
 

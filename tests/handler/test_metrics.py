@@ -10,7 +10,7 @@ from radixserve.handler.launch.archive import PACKAGE_FILES
 from radixserve.handler.torchserve import metrics
 from tests.handler.servers import wait_for
 
-PROMQL_WORDS = {"sum", "rate", "histogram_quantile"}
+PROMQL_WORDS = {"sum", "rate", "increase", "round", "histogram_quantile"}
 ENDLESS = {"prompt": "Once", "max_tokens": 8000, "ignore_eos": True, "stream": True}
 
 
@@ -23,7 +23,9 @@ class Rig:
         monkeypatch.setattr(metrics, "time", SimpleNamespace(monotonic=lambda: self.now, time=lambda: 0))
         monkeypatch.setattr(metrics.threading, "Timer", self._timer)
         monkeypatch.setattr(metrics.logger, "info", self.writes.append)
-        self.context = SimpleNamespace(model_name="m", request_ids={})
+        self.context = SimpleNamespace(
+            model_name="m", manifest={"model": {"modelVersion": "2,b"}}, request_ids={}
+        )
         self.metrics = metrics.Metrics(self.context, self)
 
     def _timer(self, _seconds, action):
@@ -42,7 +44,9 @@ class Rig:
     def send(self):
         self.timers.pop()()
         values = Counter()
-        pattern = r"radixserve_(\w+)\.\w+:([\d.]+)\|#ModelName:m(?:,le(\S+?))?\|#type:(\w+)"
+        pattern = (
+            r"radixserve_(\w+)\.[\w ]+:([\d.]+)\|#ModelName:m,ModelVersion:2_b(?:,le(\S+?))?\|#type:(\w+)"
+        )
         for name, amount, bound, kind in re.findall(pattern, "\n".join(self.writes)):
             values[name + bound] = float(amount) + values[name + bound] * (kind == "COUNTER")
         return values
@@ -147,10 +151,15 @@ def test_the_dashboard_asks_for_what_a_real_server_has_and_shows_all_of_it(serve
     for name, pairs in re.findall(r"^(\w+)\{(.*)\}", text, re.MULTILINE):
         labels[name] |= set(re.findall(r'(\w+)="', pairs))
 
+    assert "# HELP radixserve_generated_tokens_total Tokens generated\n" in text
+
     dashboard = json.loads((PACKAGE_FILES / "grafana-dashboard.json").read_text())
     used = set()
     for query in (target["expr"] for panel in dashboard["panels"] for target in panel["targets"]):
-        wanted_labels = {*re.findall(r"(\w+)=~?\"", query), *re.findall(r"by \((\w+)\)", query)}
+        wanted_labels = {
+            *re.findall(r"(\w+)=~?\"", query),
+            *re.findall(r"(?:by \(|, )(\w+)(?=\) \(|, )", query),
+        }
         bare = re.sub(r"\{.*?\}|\[.*?\]|by \(.*?\)", "", query)
         for name in set(re.findall(r"[A-Za-z]\w+", bare)) - PROMQL_WORDS:
             assert wanted_labels <= labels[name], query

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from http.client import IncompleteRead
 from ipaddress import ip_address
 
 import psutil
@@ -12,6 +11,7 @@ import torch
 from tests.engine.helpers import load_reference, random_prompt, reference_logits
 from tests.engine.models.checks import TOLERANCE
 from tests.handler.servers import BIN, STARTUP_SECONDS, free_ports, has_ended, serving, wait_for
+from tests.handler.torchserve.grpc_client import events
 from tests.tiny_models import save_tiny_model
 
 SETTINGS = ("tensor_parallel=2", "device=cpu", "kv_dtype=float32", "kv_cache_tokens=4096")
@@ -63,20 +63,12 @@ def test_a_rank_killed_in_mid_stream_fails_the_client_and_the_group_restarts(ser
     with server.open("completions", {**GREEDY, "max_tokens": 2000, "stream": True}) as stream:
         assert json.loads(stream.readline().removeprefix(b"data: "))["choices"]
         group[1].kill()
-        assert_fails(stream)
+        # Whichever sees the loss first, rank 0 or TorchServe, sends the error.
+        assert events(stream.read().lstrip())[-1]["error"]["code"] in ("engine_failure", "worker_stopped")
     wait_for(lambda: has_ended(group[0]))
     assert server.call("completions", short)[1]["choices"] == before
     assert sorted(ranks(server)) == [0, 1]
     assert server.is_idle()
-
-
-def assert_fails(stream):
-    """Rank 0 sends an error, unless TorchServe sees the loss first and breaks off the reply."""
-    try:
-        rest = stream.read()
-    except (ConnectionError, IncompleteRead):
-        return
-    assert b'data: {"error"' in rest
 
 
 def test_a_size_that_does_not_divide_the_model_is_refused_in_one_line(tmp_path):

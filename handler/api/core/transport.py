@@ -38,6 +38,7 @@ class HttpReply:
         self.is_event_stream = is_event_stream
         self.has_started = False
         self.is_complete = False
+        self.num_unsent_bytes = 0
         self._error_headers: Mapping[str, str] = {}
         self._unsent: deque[bytes | memoryview] = deque()  # joining a large reply would stall the streams
 
@@ -61,7 +62,9 @@ class HttpReply:
         return self.is_complete and not self._unsent
 
     def write(self, parts: Iterable[bytes], *, is_last: bool) -> None:
-        self._unsent += parts
+        for part in parts:
+            self._unsent.append(part)
+            self.num_unsent_bytes += len(part)
         self.is_complete = is_last
 
     def fail(self, error: ApiError, write_error: ErrorWriter) -> None:
@@ -69,6 +72,7 @@ class HttpReply:
         if not self.has_started:
             self.status, self._error_headers, self.is_event_stream = error.status, error.headers, False
             self._unsent.clear()
+            self.num_unsent_bytes = 0
         self.write([write_error(error, self)], is_last=True)
 
     def take_piece(self) -> bytes:
@@ -78,4 +82,5 @@ class HttpReply:
             if len(part := self._unsent.popleft()) > room:
                 self._unsent.appendleft(memoryview(part)[room:])
             piece += part[:room]
+        self.num_unsent_bytes -= len(piece)
         return bytes(piece)

@@ -65,6 +65,9 @@ class Service:
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._open
 
+    def __getitem__(self, request_id: str) -> Exchange:
+        return self._open[request_id]
+
     def open(self, request_id: str, request: HttpRequest) -> None:
         exchange = Exchange(
             request_id, *self._router.find(request.path), len(request.body or b""), request.is_short

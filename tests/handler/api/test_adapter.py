@@ -15,12 +15,14 @@ def start(monkeypatch):
     previous, interval = signal.getsignal(signal.SIGUSR1), sys.getswitchinterval()
     installed = []
     monkeypatch.setattr(adapter.fast_reader, "install", installed.append)
+    for name in ("check_front_end", "configure_logging"):
+        monkeypatch.setattr(adapter, name, lambda *_: None)
     monkeypatch.setattr(adapter, "starting", pytest.MonkeyPatch.context)
 
     def start(engine):
         monkeypatch.setattr(adapter, "start_engine", lambda settings, gpu_id: engine)
         context = Context(
-            "tiny", ".", {}, 8, None, "0", model_yaml_config=build_model_config({"model": "tiny"})
+            "tiny", ".", {"model": {}}, 8, None, "0", model_yaml_config=build_model_config({"model": "tiny"})
         )
         handler = adapter.Handler()
         handler.initialize(context)

@@ -12,7 +12,10 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
+from radixserve.handler.launch.compiled_fixes import prepare_fixes
+from radixserve.handler.launch.java import choose_java
 from tests.handler.servers import has_ended, serving, wait_for
+from tests.handler.torchserve.grpc_client import events
 
 FILE_KEY, VARIABLE_KEY = "key-from-the-file-0123", "key-from-the-variable-0123"
 
@@ -35,6 +38,13 @@ def test_keys_from_both_places_work_and_are_written_nowhere(keyed):
     files = [keyed.log, *filter(Path.is_file, Path(keyed.family()[1].cwd()).rglob("*"))]
     assert [path for path in files if b"key-from-the" in path.read_bytes()] == []
     assert [process for process in keyed.family() if "key-from-the" in str(process.cmdline())] == []
+
+
+def test_the_next_start_needs_no_compiler(keyed, tmp_path):
+    environment = dict(os.environ)
+    choose_java(environment)
+    assert "Script" not in prepare_fixes(tmp_path, environment).read_text()
+    assert (tmp_path / "org/pytorch/serve/wlm/WorkLoadManager.class").is_file()
 
 
 def test_every_port_is_on_loopback(keyed):
@@ -65,17 +75,23 @@ def test_the_open_management_port_registers_nothing(keyed, tmp_path):
     assert keyed.call("/wfpredict/flow", {})[0] == 404
 
 
-def test_a_killed_worker_is_replaced(keyed):
+def test_a_killed_worker_is_replaced_and_the_request_that_it_cut_is_told_logged_and_counted(keyed):
     request = {"prompt": "the fox", "max_tokens": 8, "temperature": 0}
     expected = keyed.call("completions", request)[1]["choices"]
     worker = keyed.family()[2]
-    worker.kill()
+    long = {**request, "max_tokens": 2000, "n": 16, "ignore_eos": True, "stream": True}
+    with keyed.open("completions", long) as stream:
+        worker.kill()
+        assert events(stream.read())[-1]["error"]["code"] == "worker_stopped"
     keyed.wait_for_successor(worker)
     assert keyed.call("completions", request)[1]["choices"] == expected
+    counts = ("worker_restarts", "cut_requests", "failed_requests")
+    assert [keyed.metrics()[f"radixserve_{name}_total"] for name in counts] == [1, 1, 1]
+    assert f"id={stream.getheader('x-request-id')} end=worker_stopped" in keyed.log.read_text()
 
 
 def test_sigterm_lets_a_slow_client_read_all_of_its_reply(keyed):
-    """The reply is more than the sockets can hold, so the JVM still has some when the worker is done."""
+    """The reply is more than the sockets can hold, so some is still unsent when the engine is done."""
     url, processes = urlsplit(keyed.base_url), keyed.family()
     body = {"prompt": "fox", "max_tokens": 600, "n": 16, "logprobs": 20, "ignore_eos": True, "stream": True}
     connection = http.client.HTTPConnection(url.netloc, timeout=60)
@@ -85,7 +101,7 @@ def test_sigterm_lets_a_slow_client_read_all_of_its_reply(keyed):
         keyed.process.terminate()
         wait_for(lambda: keyed.stats()["draining"])
         assert keyed.call("completions", {"prompt": "late"})[0] == 503
-        wait_for(lambda: keyed.stats()["open_requests"] == 0)
+        wait_for(lambda: keyed.stats()["running"] == 0)
         with pytest.raises(psutil.TimeoutExpired):
             processes[0].wait(1.5)
         events = response.read()

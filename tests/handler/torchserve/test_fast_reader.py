@@ -42,15 +42,17 @@ def _restore_stock_reader(monkeypatch):
         monkeypatch.setattr(otf_message_handler, name, getattr(otf_message_handler, name))
 
 
-def test_it_reads_what_the_stock_reader_does_but_for_repeated_headers():
+def test_it_reads_what_the_stock_reader_does_but_for_unchanged_headers():
     messages = [
         encode((b"a", HEADERS, BODY), (b"b", [], BODY)),
         encode((b"a", HEADERS, []), (b"c", HEADERS[:1], BODY), (b"b", [], BODY)),
+        encode((b"c", [(b"url_path", b"")], []), (b"b", [], []), (b"d", [(b"flag", b"0")], [])),
+        encode((b"d", [(b"flag", b"1")], [])),
         encode(),
         encode((b"a", HEADERS[1:], BODY)),
     ]
     expected = read_all(messages)
-    expected[1][0]["headers"] = []
+    expected[1][0]["headers"] = expected[2][0]["headers"] = []
     fast_reader.install(lambda *_: False)
     assert read_all(messages) == expected
 
