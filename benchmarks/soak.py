@@ -37,6 +37,7 @@ def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--minutes", type=float, default=30, help="of load, not counting recoveries")
     parser.add_argument("--clients", type=int, default=256, help="each sends a request when its last ends")
     parser.add_argument("--kills", type=int, default=3, help="all in the first 40%% of the run")
+    parser.add_argument("--scalings", type=int, default=1, help="to two workers and back, before the kills")
     parser.add_argument("--prompts", type=int, default=200, help="how many different requests there are")
     parser.add_argument("--seed", type=int, default=0, help="of the requests and of each client's behaviour")
     parser.add_argument("--hang-seconds", type=float, default=600, help="the silence that counts as a hang")
@@ -47,11 +48,16 @@ def parse_options(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if not (0 < options.minutes < 10**6 and min(options.clients, options.prompts, options.hang_seconds) > 0):
         parser.error("--minutes, --clients, --prompts and --hang-seconds must be positive")
-    if options.kills < 0 or not all("=" in each for each in options.set):
-        parser.error("--kills can't be negative, and --set takes KEY=VALUE")
+    if min(options.kills, options.scalings) < 0 or not all("=" in each for each in options.set):
+        parser.error("--kills and --scalings can't be negative, and --set takes KEY=VALUE")
     options.settings = SETTINGS | dict(each.split("=", 1) for each in options.set)
     options.load = Load(
-        60 * options.minutes, options.clients, options.kills, options.seed, options.hang_seconds
+        60 * options.minutes,
+        options.clients,
+        options.kills,
+        options.scalings,
+        options.seed,
+        options.hang_seconds,
     )
     return options
 

@@ -1,6 +1,7 @@
 """Runs the load on a server of its own, kills its worker, and watches its memory."""
 
 import json
+import math
 import secrets
 import sys
 import threading
@@ -22,6 +23,8 @@ from radixserve.handler.cli.bench.workloads import Request, Vocabulary
 
 from .clients import Client, Record
 from .jobs import Job
+from .other_clients import GrpcClient, Operator, StuckReader, manage
+from .stubs import load_stubs
 
 # Clients are dealt out in this order, so one tenant has most of them.
 _TENANT_DECK = ("flood", "busy", "flood", "steady", "flood", "busy", "flood", "light")
@@ -36,11 +39,14 @@ class Load:
     seconds: float  # not counting recoveries
     num_clients: int
     num_kills: int
+    num_scalings: int
     seed: int
     hang_seconds: float
 
 
 class Kill(NamedTuple):
+    """Of a worker, by a signal or by scaling down."""
+
     at: float
     recovered_at: float  # when a new request had its reply
 
@@ -49,6 +55,7 @@ class Kill(NamedTuple):
 class Observations:
     records: list[Record] = field(default_factory=list)
     kills: list[Kill] = field(default_factory=list)
+    scalings: list[Kill] = field(default_factory=list)
     calm_seconds: float = 0.0
     resident_bytes: dict[str, list[int]] = field(default_factory=dict)  # through the calm stretch
     final_stats: dict[str, Any] = field(default_factory=dict)  # of the last worker
@@ -89,16 +96,22 @@ def _observe(
     processes: ProcessTree, monitor: Server, servers: Sequence[Server], jobs: Sequence[Job], load: Load
 ) -> Observations:
     seen, stopping = Observations(), threading.Event()
-    seen.calm_seconds = load.seconds * (_CALM_PART if load.num_kills else 1)
+    num_upsets = load.num_kills + load.num_scalings
+    seen.calm_seconds = load.seconds * (_CALM_PART if num_upsets else 1)
+    load_stubs()  # before any thread needs them
+    kinds = [GrpcClient if number % 5 == 0 else Client for number in range(load.num_clients)]
+    kinds += [StuckReader] * math.ceil(load.num_clients / 64) + [Operator]
     clients = [
-        Client(servers[number % len(servers)], jobs, f"{load.seed} {number}", stopping)
-        for number in range(load.num_clients)
+        kind(servers[number % len(servers)], jobs, f"{load.seed} {number}", stopping)
+        for number, kind in enumerate(kinds)
     ]
     try:
         for client in clients:
             client.start()
+        for _ in range(load.num_scalings):
+            seen.scalings.append(_scale_up_and_down(monitor, (load.seconds - seen.calm_seconds) / num_upsets))
         for _ in range(load.num_kills):
-            time.sleep((load.seconds - seen.calm_seconds) / load.num_kills)
+            time.sleep((load.seconds - seen.calm_seconds) / num_upsets)
             seen.kills.append(kill := _kill_worker(processes, monitor))
             print(f"Killed the worker, and had a reply {kill.recovered_at - kill.at:.1f} s later", flush=True)
         front_end, calm_from = _front_end(processes), time.monotonic()
@@ -125,6 +138,14 @@ def _front_end(processes: ProcessTree) -> psutil.Process:
             if process.name() == "java":
                 return process
     raise processes.failure("TorchServe has exited")
+
+
+def _scale_up_and_down(monitor: Server, seconds: float) -> Kill:
+    manage(monitor, "PUT", "?min_worker=2&synchronous=true")
+    time.sleep(seconds)
+    scaled_down_at = time.monotonic()
+    manage(monitor, "PUT", "?min_worker=1&synchronous=true")
+    return Kill(scaled_down_at, time.monotonic())
 
 
 def _kill_worker(processes: ProcessTree, monitor: Server) -> Kill:

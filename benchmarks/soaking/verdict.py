@@ -21,6 +21,9 @@ def judge(seen: Observations, speculates: bool) -> dict[str, Any]:
     usages = [record.usage for record in complete if record.usage]
     exercised = {
         "complete replies": len(complete),
+        "replies over gRPC": sum(record.is_grpc for record in complete),
+        "stuck readers": sum(record.ending == "stuck" for record in seen.records),
+        "management calls": sum(record.ending == "managed" for record in seen.records),
         "preemptions since the last kill": seen.final_stats.get("preemptions", 0),
         "cached tokens": sum(each["prompt_tokens_details"]["cached_tokens"] for each in usages),
     }
@@ -30,10 +33,11 @@ def judge(seen: Observations, speculates: bool) -> dict[str, Any]:
             each.get("accepted_prediction_tokens", 0) for each in details
         )
     errors = [record for record in seen.records if record.ending == "error"]
+    upsets = [*seen.kills, *seen.scalings]
     failures = {
         "wrong answer": [fault for record in seen.records if (fault := _find_wrong_answer(record))],
         "hang": [f"a request of {each.tenant} never ended" for each in seen.records if each.ending == "hang"],
-        "unexplained error": [each.detail for each in errors if not _is_explained(each, seen.kills)],
+        "unexplained error": [each.detail for each in errors if not _is_explained(each, upsets)],
         "logged fault": seen.logged_faults,
         "leak": list(_find_leaks(seen.final_stats)),
         "memory growth": [

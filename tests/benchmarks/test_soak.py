@@ -20,7 +20,14 @@ def soak():
 @pytest.fixture(scope="module")
 def short_run(soak, tiny_model, tmp_path_factory):
     """Gives the options, what was seen, and the processes that it left."""
-    arguments = ["--minutes=0.15", "--clients=48", "--kills=1", "--prompts=39", "--set=kv_cache_tokens=512"]
+    arguments = [
+        "--minutes=0.15",
+        "--clients=48",
+        "--kills=1",
+        "--scalings=0",
+        "--prompts=39",
+        "--set=kv_cache_tokens=512",
+    ]
     options = soak.parse_options(
         [*arguments, f"--model={tiny_model}", f"--output={tmp_path_factory.mktemp('soak')}"]
     )
@@ -33,7 +40,7 @@ def test_a_short_soak_passes(soak, short_run, capsys):
     options, seen, left = short_run
     assert soak.report(options, seen) == 0, capsys.readouterr().out
     result = json.loads((options.output / "soak.json").read_text())
-    assert {"complete", "disconnected", "rejected", "error"} <= result["endings"].keys()
+    assert {"complete", "disconnected", "rejected", "stuck", "managed", "error"} <= result["endings"].keys()
     assert (len(result["recovery_seconds"]), len(result["tenants"]), left) == (1, 4, [])
 
 
