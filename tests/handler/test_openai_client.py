@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from typing import Literal
+from typing import Annotated, Literal
 
 import openai
 import pydantic
@@ -48,6 +48,19 @@ def test_a_wrong_key_is_refused(client):
 def test_parse_returns_a_valid_object(client):
     reply = client.chat.completions.parse(messages=FRANCE, response_format=City, **GREEDY)
     assert reply.choices[0].message.parsed.name == "Paris"
+
+
+def test_a_keyword_that_is_not_enforced_is_told_of_or_with_strict_refused(client):
+    class Answer(pydantic.BaseModel):
+        city: City
+        rivers: set[Annotated[str, pydantic.Field(max_length=12)]] = pydantic.Field(max_length=2)
+
+    wanted = {"type": "json_schema", "json_schema": {"name": "answer", "schema": Answer.model_json_schema()}}
+    reply = client.chat.completions.create(messages=FRANCE, response_format=wanted, max_tokens=99, **GREEDY)
+    assert json.loads(reply.choices[0].message.content).keys() == {"city", "rivers"}
+    assert reply.warnings == ["uniqueItems at #/properties/rivers is not enforced"]
+    with pytest.raises(openai.BadRequestError, match="uniqueItems at #/properties/rivers"):
+        client.chat.completions.parse(messages=FRANCE, response_format=Answer, **GREEDY)
 
 
 def test_a_streamed_tool_call_and_its_result_make_a_conversation(client):

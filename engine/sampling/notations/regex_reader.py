@@ -117,6 +117,8 @@ class _Reader:
             return terms.repeat(term, int(found[1] == "+"), 1 if found[1] == "?" else None)
         if found := self._take(r"\{([0-9]+)(?:,([0-9]*))?\}\??"):
             most = found[1] if found[2] is None else found[2]
+            if most and int(most) < int(found[1]):
+                raise UnsupportedRegex
             return terms.repeat(term, int(found[1]), int(most) if most else None)
         return term
 

@@ -4,7 +4,7 @@ import contextlib
 from functools import cache
 
 from .backend import INTERSECTED, Schema, is_unsatisfiable, schema_problem
-from .regex_reader import read_regex
+from .regex_reader import UnsupportedRegex, read_regex
 from .regex_writer import write_pattern
 from .terms import Term
 
@@ -38,10 +38,24 @@ def pattern_schemas(pattern: str) -> tuple[list[Schema], bool]:
     if _compiles([{"pattern": pattern}]):
         return [{"pattern": pattern}], True
     for widen in (False, True):
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(UnsupportedRegex):
             if _compiles(schemas := term_schemas(read_regex(pattern, search=True, widen=widen))):
                 return schemas, not widen
     return [{}], False
+
+
+def pattern_mistake(pattern: str) -> str:
+    """Why it is no pattern in any dialect, as far as the most tolerant parser can tell."""
+    import regex
+
+    try:
+        read_regex(pattern, search=True, widen=True)
+    except UnsupportedRegex:
+        try:
+            regex.compile(pattern)
+        except regex.error as error:
+            return str(error)
+    return ""
 
 
 def term_schemas(term: Term) -> list[Schema]:

@@ -8,10 +8,16 @@ from typing import Any, NamedTuple
 
 from . import terms
 from .backend import Schema, is_unsatisfiable, schema_problem
-from .regex_reader import read_regex
+from .regex_reader import UnsupportedRegex, read_regex
 from .schema_case import Case
 from .schema_nodes import NUMBER, STRING, Place, Value
-from .schema_patterns import FORMAT_PATTERNS, LLGUIDANCE_FORMATS, pattern_schemas, term_schemas
+from .schema_patterns import (
+    FORMAT_PATTERNS,
+    LLGUIDANCE_FORMATS,
+    pattern_mistake,
+    pattern_schemas,
+    term_schemas,
+)
 from .terms import Term
 
 Report = Callable[[Place], None]
@@ -62,6 +68,8 @@ def _write_string(case: Case, report: Report) -> Schema | None:
             if keyword == "notEnum" and case.values is not None:
                 continue
             schemas, is_exact = _string_schemas(keyword, value)
+            if not is_exact and keyword == "pattern" and (mistake := pattern_mistake(value)):
+                raise ValueError(f"{part.place(keyword)} is not a regular expression: {mistake}")
             if not is_exact:
                 report(part.place(keyword))
             constraints += [_Constraint(schema, partial(part.place, keyword)) for schema in schemas]
@@ -82,7 +90,7 @@ def _string_schemas(keyword: str, value: Any) -> tuple[list[Schema], bool]:
     try:
         refused = _any_string_of(value) if keyword == "notEnum" else read_regex(value, search=True)
         return term_schemas(terms.complement(refused)), True
-    except ValueError:
+    except UnsupportedRegex:
         return [], False
 
 

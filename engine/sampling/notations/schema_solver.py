@@ -13,7 +13,7 @@ from .schema_patterns import is_enforced_format
 _MAX_COMBINATIONS = 4096  # of the alternatives of several `anyOf`
 _MAX_SPLIT_CASES = 128
 _MAX_PAIRED_ALTERNATIVES = 8
-_MAX_WORK = 150_000  # on negations: about a second
+_MAX_WORK = 60_000  # on negations and conditions: about a second
 _COUNTS = [("Length", STRING), ("Items", ARRAY), ("Properties", OBJECT)]
 _OPPOSITE_BOUNDS = {
     "minimum": "exclusiveMaximum",
@@ -173,9 +173,7 @@ class Solver:
         violations = [Node(each, place) for each in self._violations(node.keywords, case, place)]
         self._spend([case] * len(violations))
         split = self._apply_any(violations, [case], ())
-        if case.is_closed:  # it takes a key that it doesn't declare only if there is no other way
-            return [each for each in split if each.required.keys() <= case.names.keys()] or split
-        return split
+        return _without_undeclared_keys(split, case) if case.is_closed else split
 
     def _violations(self, keywords: dict[str, Any], case: Case, place: Place) -> Iterator[dict[str, Any]]:
         """Schemas that, between them, match what the keywords don't, as far as the case goes."""
@@ -292,6 +290,17 @@ def _giving_up(case: Case) -> Case:
     place = case.exclusions[0][1]
     others = tuple(exclusion for exclusion in case.exclusions if exclusion[1] != place)
     return replace(case, exclusions=others).leaving_out(place)
+
+
+def _without_undeclared_keys(split: list[Case], closed: Case) -> list[Case]:
+    """A closed object takes a key that it doesn't declare only if it has no other way."""
+    trimmed = [
+        each if each.required.keys() <= closed.names.keys() else _narrowed(each, {"type": ALL_KINDS - OBJECT})
+        for each in split
+    ]
+    return (
+        [each for each in trimmed if each.kinds] if any("object" in each.kinds for each in trimmed) else split
+    )
 
 
 def _undeclared_requirement(keywords: dict[str, Any], case: Case) -> dict[str, Node]:

@@ -221,11 +221,11 @@ class _Writer:
             return self._keys_within(
                 case, terms.union(*(string_language(each, self._report) for each in cases))
             )
-        except ValueError:
+        except UnsupportedRegex:
             self._report_each(case, "propertyNames")
         try:
             return self._keys_within(case, terms.ANYTHING)
-        except ValueError:
+        except UnsupportedRegex:
             self._report_each(case, "patternProperties")
         return {"additionalProperties": self._write([])}
 

@@ -112,6 +112,11 @@ EXACT = {
     "not a pattern": ({**TEXT, "not": {"pattern": "ab"}}, ["ba"], ["cabc"]),
     "not anything": (record(a={"not": {}}), [{}], [{"a": 1}, {"a": []}]),
     "if": (BY_UNIT, [{"unit": "m", "size": 1}, {"unit": "x", "size": "big"}], [{"unit": "m", "size": "big"}]),
+    "if, for a value that is no object": (
+        {"if": {"required": ["a"], "not": {"required": ["b"]}}, "else": {"additionalProperties": False}},
+        [False, {}, {"a": 1}],
+        [{"b": 1}],
+    ),
     "dependencies": (
         {**record(a=NULL, b=NULL, c={}), "dependencies": {"a": ["b"], "b": record(c=COUNT)}},
         [{"a": None, "b": None}, {"c": "x"}],
@@ -216,6 +221,8 @@ def test_warnings_are_limited(compiled):
     [
         (record(a={"type": "text"}), "type at #/properties/a must be one or more of null, "),
         (record(a={**TEXT, "maxLength": -1}), "maxLength at #/properties/a must be an integer from 0"),
+        (record(a={"pattern": "(a"}), "pattern at #/properties/a is not a regular expression: missing"),
+        ({"additionalProperties": {"type": 1}}, "type at #/additionalProperties must be"),
         (record(a="string"), "properties at # holds 'string', which is not a schema"),
         ({"items": {"$ref": "#/$defs/lost"}}, r"\$ref at #/items names '#/\$defs/lost', which is not in"),
         ({"anyOf": [TEXT, {"$ref": "#"}]}, "the schema at # refers to itself"),
