@@ -224,7 +224,7 @@ def _combine(
     total = tl.full([block], 0.0, tl.float32)
     if shared is not None:
         total += tl.load(shared + token * width + columns, inside, 0.0).to(tl.float32)
-    for rank in tl.static_range(routing.top_k):
+    for rank in tl.static_range(tl.constexpr(routing.top_k)):
         choice = token * routing.top_k + rank
         computed = columns < tl.where(tl.load(chosen + choice) < routing.num_experts, width, 0)
         total += tl.load(outputs + choice * width + columns, computed, 0.0).to(tl.float32) * tl.load(
