@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from measuring import print_table, start_engine
+from quantization import log_probabilities
 from transformers import AutoModelForCausalLM
 
 from radixserve.engine import SamplingParams
@@ -70,6 +71,15 @@ def active_bytes(model: Any, itemsize: int) -> float:
     return float(layers + model.lm_head.weight.numel()) * itemsize
 
 
+@torch.inference_mode()
+def largest_error(engine: Engine, model: Any, prompts: list[list[int]]) -> float:
+    """Of the prompts' logprobs, against transformers'."""
+    token_ids = torch.tensor(prompts)
+    expected = model(token_ids).logits[:, :-1].log_softmax(2).gather(2, token_ids[:, 1:, None])[..., 0]
+    actual = torch.stack([log_probabilities(engine, prompt) for prompt in prompts])[:, :-1]
+    return float((actual.gather(2, token_ids[:, 1:, None])[..., 0] - expected).abs().max())
+
+
 def seconds_each(steps: dict[str, tuple[Step, int]], rounds: int) -> dict[str, float]:
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
@@ -124,6 +134,9 @@ def main() -> None:
         (crowd, f"{len(prompts) / seconds['many']:.1f}", f"{theirs / seconds['many']:.2f} times the fastest"),
     ]
     print_table(options.model, ["", "Tokens/s", ""], rows)
+    exact = start_engine(options.model, device="cpu", kv_dtype="float32", max_model_len=1024)
+    error = largest_error(exact, model, prompts[:4])
+    print(f"\nWith float32 KV, logprobs are within {error:.1e} of transformers'.")
 
 
 if __name__ == "__main__":

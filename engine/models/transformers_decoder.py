@@ -13,7 +13,15 @@ from radixserve.engine.models.attention_plugin import describe_layers, run_with
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.pretrained import load_pretrained
 from radixserve.engine.types.errors import StartupError
-from radixserve.kernels.interface import AttentionSpec, Backend, Batch, KVDtype, LayerCache, PoolSpec
+from radixserve.kernels.interface import (
+    AttentionSpec,
+    Backend,
+    Batch,
+    KVDtype,
+    LayerCache,
+    LayerStack,
+    PoolSpec,
+)
 from radixserve.kernels.testing.synthetic import Chunk, batch_of, poisoned_pool
 
 # The start-up check feeds two texts side by side, in two steps.
@@ -32,7 +40,7 @@ class TransformersDecoder:
         self.config = config
         self.backend = backend
         self.attention_specs: list[AttentionSpec] = []
-        self._caches: Sequence[LayerCache] = ()
+        self._attentions: list[LayerStack] = []
         options = {"attn_implementation": "eager", "trust_remote_code": config.has_own_code}
         self._model = load_pretrained(AutoModelForCausalLM, folder, backend.device, backend.dtype, **options)
         self.weight_bytes = sum(each.numel() for each in self._model.parameters()) * config.dtype.itemsize
@@ -51,15 +59,15 @@ class TransformersDecoder:
     def bind(self, caches: Sequence[LayerCache], tapped_layers: Sequence[int] = ()) -> None:
         if tapped_layers:
             raise StartupError("this drafter reads inner layers, which only the built-in decoder can give")
-        self._caches = caches
+        self._attentions = list(map(self._bind_attention, self.attention_specs, caches))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return cast(Tensor, self._model.get_input_embeddings()(token_ids))
 
     def forward(self, embeddings: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
-        layers = zip(self.attention_specs, self._caches, strict=True)
+        attentions = iter(self._attentions)
         hidden: Tensor = run_with(
-            lambda qkv: self.backend.attend(qkv.to(self.backend.dtype), *next(layers), batch),
+            lambda qkv: next(attentions)(qkv.to(self.backend.dtype), batch),
             self._run_body,
             inputs_embeds=embeddings[None],
             position_ids=batch.positions.long()[None],
@@ -70,6 +78,9 @@ class TransformersDecoder:
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._model(inputs_embeds=hidden[None], use_cache=False).logits
         return logits[0].float().contiguous()
+
+    def _bind_attention(self, spec: AttentionSpec, cache: LayerCache) -> LayerStack:
+        return self.backend.fuse(lambda ops, qkv, _: ops.attend(qkv, spec, cache, None))
 
     def _adapt(self, context_length: int) -> None:
         generator = torch.Generator().manual_seed(0)
