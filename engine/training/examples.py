@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from radixserve.engine.speculation.heads.eagle_network import default_taps
-from radixserve.engine.training.replies import Reply
+from radixserve.engine.training.replies import RecordedReply
 from radixserve.engine.training.teacher import Target
 
 DEPTH = 3  # how many tokens ahead students learn to draft
@@ -27,7 +27,7 @@ class Span(NamedTuple):
         return self.stop - DEPTH - self.first_root
 
 
-def count_roots(reply: Reply) -> int:
+def count_roots(reply: RecordedReply) -> int:
     return max(0, len(reply.token_ids) - reply.num_prompt_tokens - DEPTH)
 
 
@@ -46,7 +46,7 @@ class Examples:
     roots: Tensor
 
     @classmethod
-    def gather(cls, replies: Sequence[Reply], target: Target) -> "Examples":
+    def gather(cls, replies: Sequence[RecordedReply], target: Target) -> "Examples":
         device, hidden_size = target.head.device, target.head.shape[1]
         states = torch.cat([reply.states for reply in replies]).to(device).unflatten(1, (-1, hidden_size))
         taps = default_taps(target.num_layers)

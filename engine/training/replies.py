@@ -18,7 +18,7 @@ _SHARE_OF_ROOM = 0.4
 
 
 @dataclass(frozen=True)
-class Reply:
+class RecordedReply:
     token_ids: Tensor  # the prompt, then the reply
     states: Tensor  # bfloat16, at every position but the last: the final state, then EAGLE-3's taps
     num_prompt_tokens: int
@@ -30,7 +30,7 @@ class ReplyStore:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        self.replies: list[Reply] = []
+        self.replies: list[RecordedReply] = []
         self.seconds = 0.0  # that generating them took
         self._num_saved = 0
         self._saved_seconds = 0.0
@@ -49,7 +49,7 @@ class ReplyStore:
     def num_tokens(self) -> int:
         return sum(len(reply.token_ids) - reply.num_prompt_tokens for reply in self.replies)
 
-    def add(self, reply: Reply) -> None:
+    def add(self, reply: RecordedReply) -> None:
         self.replies.append(reply)
         self._spare_bytes -= reply.states.nbytes
         self._unsaved_bytes += reply.states.nbytes
@@ -76,7 +76,7 @@ class ReplyStore:
             shard = load_file(path)
             token_ids = shard["token_ids"].split(shard["lengths"].tolist())
             states = shard["states"].split((shard["lengths"] - 1).tolist())
-            self.replies += map(Reply, token_ids, states, shard["prompt_lengths"].tolist())
+            self.replies += map(RecordedReply, token_ids, states, shard["prompt_lengths"].tolist())
             self.seconds += float(shard["seconds"])
         except (OSError, SafetensorError, KeyError, RuntimeError) as error:
             raise StartupError(f"can't read {path}: {error}. Delete it to go on without it") from error

@@ -20,7 +20,7 @@ from radixserve.engine.scheduler.sequence import Sequence as ScheduledSequence
 from radixserve.engine.speculation.heads.eagle_network import default_taps
 from radixserve.engine.speculation.heads.loading import require_decoder
 from radixserve.engine.training.prompts import Prompt
-from radixserve.engine.training.replies import Reply
+from radixserve.engine.training.replies import RecordedReply
 from radixserve.engine.types.errors import RequestError, StartupError
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.interface import SamplingState
@@ -51,9 +51,9 @@ class _Recording(ScheduledSequence):
         self.states = torch.empty(max_length - 1, width, dtype=torch.bfloat16)
         self.num_states = 0
 
-    def to_reply(self) -> Reply:
+    def to_reply(self) -> RecordedReply:
         states = self.states[: len(self.token_ids) - 1]
-        return Reply(torch.tensor(self.token_ids), states, self.num_prompt_tokens)
+        return RecordedReply(torch.tensor(self.token_ids), states, self.num_prompt_tokens)
 
 
 class Teacher:
@@ -107,7 +107,9 @@ class Teacher:
             raise StartupError(f"can't use the prompt {str(prompt)[:80]!r}: {error}") from None
         return token_ids[self._reply_tokens - self.context_length :]
 
-    def generate(self, prompts: Sequence[Prompt], first: int, go_on: Callable[[], bool]) -> Iterator[Reply]:
+    def generate(
+        self, prompts: Sequence[Prompt], first: int, go_on: Callable[[], bool]
+    ) -> Iterator[RecordedReply]:
         """Answer the prompts from number `first` on, round and round. The last replies are cut short."""
         specs, length = self._model.attention_specs, self.context_length
         store = KVStore(self._model.backend, specs, self._platform.kv_dtype, self._settings, length, 0.5)

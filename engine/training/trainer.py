@@ -18,7 +18,7 @@ from radixserve.engine.training.examples import DEPTH, Examples, count_roots
 from radixserve.engine.training.medusa import MedusaStudent
 from radixserve.engine.training.optimizer import Dense, Kfac
 from radixserve.engine.training.redrafter import ReDrafterStudent
-from radixserve.engine.training.replies import Reply
+from radixserve.engine.training.replies import RecordedReply
 from radixserve.engine.training.student import TEMPERATURE, Student
 from radixserve.engine.training.teacher import Target
 from radixserve.engine.types.errors import StartupError
@@ -54,7 +54,9 @@ def read_history(path: Path) -> dict[str, str]:
 class Trainer:
     """The head that is saved is a running average of the student, which stands in for a final decay."""
 
-    def __init__(self, method: str, target: Target, replies: Sequence[Reply], state_path: Path) -> None:
+    def __init__(
+        self, method: str, target: Target, replies: Sequence[RecordedReply], state_path: Path
+    ) -> None:
         self._target, self._state_path = target, state_path
         self._device = target.head.device
         is_cpu = self._device.type == "cpu"
@@ -99,7 +101,7 @@ class Trainer:
 
     def _draw(self, num_roots: int) -> Iterator[Examples]:
         while True:
-            chosen: list[Reply] = []
+            chosen: list[RecordedReply] = []
             for reply in self._random.sample(self._replies, len(self._replies)):
                 chosen.append(reply)
                 if sum(map(count_roots, chosen)) >= num_roots:
