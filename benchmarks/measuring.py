@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from comparison.hardware import describe_hardware
@@ -78,5 +78,5 @@ def _steps(engine: AnyEngine, jobs: Sequence[Job], clients: int, cache_salt: str
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """As Markdown, ready for the docs."""
     print(f"\n{title} ({describe_hardware()})\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in chain([header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(map(str, row))} |", flush=True)

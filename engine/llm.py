@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rich.console import Console
@@ -58,10 +58,15 @@ def gather(completion: Completion, output: RequestStreamOutput) -> None:
         reply = completion.choices[delta.index]
         reply.token_ids[len(reply.token_ids) - delta.num_replaced_tokens :] = delta.token_ids
         reply.text += delta.text
-        reply.logprobs += delta.logprobs or ()
+        reply.logprobs += map(_with_tuple, delta.logprobs or ())
         reply.finish_reason = delta.finish_reason
-    completion.prompt_logprobs = output.prompt_logprobs or completion.prompt_logprobs
+    if output.prompt_logprobs:
+        completion.prompt_logprobs = [*map(_with_tuple, output.prompt_logprobs)]
     completion.usage, completion.error = output.usage, output.error
+
+
+def _with_tuple(entry: TokenLogprob) -> TokenLogprob:
+    return replace(entry, top_logprobs=tuple(entry.top_logprobs))
 
 
 def _as_list(value: Any) -> Any:

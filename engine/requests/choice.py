@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import deque
+from functools import cached_property
 
 from radixserve.engine.multimodal.prompt_images import PromptImages, mark_images
 from radixserve.engine.requests.request import ReplySoFar, Request
@@ -36,7 +37,6 @@ class Choice(Sequence):
             self.has_slow_inputs = True
         key = hashlib.blake2b(f"{request.seed} {index}".encode(), digest_size=8)
         self.seed = int.from_bytes(key.digest(), signed=True)
-        self.matcher = request.matcher.copy() if request.matcher else None
         self.token_counts = TokenCounts() if request.processors.has_penalty else None  # of the reply
         self.finish_reason: FinishReason | None = None
         self.first_token_time: float | None = None
@@ -48,7 +48,7 @@ class Choice(Sequence):
             self.prompt_logprobs = [TokenLogprob(first, tokenizer.token_bytes(first), None)]
             self.record_prompt_scores(0, [])
         self._tokenizer = tokenizer
-        prompt_tail = b"" if self.matcher else tokenizer.join_bytes(self.token_ids[-_MAX_CHARACTER_BYTES:])
+        prompt_tail = b"" if request.matcher else tokenizer.join_bytes(self.token_ids[-_MAX_CHARACTER_BYTES:])
         self._text = TextStream(request.stop_strings, prompt_tail)
         self._delta = ChoiceDelta(index)
         self._num_predicted = 0  # of the reply's first tokens, as far as they have been compared
@@ -57,6 +57,11 @@ class Choice(Sequence):
         self._num_repeated_characters = 0  # that an earlier engine has sent already
         if request.replies_so_far:
             self._replay(request.replies_so_far[index])
+
+    @cached_property
+    def matcher(self) -> Matcher | None:
+        """Copied on first use, so that a request with a thousand choices doesn't pay for all in one step."""
+        return self.request.matcher.copy() if self.request.matcher else None
 
     @property
     def num_generated_tokens(self) -> int:

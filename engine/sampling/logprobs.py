@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from radixserve.engine.types.outputs import TokenLogprob
+from radixserve.engine.types.outputs import Alternatives, TokenLogprob
 from radixserve.engine.types.params import MAX_LOGPROBS
 
 _LOWEST_LOGPROB = -9999.0
@@ -19,10 +19,12 @@ class Scores(NamedTuple):
     logprobs: Sequence[float]
 
     def entry(self, num_alternatives: int, token_bytes: Callable[[int], bytes]) -> TokenLogprob:
-        pairs = list(zip(self.token_ids, self.logprobs, strict=True))
-        (token_id, logprob), *others = pairs[: 1 + num_alternatives]
-        alternatives = tuple(TokenLogprob(other, token_bytes(other), score) for other, score in others)
-        return TokenLogprob(token_id, token_bytes(token_id), logprob, alternatives)
+        token_id, others = self.token_ids[0], tuple(self.token_ids[1 : 1 + num_alternatives])
+        alternatives: Sequence[TokenLogprob] = ()
+        if others:
+            logprobs = tuple(self.logprobs[1 : 1 + num_alternatives])
+            alternatives = Alternatives(others, tuple(map(token_bytes, others)), logprobs)
+        return TokenLogprob(token_id, token_bytes(token_id), self.logprobs[0], alternatives)
 
 
 def score(logits: Tensor, token_ids: Tensor) -> tuple[Tensor, Tensor]:

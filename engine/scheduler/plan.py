@@ -1,6 +1,6 @@
 """A step while it is being decided."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container
 from typing import Generic
 
@@ -22,6 +22,7 @@ class Plan(Generic[S]):
         self.admitted: list[S] = []
         self.preempted: list[S] = []
         self.failed: list[S] = []
+        self.matched_tokens: Counter[str] = Counter()  # that admission has looked up, by tenant
         self._spent: dict[str, int] = defaultdict(int)
 
     def has_tokens_for(self, tenant: str) -> bool:

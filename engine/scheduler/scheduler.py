@@ -22,6 +22,8 @@ _MIN_AWAITED_PREFIX = 16
 _MAX_PASSED = 32
 # How many of a tenant's sequences may have their inputs prepared at once. Any number may wait for that.
 _MAX_UNREADY = 32
+# Matching costs time even where the budget doesn't see it, as for many copies of a long cached prompt.
+_MAX_MATCHED_TOKENS = 2**19  # of one tenant in one step
 
 
 class Scheduler(Generic[S]):
@@ -199,12 +201,16 @@ class Scheduler(Generic[S]):
             tenant, self.candidate = sequence.tenant, sequence
             if (not plan.budget and self._count_open_slots(plan)) or num_blocked == _MAX_PASSED:
                 return
-            if not plan.has_tokens_for(tenant) or deferred[tenant] == _MAX_PASSED:
+            has_had_its_turn = (
+                deferred[tenant] == _MAX_PASSED or plan.matched_tokens[tenant] >= _MAX_MATCHED_TOKENS
+            )
+            if has_had_its_turn or not plan.has_tokens_for(tenant):
                 closed.add(tenant)
                 continue
             is_barred = plan.admissible is not None and sequence not in plan.admissible
             if is_barred or (sequence.has_slow_inputs and unready[tenant] == _MAX_UNREADY):
                 continue
+            plan.matched_tokens[tenant] += sequence.length
             if (entry := self._find_room(plan, sequence)) is None:
                 closed.add(tenant)
                 num_blocked += 1

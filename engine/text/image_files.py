@@ -13,6 +13,7 @@ from radixserve.engine.types.errors import RequestError
 MAX_PIXELS = 64_000_000
 # Processors that scale the shorter side to a fixed size would blow a thin strip up to gigabytes.
 MAX_ASPECT_RATIO = 200
+_STRIP_ROWS = 128
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 _DATA_URL_HEAD = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _SLICE = re.compile(r".{1,65536}(?<!%)(?<!%.)|.{1,65536}", re.DOTALL)  # ends outside a %XX escape if it can
@@ -60,7 +61,11 @@ def to_rgb(image: Image.Image) -> Image.Image:
             levels[levels == image.info["transparency"]] = 0xFFFF
         image = Image.fromarray((levels >> 8).astype(np.uint8))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        page = Image.new("RGB", image.size, None)
+        for top in range(0, image.height, _STRIP_ROWS):  # in one go, it would hold the GIL and stall streams
+            strip = image.crop((0, top, image.width, min(top + _STRIP_ROWS, image.height))).convert("RGBA")
+            page.paste(Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip), (0, top))
+        return page
     image = image.convert("RGB")
     image.info.clear()
     return image

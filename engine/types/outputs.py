@@ -1,7 +1,8 @@
 """What the engine says about a request as it runs."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
 GRAMMAR_FAILURE = "the grammar can't go on"  # starts the one error that is the request's own doing
@@ -14,12 +15,30 @@ class TokenLogprob:
     token_id: int
     bytes: bytes
     logprob: float | None  # finite; None for a prompt's first token, which nothing predicts
-    top_logprobs: tuple["TokenLogprob", ...] = ()
+    top_logprobs: Sequence["TokenLogprob"] = ()
 
     @property
     def token(self) -> str:
         """The token's text, with bytes that are only part of a character written as escapes."""
         return self.bytes.decode(errors="backslashreplace")
+
+
+@dataclass(frozen=True, slots=True)
+class Alternatives(Sequence[TokenLogprob]):
+    """The likeliest tokens, as columns. An object for each would fill the steps with garbage collections."""
+
+    token_ids: tuple[int, ...]
+    spellings: tuple[bytes, ...]
+    logprobs: tuple[float, ...]
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def __iter__(self) -> Iterator[TokenLogprob]:
+        return map(TokenLogprob, self.token_ids, self.spellings, self.logprobs)
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
 
 
 @dataclass(slots=True)

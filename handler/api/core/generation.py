@@ -2,6 +2,7 @@
 
 import time
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -69,6 +70,7 @@ class Generation:
         self.reply_id = writer.reply_id
         self.reply = HttpReply(is_event_stream=writer.streams)
         self.requests: dict[str, Request] = {}
+        self.num_prompt_tokens = 0
         self.usages: list[Usage] = []
         self.finish_reasons: set[FinishReason] = set()
         self.first_output_time: float | None = None
@@ -100,6 +102,7 @@ class Generation:
         choices = [_Choice(*each) for each in enumerate(parsers, start=len(self._prompts) * len(parsers))]
         self.requests[request.request_id] = request
         self._writer.warnings = request.warnings
+        self.num_prompt_tokens += len(request.prompt_ids)
         self._prompts[request.request_id] = choices, echo
 
     def receive(self, output: RequestStreamOutput) -> bool:
@@ -131,7 +134,7 @@ class Generation:
 
     def token_counts(self) -> dict[str, int]:
         """So far. How much of a prompt was cached is known only once it has finished."""
-        counts = {"prompt_tokens": sum(len(request.prompt_ids) for request in self.requests.values())}
+        counts = {"prompt_tokens": self.num_prompt_tokens}
         if self.is_finished:
             counts["cached_tokens"] = sum(usage.cached_tokens for usage in self.usages)
         return {**counts, "completion_tokens": self._num_tokens}
@@ -154,7 +157,9 @@ class Generation:
         self._unwritten[choice.index] = choice
 
     def _write(self, news: list[tuple[EventParser, ChoiceDelta]]) -> list[bytes]:
-        updates = [parser.parse(delta) for parser, delta in news]
+        parsed = deque(parser.parse(delta) for parser, delta in news)
+        news.clear()  # so that each is freed as it is written: all at once, that would stall the streams
+        updates = (parsed.popleft() for _ in range(len(parsed)))
         if self._writer.streams:
             spelling = self._writer.stream(updates, self._usage() if self._has_taken_all else None)
         else:

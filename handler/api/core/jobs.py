@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from radixserve.engine.text.reasoning import ReasoningParser
 from radixserve.engine.types.data import Data, TextData, TokenData
+from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.params import SamplingParams
 from radixserve.handler.api.core.conversation import Conversation
 from radixserve.handler.api.core.errors import renamed_fields
@@ -19,6 +20,8 @@ from radixserve.handler.api.parsers.tags import END_THINK, THINK, TOOL_CALL
 if TYPE_CHECKING:
     from radixserve.engine.requests.request import Request
 
+# Each further choice copies its prompt and its table of pages, inside a step.
+MAX_REPEATED_TOKENS = 2**22
 _QUICK_PROMPTS = 16
 _PREDICTION_CHARACTERS_PER_TOKEN = 16
 
@@ -103,4 +106,7 @@ def _prepare(call: Call, job: GenerationJob, prompt: Sequence[Data], generation:
     sibling = next(iter(generation.requests.values()), None)
     with renamed_fields(job.field_names):
         call.engine.tokenizer.refuse_far_too_long(prompt, call.engine.max_model_len)
-        return call.engine.prepare(request_id, prompt, job.params, job.cache_salt, call.tenant, sibling)
+        request = call.engine.prepare(request_id, prompt, job.params, job.cache_salt, call.tenant, sibling)
+    if (job.params.n - 1) * (generation.num_prompt_tokens + len(request.prompt_ids)) > MAX_REPEATED_TOKENS:
+        raise RequestError("n", f"the prompt tokens times n - 1 must be at most {MAX_REPEATED_TOKENS:,}")
+    return request

@@ -6,7 +6,6 @@ are checked beforehand, a slice at a time: no JSON library limits the number of 
 
 import re
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -17,36 +16,47 @@ MAX_DEPTH = 256
 MAX_VALUES = 2**21
 MAX_CONTAINERS = 2**18
 MAX_KEYS = 2**20
+MAX_KEYS_IN_AN_OBJECT = 2**15  # a key of a large object costs several times as much
 
 _SLICE_CHARACTERS = 2**15
-_BRACKET = re.compile(r"[][{}]")
-_DEPTH_CHANGES = {"[": 1, "{": 1, "]": -1, "}": -1}
+_BRACKET = re.compile(r"([][{}])")
 
 
 def decode_json(text: str, shape: Any = Any) -> Any:
     """Raises ValueError, with the reason."""
-    depth = num_commas = num_containers = num_keys = 0
+    _check_limits(text)
+    try:
+        return msgspec.json.decode(text, type=shape)
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+
+
+def _check_limits(text: str) -> None:
+    num_commas = num_containers = num_keys = 0
+    keys_by_depth = [0]  # of each container that is open
     for structure in _outside_strings(text):
-        changes = [*map(_DEPTH_CHANGES.__getitem__, _BRACKET.findall(structure))]
-        depths = [*accumulate(changes, initial=depth)]
-        depth = depths[-1]
+        for run in _BRACKET.split(structure):
+            if run in ("[", "{"):
+                keys_by_depth.append(0)
+                num_containers += 1
+                if len(keys_by_depth) > 1 + MAX_DEPTH:
+                    raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+            elif run in ("]", "}"):
+                keys_by_depth.pop()
+                if not keys_by_depth:
+                    return  # malformed, and the decoder will say where
+            else:
+                keys_by_depth[-1] += run.count(":")
+                if keys_by_depth[-1] > MAX_KEYS_IN_AN_OBJECT:
+                    raise ValueError(f"one of its objects has more than {MAX_KEYS_IN_AN_OBJECT:,} keys")
         num_commas += structure.count(",")
-        num_containers += changes.count(1)
         num_keys += structure.count(":")
-        if max(depths) > MAX_DEPTH:
-            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
         if num_commas >= MAX_VALUES:
             raise ValueError(f"it has more than {MAX_VALUES:,} values")
         if num_containers > MAX_CONTAINERS:
             raise ValueError(f"it has more than {MAX_CONTAINERS:,} arrays and objects")
         if num_keys > MAX_KEYS:
             raise ValueError(f"it has more than {MAX_KEYS:,} keys")
-        if depth < 0:
-            break  # malformed, and the decoder will say where
-    try:
-        return msgspec.json.decode(text, type=shape)
-    except msgspec.DecodeError as error:
-        raise ValueError(str(error)) from None
 
 
 def _outside_strings(text: str) -> Iterator[str]:

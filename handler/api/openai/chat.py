@@ -13,7 +13,7 @@ from radixserve.handler.api.openai.fields import parse_body
 from radixserve.handler.api.openai.messages import conversation, tool_policy
 from radixserve.handler.api.openai.sampling import generation_job
 from radixserve.handler.api.openai.schema import ChatBody, ReasoningOptions
-from radixserve.handler.api.openai.writer import Writer
+from radixserve.handler.api.openai.writer import Writer, encoded
 from radixserve.handler.api.parsers.tool_calls import CallDelta
 
 
@@ -61,7 +61,10 @@ class ChatWriter(Writer):
             return None
         logprobs = None
         if self._wants_logprobs:
-            logprobs = {"content": [*map(_logprob_json, update.logprobs)], "refusal": None}
+            logprobs = {
+                "content": [encoded(_logprob_json(entry)) for entry in update.logprobs],
+                "refusal": None,
+            }
         return {
             "index": update.index,
             "delta" if self.streams else "message": fields,

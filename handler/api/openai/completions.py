@@ -16,7 +16,7 @@ from radixserve.handler.api.core.route import Call, Task
 from radixserve.handler.api.openai.fields import parse_body
 from radixserve.handler.api.openai.sampling import generation_job
 from radixserve.handler.api.openai.schema import CompletionBody
-from radixserve.handler.api.openai.writer import Writer
+from radixserve.handler.api.openai.writer import Writer, encoded
 
 DEFAULT_MAX_TOKENS = 16  # as at OpenAI
 MAX_TOTAL_CHOICES = 1024
@@ -98,7 +98,9 @@ def _columns(entries: Sequence[TokenLogprob], offsets: list[int]) -> JsonObject:
     return {
         "tokens": [entry.token for entry in entries],
         "token_logprobs": [entry.logprob for entry in entries],
-        "top_logprobs": [None if entry.logprob is None else _alternatives(entry) for entry in entries],
+        "top_logprobs": [
+            None if entry.logprob is None else encoded(_alternatives(entry)) for entry in entries
+        ],
         "text_offset": offsets,
     }
 

@@ -55,6 +55,11 @@ class Writer(ABC):
         return {**self._envelope, **fields}
 
 
+def encoded(value: JsonObject) -> msgspec.Raw:
+    """For the many small parts of a large reply. As bytes they cost its encoder and the collector nothing."""
+    return msgspec.Raw(encode(value))
+
+
 def _usage_json(usage: ReplyUsage) -> JsonObject:
     return {
         "prompt_tokens": usage.prompt_tokens,

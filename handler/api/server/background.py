@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 Result = TypeVar("Result")
+THREAD_NAME = "radixserve-task"
 
 
 class FairPool(Generic[Result]):
@@ -47,7 +48,7 @@ class FairPool(Generic[Result]):
             if queue:
                 self._waiting[tenant] = queue
             if future.set_running_or_notify_cancel():
-                threading.Thread(target=self._run, args=(tenant, future, work), daemon=True).start()
+                threading.Thread(None, self._run, THREAD_NAME, (tenant, future, work), daemon=True).start()
                 self._running[tenant] += 1
 
     def _run(self, tenant: str, future: Future[Result], work: Callable[[], Result]) -> None:

@@ -92,6 +92,18 @@ def test_a_burst_computes_its_common_prefix_once():
     assert simulation.num_computed == 133 + 8 * 2
 
 
+def test_copies_of_a_long_cached_prompt_are_admitted_a_few_at_a_step(monkeypatch):
+    monkeypatch.setattr("radixserve.engine.scheduler.scheduler._MAX_MATCHED_TOKENS", 80)
+    simulation = Simulation()
+    simulation.add([7] * 40, 1)
+    simulation.drain()
+    for tenant in "aaaaab":
+        simulation.add([7] * 40, 9, tenant=tenant)
+    simulation.step()
+    assert sorted(sequence.tenant for sequence in simulation.scheduler.running) == ["a", "a", "b"]
+    simulation.drain()
+
+
 def test_a_fully_cached_prompt_of_whole_pages_still_computes_its_last_token():
     simulation = Simulation()
     for expected in (0, 15):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radixserve.engine.text.image_files import read_data_url
-from radixserve.handler.api.core import json_text
+from radixserve.handler.api.core import jobs, json_text
 from radixserve.handler.api.openai import completions
 from tests.handler.api.host import Host
 
@@ -23,7 +23,8 @@ HUGE = "the lazy dog " * 400_000
         ("completions", b'{"a": %b}' % (b"[" * 256 + b"]" * 256), "256 deep"),
         ("completions", b'{"prompt": [%b1]}' % (b"1," * 2**21), "2,097,152 values"),
         ("completions", b'{"prompt": [%b[]]}' % (b"[]," * 2**18), "262,144 arrays"),
-        ("completions", b'{"prompt": "a", "x": {%b"": 1}}' % (b'"":1,' * 2**20), "1,048,576 keys"),
+        ("completions", {"prompt": "a", "x": [dict.fromkeys(range(1024), 1)] * 1024}, "1,048,576 keys"),
+        ("completions", b'{"prompt": "a", "x": {%b"": 1}}' % (b'"":{},' * 2**15), "32,768 keys"),
         (
             "chat/completions",
             {"messages": [{"role": "assistant", "tool_calls": [{"function": LONG_CALL}] * 8}]},
@@ -65,6 +66,15 @@ def test_a_huge_text_is_not_tokenized_whole(host, engine, monkeypatch, body, sta
     received, reply = host.call("", body)
     assert (received, reply.get("error", {}).get("param")) == (status, field)
     assert sum(lengths) < len(HUGE) / 50
+
+
+def test_choices_may_repeat_only_so_many_prompt_tokens(host, monkeypatch):
+    monkeypatch.setattr(jobs, "MAX_REPEATED_TOKENS", 40)
+    body = {"prompt": [[5] * 10] * 2, "max_tokens": 1}
+    assert host.call("", {**body, "n": 3})[0] == 200
+    status, reply = host.call("", {**body, "n": 4})
+    assert (status, reply["error"]["param"]) == (400, "n")
+    assert "at most 40" in reply["error"]["message"]
 
 
 def test_a_long_text_that_just_fits_is_not_refused(host, engine):
