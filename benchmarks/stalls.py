@@ -31,7 +31,7 @@ from radixserve.engine.core.engine import Engine
 from radixserve.handler.api.core.transport import HttpRequest
 from radixserve.handler.api.server.background import THREAD_NAME
 from radixserve.handler.api.server.service import Service
-from radixserve.handler.torchserve.adapter import _GIL_SWITCH_SECONDS as GIL_SWITCH_SECONDS
+from radixserve.handler.torchserve.adapter import GIL_SWITCH_SECONDS
 from radixserve.handler.torchserve.startup import starting
 
 TARGET_SECONDS = 0.2

@@ -32,7 +32,7 @@ _CRITERIA: Mapping[str, Callable[[bytes], bool | None]] = {
 
 EXIT_DELAY_SECONDS = 1.0  # for the last replies and log lines to get through
 # A step takes the GIL back many times, and each time waits this long for a thread that prepares a request.
-_GIL_SWITCH_SECONDS = 0.0002
+GIL_SWITCH_SECONDS = 0.0002
 _BLOCKED_PAUSE_SECONDS = 0.005  # or the calls would spin while only a slow client is left
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class Handler:
                 )
                 self._outbox = Outbox(self._service)
         fast_reader.install(self._is_outdated)
-        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+        sys.setswitchinterval(GIL_SWITCH_SECONDS)
 
     def handle(self, batch: Sequence[Mapping[str, Any]], context: Any) -> list[bytes]:
         if self._is_follower:

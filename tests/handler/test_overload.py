@@ -4,6 +4,9 @@ import json
 import signal
 from contextlib import ExitStack
 
+import openai
+import pytest
+
 from tests.handler.api.keyed_server import ENDLESS, as_tenant, break_engine, keyed, worker_of  # noqa: F401
 from tests.handler.servers import has_ended, wait_for
 
@@ -41,6 +44,17 @@ def test_a_flood_gets_429_while_stats_and_other_tenants_get_through(keyed):
 def test_a_missed_deadline_is_a_408_and_frees_its_pages(keyed):
     with keyed.open("completions", {**ENDLESS, "stream": False, "deadline_seconds": 0.2}) as response:
         assert (response.status, json.load(response)["error"]["code"]) == (408, "deadline_exceeded")
+    assert keyed.is_idle()
+
+
+def test_a_reply_that_fails_late_makes_the_openai_client_raise(keyed):
+    """Its body is too large for the deadline alone to keep the status back."""
+    fields = {"ignore_eos": True, "deadline_seconds": 0.5, "padding": "x" * 40_000}
+    with keyed.client() as client, pytest.raises(openai.APIStatusError) as caught:
+        client.chat.completions.create(
+            model="any", messages=[{"role": "user", "content": "a"}], extra_body=fields
+        )
+    assert (caught.value.status_code, caught.value.code) == (408, "deadline_exceeded")
     assert keyed.is_idle()
 
 
