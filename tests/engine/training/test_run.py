@@ -5,7 +5,7 @@ import torch
 
 from radixserve.engine.training.examples import DEPTH, Examples
 from radixserve.engine.training.prompts import choose_prompts
-from radixserve.engine.training.replies import Reply
+from radixserve.engine.training.replies import RecordedReply
 from radixserve.engine.training.student import TEMPERATURE
 from radixserve.engine.training.teacher import Teacher
 from radixserve.engine.training.trainer import STUDENTS, read_history
@@ -66,7 +66,7 @@ def test_a_student_computes_what_its_export_means(tmp_path, method):
     texts = [tuple(random_prompt(12, seed)) for seed in range(2)]
     hidden = [reference(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states for text in texts]
     states = [torch.cat([each[layer][0] for layer in (8, 2, 4, 5)], dim=1) for each in hidden]
-    examples = Examples.gather(list(map(Reply, map(torch.tensor, texts), states, (5, 3))), target)
+    examples = Examples.gather(list(map(RecordedReply, map(torch.tensor, texts), states, (5, 3))), target)
     student = STUDENTS[method](target)
     for parameter in student.parameters():
         parameter.normal_(std=0.12)
