@@ -23,6 +23,10 @@ from radixserve.engine.scheduler.connector import KVConnector
 from radixserve.engine.scheduler.sequence import Sequence as ScheduledSequence
 from radixserve.engine.types.settings import Settings
 
+# Release 0.1.0 ran these on transformers' code, and so its fingerprints for them describe no RoPE.
+_FINGERPRINTED_WITHOUT_ROPE = ("granite", "granitemoe", "mixtral", "qwen3_moe", "glm4_moe")
+_ROPE_TYPES_THAT_FOLLOW_THE_CONTEXT = ("dynamic", "longrope")
+
 
 class TieredConnector(KVConnector):
     """Saves to host memory and disk, and restores from those and from what other replicas have sent."""
@@ -81,9 +85,14 @@ class TieredConnector(KVConnector):
 
 def describe_layout(settings: Settings, forward: ForwardPass) -> dict[str, Any]:
     """All besides the model's files that decides a page's bytes. Its keys are part of the disk format."""
-    backend = forward.model.backend
+    backend, config = forward.model.backend, forward.model.config.pretrained
     # Some RoPE scalings depend on the context length. A few digits tell them apart on any host.
     turns = [spec.rope[1].tolist() for spec in forward.model.attention_specs if spec.rope is not None]
+    if (
+        config.model_type in _FINGERPRINTED_WITHOUT_ROPE
+        and config.rope_parameters.get("rope_type") not in _ROPE_TYPES_THAT_FOLLOW_THE_CONTEXT
+    ):
+        turns = []
     return {
         "backend": type(backend).__module__.split(".")[-2],
         "dtype": str(backend.dtype),

@@ -23,6 +23,7 @@ METHODS = ["medusa", "redrafter", "eagle"]
 CACHES = {
     "default": {"model": "llama", "settings": {}},
     "sliding-window": {"model": "gemma3", "settings": {}},
+    "experts": {"model": "granitemoe", "settings": {}},
     "int8": {"model": "llama", "settings": {"quantization": "int8"}},
     "int4": {"model": "llama", "settings": {"quantization": "int4"}},
     "int8-kv": {"model": "llama", "settings": {"kv_dtype": "int8"}},
@@ -99,6 +100,8 @@ def write_all():
         "gemma3", "gemma3_text", {}, layer_types=layer_types, sliding_window=24, query_pre_attn_scalar=16
     )
     shutil.copytree("gemma3", RELEASE / "gemma3")
+    save_model("granitemoe", "granitemoe", {}, num_local_experts=3, num_experts_per_tok=2)
+    shutil.copytree("granitemoe", RELEASE / "granitemoe")
     drafters = {method: write_drafter(method) for method in METHODS}
     caches = {name: write_cache(name, case) for name, case in CACHES.items()}
     Path("warm.jsonl").write_text(json.dumps({"prompt": released.WARM_PROMPT}) + "\n")
@@ -113,7 +116,7 @@ def write_all():
 
 
 if __name__ == "__main__":
-    for folder in ("gemma3", "drafters", "disk-caches"):
+    for folder in ("gemma3", "granitemoe", "drafters", "disk-caches"):
         shutil.rmtree(RELEASE / folder, ignore_errors=True)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         write_all()
