@@ -48,3 +48,21 @@ def tiny_model(tmp_path_factory):
     from tests.tiny_models import save_tiny_model
 
     return str(save_tiny_model(tmp_path_factory.mktemp("tiny-llama")))
+
+
+@pytest.fixture
+def mock_hub(tmp_path_factory, monkeypatch):
+    """Takes the real hub's place for this process, with an empty cache."""
+    from huggingface_hub import hf_hub_url
+
+    from tests.mock_hub import MockHub
+
+    with MockHub(tmp_path_factory.mktemp("hub")) as hub:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", hub.url)
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path_factory.mktemp("cache")))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "hf_stranger")
+        assert hf_hub_url("owner/model", "config.json").startswith(hub.url)
+        yield hub

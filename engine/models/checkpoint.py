@@ -1,47 +1,48 @@
 """Find a model's files, by hub id or folder. The command line uses this too, so it imports no torch."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from radixserve.engine.models import hub
 from radixserve.engine.models.families import find_family
+from radixserve.engine.models.families.vision import VISION_ARCHITECTURES
 from radixserve.engine.types.errors import StartupError
 
 _SUPPORT_FILES = ("*.json", "*.jinja", "*.model", "merges.txt")
-_INDEX = "model.safetensors.index.json"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+# What transformers asks for by name, for a hub that doesn't list its files.
+_USUAL_FILES = (
+    *(*_VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("generation_config.json", "chat_template.jinja", "chat_template.json", _INDEX),
+    *("preprocessor_config.json", "processor_config.json"),
+)
 
 
-def locate(model: str) -> Path:
+def locate(model: str, revision: str | None = None) -> Path:
     """The folder of a supported model. A hub model is downloaded unless the local cache has all of it."""
-    if Path(model).expanduser().is_dir():
-        return _checked(Path(model).expanduser().resolve())
-    if model.startswith(("/", ".", "~")):
-        raise StartupError(f"model {model!r}: no such folder")
+    if folder := hub.local_folder(model, revision):
+        return _checked(folder)
+    with suppress(StartupError):
+        if (folder := hub.cached_folder(model, revision)) and _reads_prompts(_checked(folder)):
+            return folder
 
-    from huggingface_hub import snapshot_download
+    repository = fetch_config(model, revision)
+    repository.fetch(_USUAL_FILES, _SUPPORT_FILES)
+    repository.fetch([_WEIGHTS])
+    repository.fetch(_weight_names(repository.folder))
+    return _checked(repository.folder)
 
-    def download(*patterns: str, local_files_only: bool = False) -> Path:
-        folder = snapshot_download(
-            model, allow_patterns=list(patterns), ignore_patterns="*/*", local_files_only=local_files_only
-        )
-        return Path(folder)
 
-    try:
-        cached = _checked(download(*_SUPPORT_FILES, "model*.safetensors", local_files_only=True))
-        if (cached / "tokenizer.json").exists():
-            return cached
-    except (OSError, ValueError):
-        pass
-    try:
-        config = read_json(download(*_SUPPORT_FILES) / "config.json")
-        # Before gigabytes of weights. A model's own code is only stored here, and runs only if trusted.
-        has_code = find_family(config) is None and "auto_map" in config
-        return _checked(download("model*.safetensors", *(["*.py"] if has_code else [])))
-    except StartupError:
-        raise
-    except Exception as error:  # the hub's errors share no base class
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
-        raise StartupError(f"model {model!r} is not a folder and can't be downloaded: {reason}") from error
+def fetch_config(model: str, revision: str | None) -> hub.Repository:
+    """Refuse what can't be served, before gigabytes of weights. Its own code is stored, but not run."""
+    repository = hub.Repository(model, revision)
+    config = read_json(repository.folder / "config.json")
+    if find_family(config) is None and isinstance(classes := config.get("auto_map"), dict):
+        repository.fetch((f"{str(each).rpartition('.')[0]}.py" for each in classes.values()), ["*.py"])
+    return repository
 
 
 def model_files(folder: Path, trust_remote_code: bool = False) -> list[Path]:
@@ -52,10 +53,7 @@ def model_files(folder: Path, trust_remote_code: bool = False) -> list[Path]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    names = {"model.safetensors"}
-    if (folder / _INDEX).exists():
-        names = set(read_json(folder / _INDEX).get("weight_map", {}).values()) or names
-    paths = [folder / name for name in sorted(names)]
+    paths = [folder / name for name in _weight_names(folder)]
     if missing := [path.name for path in paths if not path.is_file()]:
         raise StartupError(f"{folder} lacks {missing[0]}: the weights must be in safetensors format")
     return paths
@@ -69,6 +67,22 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object")
     return content
+
+
+def _weight_names(folder: Path) -> list[str]:
+    """As in transformers, a single file wins over an index, which an earlier save may have left behind."""
+    if (folder / _WEIGHTS).is_file() or not (folder / _INDEX).exists():
+        return [_WEIGHTS]
+    files = read_json(folder / _INDEX).get("weight_map")
+    if not files or not isinstance(files, dict) or not all(isinstance(each, str) for each in files.values()):
+        raise StartupError(f"{folder / _INDEX} must have a weight_map from tensors to files")
+    return sorted(set(files.values()))
+
+
+def _reads_prompts(folder: Path) -> bool:
+    takes_images = read_json(folder / "config.json")["model_type"] in VISION_ARCHITECTURES
+    has_processor = not takes_images or any(folder.glob("*processor_config.json"))
+    return has_processor and any((folder / name).exists() for name in _VOCABULARIES)
 
 
 def _checked(folder: Path) -> Path:

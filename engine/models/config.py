@@ -11,7 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from radixserve.engine.models.checkpoint import read_json
 from radixserve.engine.models.families import find_family
 from radixserve.engine.models.families.base import Family
-from radixserve.engine.models.rope import exact_context_length
+from radixserve.engine.models.rope import exact_context_length, scaled_context_length
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.interface import AttentionSpec
@@ -46,6 +46,7 @@ class ModelConfig:
         except Exception as error:
             raise StartupError(f"can't use {folder / 'config.json'}: {error}") from error
         pretrained = whole.get_text_config()
+        pretrained.allow_global_per_layer_attribute_access = True  # transformers' code loads its own copy
         path = folder / "generation_config.json"
         generation = read_json(path) if path.exists() else {}
         eos_ids = [getattr(each, "eos_token_id", None) for each in (whole, pretrained)]
@@ -90,9 +91,12 @@ class ModelConfig:
 
     def context_length(self, requested: int | None) -> int:
         limit = getattr(self.pretrained, "max_position_embeddings", None) or requested or _DEFAULT_CONTEXT
+        # Qwen's recipe for YaRN leaves max_position_embeddings as it was. Linear scaling may or may not.
+        limit = max(limit, scaled_context_length(self.pretrained, "yarn"))
         exact = exact_context_length(self.pretrained) or limit
         if self.family is None:
             limit = exact  # transformers would choose the frequencies by the longest text in each batch
+        limit = max(limit, scaled_context_length(self.pretrained, "linear"))
         if requested is not None and requested > limit:
             raise StartupError(f"setting max_model_len: the model's limit is {limit}, not {requested}")
         return int(requested or exact)

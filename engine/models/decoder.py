@@ -13,6 +13,8 @@ from radixserve.engine.models.weights import Weights
 from radixserve.kernels.blocks import pack
 from radixserve.kernels.interface import Backend, Batch, LayerCache, LayerStack, Matrix, Norm, Quantization
 
+_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 class Decoder:
     """Loads a checkpoint onto a back end. Its layers run once `bind` has given them somewhere for KV."""
@@ -40,16 +42,22 @@ class Decoder:
                 tensors.take(name, config.vocab_size, self._hidden_size), quantization and "int8"
             )
 
-        self._embeddings = load_table("model.embed_tokens.weight")
-        self._head = self._embeddings if _shares_head(config, weights) else load_table("lm_head.weight")
+        only_head = config.ties_embeddings and _EMBEDDINGS not in weights and _HEAD in weights
+        self._embeddings = load_table(_HEAD if only_head else _EMBEDDINGS)
+        self._head = self._embeddings if only_head or _shares_head(config, weights) else load_table(_HEAD)
         self._final_norm: Norm = pack(config.family.norm(tensors, "model.norm"), backend)
         self.weight_bytes = layers.weight_bytes + sum(tensors.taken.values())  # as the checkpoint stores them
         self._layers = layers
         self._stacks: list[LayerStack | None] = []
 
     def bind(self, caches: Sequence[LayerCache], tapped_layers: Sequence[int] = ()) -> None:
-        """`forward` will also give the input of each of `tapped_layers`, which are in ascending order."""
-        bounds = pairwise([0, *tapped_layers, len(self.attention_specs)])
+        """`forward` will also give the input of each of `tapped_layers`, which are in ascending order.
+
+        The layer after the last stands for the final norm.
+        """
+        num_layers = len(self.attention_specs)
+        self._taps_final_norm = num_layers in tapped_layers
+        bounds = pairwise([0, *(layer for layer in tapped_layers if layer < num_layers), num_layers])
         self._stacks = [self._layers.stack(a, b, caches) if a < b else None for a, b in bounds]
 
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -64,7 +72,9 @@ class Decoder:
             hidden = stack(hidden, batch) if stack else hidden
             taps.append(hidden.clone() if rows is None else hidden[rows])
         assert last is not None
-        hidden = self.backend.rms_norm(last(hidden, batch, rows), self._final_norm)
+        hidden = last(hidden, batch, rows)
+        taps += [hidden] if self._taps_final_norm else []
+        hidden = self.backend.rms_norm(hidden, self._final_norm)
         return torch.cat([hidden, *taps], dim=1) if taps else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -78,8 +88,8 @@ class Decoder:
 
 def _shares_head(config: ModelConfig, weights: Weights) -> bool:
     """A fine-tuned checkpoint may store a head of its own, though its config still calls it tied."""
-    if not config.ties_embeddings or "lm_head.weight" not in weights:
+    if not config.ties_embeddings or _HEAD not in weights:
         return config.ties_embeddings
     shape = (config.vocab_size, config.pretrained.hidden_size)
-    tables = weights.read(dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), shape))
+    tables = weights.read(dict.fromkeys((_EMBEDDINGS, _HEAD), shape))
     return torch.equal(*tables.values())

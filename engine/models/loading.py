@@ -12,7 +12,7 @@ from radixserve.engine.models.decoder import Decoder
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.models.layers import Layers
 from radixserve.engine.models.shard import Shard
-from radixserve.engine.models.weights import LanguageWeights, SafetensorsWeights, Weights, stored_dtype
+from radixserve.engine.models.weights import SafetensorsWeights, Weights, refuse_unread, stored_dtype
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.interface import Backend, Quantization
 
@@ -30,11 +30,16 @@ def load_model(
 ) -> LanguageModel:
     if torch.promote_types(config.dtype, backend.dtype) != backend.dtype:
         logger.warning("The dtype setting rounds %s weights to %s", config.dtype, backend.dtype)
+    if any(folder.glob("adapter_model.*")):
+        logger.warning("The adapter in %s is not applied: merge it into the weights to serve it", folder)
     if config.family:
         logger.info("%s runs on the built-in decoder", config.pretrained.model_type)
-        weights, quantization = open_weights(folder, config, weights), quantization_of(settings)
+        weights, quantization = weights or open_weights(folder, config), quantization_of(settings)
         layers = Layers(config, weights, backend, context_length, quantization, shard)
-        return Decoder(config, weights, backend, layers, quantization)
+        decoder = Decoder(config, weights, backend, layers, quantization)
+        if isinstance(weights, SafetensorsWeights):
+            refuse_unread(weights.unread, config.pretrained)
+        return decoder
 
     # Importing transformers' modelling code takes seconds, which the built-in families are spared.
     from radixserve.engine.models.transformers_decoder import TransformersDecoder
@@ -54,7 +59,5 @@ def read_config(folder: Path, settings: Settings) -> ModelConfig:
     return replace(config, stored_dtype=stored_dtype(weight_files(folder)))
 
 
-def open_weights(folder: Path, config: ModelConfig, given: Weights | None = None) -> Weights:
-    """The language model's tensors."""
-    weights = given or SafetensorsWeights(weight_files(folder))
-    return LanguageWeights(weights) if config.multimodal else weights
+def open_weights(folder: Path, config: ModelConfig) -> SafetensorsWeights:
+    return SafetensorsWeights(weight_files(folder), config.multimodal is not None)

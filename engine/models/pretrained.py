@@ -1,5 +1,6 @@
 """Load one of transformers' own model classes."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,8 @@ from radixserve.engine.types.errors import StartupError
 
 def load_pretrained(
     model_class: Any, folder: Path, device: torch.device, dtype: torch.dtype, **options: Any
-) -> Any:
-    """transformers fills a missing tensor with random numbers and goes on. This refuses."""
+) -> tuple[Any, Iterable[str]]:
+    """The model, and the tensors that it left unread. A missing one, which would be random, is refused."""
     showed_progress = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()  # a server's log would get a line for each update
     try:
@@ -26,4 +27,4 @@ def load_pretrained(
             transformers_logging.enable_progress_bar()
     if report["missing_keys"]:
         raise StartupError(f"the checkpoint has no tensor {min(report['missing_keys'])}")
-    return model.requires_grad_(False).to(device)
+    return model.requires_grad_(False).to(device), report["unexpected_keys"]

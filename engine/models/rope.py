@@ -22,6 +22,15 @@ def exact_context_length(config: Any) -> int | None:
     return None
 
 
+def scaled_context_length(config: Any, rope_type: str) -> int:
+    """The context that this type of scaling is there to reach, or 0 if the config doesn't use it."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    if parameters.get("rope_type") != rope_type:
+        return 0
+    original = parameters.get("original_max_position_embeddings") or config.max_position_embeddings
+    return int(original * (parameters.get("factor") or 1))
+
+
 def rope_table(config: Any, layer_type: str, head_dim: int, length: int, is_partial: bool = False) -> Tensor:
     """Cosines then sines for each position, rounded just as transformers rounds them."""
     is_per_type = layer_type in config.rope_parameters

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from radixserve.engine.models.attention_plugin import describe_layers, run_with
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.pretrained import load_pretrained
+from radixserve.engine.models.weights import refuse_unread
 from radixserve.engine.types.errors import StartupError
 from radixserve.kernels.interface import (
     AttentionSpec,
@@ -42,7 +43,10 @@ class TransformersDecoder:
         self.attention_specs: list[AttentionSpec] = []
         self._attentions: list[LayerStack] = []
         options = {"attn_implementation": "eager", "trust_remote_code": config.has_own_code}
-        self._model = load_pretrained(AutoModelForCausalLM, folder, backend.device, backend.dtype, **options)
+        self._model, unread = load_pretrained(
+            AutoModelForCausalLM, folder, backend.device, backend.dtype, **options
+        )
+        refuse_unread(unread, config.pretrained)
         self.weight_bytes = sum(each.numel() for each in self._model.parameters()) * config.dtype.itemsize
         if any(isinstance(module, nn.Conv1d) for module in self._model.modules()):
             raise StartupError(

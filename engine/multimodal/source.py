@@ -24,7 +24,7 @@ class ModelSource:
     ) -> None:
         self.settings, self._weights, self._images = settings, weights, None
         if weights is None:
-            self.folder = locate(settings.model)
+            self.folder = locate(settings.model, settings.revision)
             self.config = read_config(self.folder, settings)
         else:
             self.folder = Path(settings.model)

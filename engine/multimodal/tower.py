@@ -17,7 +17,7 @@ class VisionTower:
         architecture = VISION_ARCHITECTURES[config.model_type]
         model_class = _without(getattr(transformers, architecture.model), architecture.language_model)
         self.device = device
-        self._model = load_pretrained(model_class, folder, device, dtype)
+        self._model, _ = load_pretrained(model_class, folder, device, dtype)
         self._takes_tiles = bool(architecture.single_tile_options)
         self.weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
         # On the engine's stream, steps would queue behind an image.

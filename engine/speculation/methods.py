@@ -49,7 +49,9 @@ def _load_draft_model(
     settings: Settings, target: ModelSource, platform: Platform, sampler: Sampler, memory_share: float
 ) -> Drafter:
     name, max_nodes = settings.speculative.model or "", settings.speculative.max_nodes
-    settings = replace(settings, model=name, max_model_len=None, speculative=SpeculativeSettings())
+    settings = replace(
+        settings, model=name, revision=None, max_model_len=None, speculative=SpeculativeSettings()
+    )
     source = ModelSource(settings, max_context=target.context_length)
     own, theirs = source.tokenizer.pretrained.get_vocab(), target.tokenizer.pretrained.get_vocab()
     if different := [piece for piece, token_id in own.items() if theirs.get(piece, token_id) != token_id]:

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from radixserve.engine.text.tokenizer_files import load_tokenizer
 from radixserve.engine.types.data import Data, ImageData, ImageFile, SizedData, TextData, TokenData
 from radixserve.engine.types.errors import ContextLengthError, RequestError, StartupError
 
@@ -43,11 +43,8 @@ class Tokenizer:
         images: ImageSource | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-            self._backend = self.pretrained.backend_tokenizer
-        except Exception as error:
-            raise StartupError(f"can't load a fast tokenizer from {folder}: {error}") from error
+        self.pretrained = load_tokenizer(folder, trust_remote_code)
+        self._backend = self.pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self.vocab_size = vocab_size  # the model's, which may be padded beyond the tokenizer's

@@ -95,6 +95,7 @@ class Settings:
     speculative: SpeculativeSettings = SpeculativeSettings()
     offload: OffloadSettings = OffloadSettings()
     pinning: PinningSettings = PinningSettings()
+    revision: str | None = None
 
     @property
     def uses_ray(self) -> bool:

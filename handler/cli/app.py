@@ -84,12 +84,13 @@ def serve(
     hub_ids = {}
     for served_name, settings in settings_by_name.items():
         model = settings["model"]
-        folder = checkpoint.locate(model)
+        folder = checkpoint.locate(model, settings.get("revision"))
         is_folder = Path(model).expanduser().is_dir()
         if not is_folder and served_name == model_name(model, None):
             hub_ids[served_name] = model
         if is_folder or not settings.get("ray_address"):  # other nodes need a hub id
             settings["model"] = str(folder.absolute())  # the worker reads the weights in place
+            settings.pop("revision", None)
     run_server(
         settings_by_name,
         port,
@@ -138,12 +139,13 @@ def archive(
 ) -> None:
     """Pack the model for a TorchServe of your own."""
     name, settings = model_name(model, name), model_settings(model, assignments)
-    folder = checkpoint.locate(model)
+    folder = checkpoint.locate(model, settings.get("revision"))
     files = _take_local_files(settings)
     if with_weights or Path(model).expanduser().is_dir():
         paths = checkpoint.model_files(folder, parse_settings(settings).trust_remote_code)
         files |= {str(path.relative_to(folder)): path for path in paths}
         settings["model"] = "."
+        settings.pop("revision", None)
     if keys_file := settings.get("api_keys_file"):  # it may lie among the model's or the drafter's files
         files = {inner: path for inner, path in files.items() if path.resolve() != Path(keys_file).resolve()}
     print(write_archive(name, settings, files, export_path, version))

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from huggingface_hub import get_safetensors_metadata, snapshot_download
+from huggingface_hub import HfApi
 from safetensors import SafetensorError, safe_open
 
-from radixserve.engine.models.checkpoint import locate, weight_files
+from radixserve.engine.models.checkpoint import fetch_config, locate, weight_files
 from radixserve.engine.models.config import ModelConfig
+from radixserve.engine.models.hub import cached_folder
 from radixserve.engine.models.shard import Shard
 from radixserve.engine.runner.kv_layout import KVLayout
 from radixserve.engine.runner.platform import Platform
@@ -36,7 +37,7 @@ class ModelSize:
     """Sizes are for one process: one tensor-parallel rank of one replica."""
 
     def __init__(self, settings: Settings) -> None:
-        folder, self._headers = _survey(settings.model)
+        folder, self._headers = _survey(settings.model, settings.revision)
         config = ModelConfig.read(folder, settings.trust_remote_code)
         largest = max(self._headers, key=lambda header: math.prod(header.shape))
         self.config = replace(config, stored_dtype=_DTYPES.get(largest.dtype, torch.float32))
@@ -72,8 +73,9 @@ class ModelSize:
 
     def _tensor_bytes(self, platform: Platform) -> Iterator[float]:
         backend, quantization = platform.backend, self.settings.quantization
+        has_embeddings = any(header.name.endswith(_TABLES[0]) for header in self._headers)
         for name, shape, _ in self._headers:
-            if name.endswith("lm_head.weight") and self.config.ties_embeddings:
+            if name.endswith("lm_head.weight") and self.config.ties_embeddings and has_embeddings:
                 continue
             is_table = name.endswith(_TABLES)
             # Vision towers and transformers' own models load at the width of the activations.
@@ -87,19 +89,17 @@ class ModelSize:
             yield math.prod(shape) * width / num_shards
 
 
-def _survey(model: str) -> tuple[Path, list[_Header]]:
+def _survey(model: str, revision: str | None = None) -> tuple[Path, list[_Header]]:
     """The folder with the config, and the tensors. From the hub, only the config and the headers come."""
     if _is_local(model):
-        folder = locate(model)
+        folder = locate(model, revision)
         return folder, _local_headers(folder)
-    with suppress(OSError, ValueError, StartupError):
-        folder = Path(snapshot_download(model, allow_patterns="config.json", local_files_only=True))
-        return folder, _local_headers(folder)
+    with suppress(StartupError):
+        if cached := cached_folder(model, revision):
+            return cached, _local_headers(cached)
+    folder = fetch_config(model, revision).folder
     try:
-        folder = Path(
-            snapshot_download(model, allow_patterns=["*config.json", "*.py"], ignore_patterns="*/*")
-        )
-        files = get_safetensors_metadata(model).files_metadata.values()
+        files = HfApi().get_safetensors_metadata(model, revision=revision).files_metadata.values()
     except Exception as error:  # the hub's errors share no base class
         reason = str(error).strip().partition("\n")[0] or repr(error)
         raise StartupError(

@@ -32,7 +32,7 @@ class Follower:
     def __init__(
         self, settings: Settings, platform: Platform | None = None, memory_share: float = 1.0
     ) -> None:
-        folder = locate(settings.model)
+        folder = locate(settings.model, settings.revision)
         config = read_config(folder, settings)
         context_length = config.context_length(settings.max_model_len)
         self._hidden_size = config.pretrained.hidden_size

@@ -33,7 +33,9 @@ def start_engine(settings: Settings, platform: Platform | None = None, memory_sh
     """An engine in this process, which leads the other ranks if there are any."""
     if settings.tensor_parallel == 1:
         return Engine(settings, platform, memory_share=memory_share)
-    with joining(settings, read_config(locate(settings.model), settings), platform, leads=True) as rank:
+    with joining(
+        settings, read_config(locate(settings.model, settings.revision), settings), platform, leads=True
+    ) as rank:
         return Engine(settings, executor=LeadingExecutor(rank, memory_share))
 
 

@@ -60,11 +60,25 @@ def find_family(config: Mapping[str, Any]) -> str | None:
         )
     activation = config.get(activation_key(model_type)) or "silu"
     fits_decoder = model_type in FAMILIES and activation in ACTIVATIONS and not config.get("mlp_bias")
+    if fits_decoder and (varying := _varying_by_layer(config)):
+        raise StartupError(
+            f"unsupported model: its per_layer_config sets {', '.join(varying)} for single layers"
+        )
     return f"{__name__}.{FAMILIES[model_type]}" if fits_decoder else None
 
 
 def activation_key(model_type: str) -> str:
     return "hidden_activation" if model_type.startswith("gemma") else "hidden_act"
+
+
+def _varying_by_layer(config: Mapping[str, Any]) -> list[str]:
+    overrides = config.get("per_layer_config")
+    layers = (
+        [each for each in overrides.values() if isinstance(each, dict)] if isinstance(overrides, dict) else []
+    )
+    return sorted(
+        {key for each in layers for key, value in each.items() if value not in (config.get(key), [])}
+    )
 
 
 def _language_family(config: Mapping[str, Any], model_type: str) -> str:

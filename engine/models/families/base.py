@@ -18,6 +18,7 @@ class Family(ABC):
 
     has_windows = False  # whether the config's sliding_window means anything to this family
     has_partial_rotary = False  # and its partial_rotary_factor
+    has_layer_types = True  # and its layer_types
     norm_offset = 0.0  # added to every norm's weight
     embedding_scale = logit_divisor = 1.0
     score_cap: float | None = None
@@ -43,7 +44,8 @@ class Family(ABC):
         config = self.config
         window = config.sliding_window if self.has_windows else None
         uniform_type = "sliding_attention" if window else "full_attention"
-        layer_types = getattr(config, "layer_types", None) or [uniform_type] * config.num_hidden_layers
+        layer_types = getattr(config, "layer_types", None) if self.has_layer_types else None
+        layer_types = layer_types or [uniform_type] * config.num_hidden_layers
         if not window or window >= context_length:
             window = None
         specs = {

@@ -43,3 +43,4 @@ class Qwen3(Llama):
 class Phi3(Llama):
     qkv_modules, gate_up_modules = ("qkv_proj",), ("gate_up_proj",)
     has_windows = has_partial_rotary = True
+    has_layer_types = False

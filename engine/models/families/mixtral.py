@@ -10,6 +10,8 @@ from radixserve.kernels.experts import MixtureOfExperts, Routing
 
 
 class Mixtral(Mistral):
+    has_layer_types = False
+
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.routing = Routing(config.num_local_experts, config.num_experts_per_tok)

@@ -10,6 +10,8 @@ from radixserve.kernels.experts import MixtureOfExperts, Routing
 
 
 class Qwen3Moe(Qwen3):
+    has_layer_types = False
+
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         if config.num_experts:

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from radixserve.engine.models import hub
 from radixserve.engine.models.checkpoint import read_json
 from radixserve.engine.models.weights import Shapes
 from radixserve.engine.types.errors import StartupError
@@ -78,33 +79,18 @@ class HeadCheckpoint:
 
 
 def _locate(name: str) -> Path:
-    if Path(name).expanduser().is_dir():
-        return Path(name).expanduser()
-    if name.startswith(("/", ".", "~")):
-        raise StartupError(f"setting speculative.model: {name!r}: no such folder")
-
-    from huggingface_hub import snapshot_download
-
-    reason = f"it has none of {', '.join(_WEIGHT_PATTERNS)}"
-    for local_files_only in (True, False):
+    try:
+        if folder := hub.local_folder(name):
+            return folder
+        if (folder := hub.cached_folder(name)) and _weight_files(folder):
+            return folder
+        repository = hub.Repository(name)
         for pattern in _WEIGHT_PATTERNS:
-            try:
-                folder = snapshot_download(
-                    name,
-                    allow_patterns=["config.json", pattern],
-                    ignore_patterns="*/*",
-                    local_files_only=local_files_only,
-                )
-            except Exception as error:  # the hub's errors share no base class
-                if local_files_only:
-                    continue
-                reason = str(error).strip().partition("\n")[0] or repr(error)
-                break
-            if _weight_files(Path(folder)) and Path(folder, "config.json").exists():
-                return Path(folder)
-    raise StartupError(
-        f"setting speculative.model: {name!r} is not a folder and can't be downloaded: {reason}"
-    )
+            if not _weight_files(repository.folder):
+                repository.fetch([pattern.replace("*", "")], [pattern])
+        return repository.folder
+    except StartupError as error:
+        raise StartupError(f"setting speculative.model: {error}") from error
 
 
 def _weight_files(folder: Path) -> list[Path]:

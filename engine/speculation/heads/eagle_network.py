@@ -31,7 +31,9 @@ class EagleNetwork:
 
     def __init__(self, load: LayerLoader, target: Decoder, context_length: int) -> None:
         checkpoint, self._backend = load.checkpoint, load.backend
-        self._is_third = "midlayer.hidden_norm.weight" in checkpoint.tensors
+        checkpoint.tensors = {name.removeprefix("model."): each for name, each in checkpoint.tensors.items()}
+        prefix = "midlayer" if "midlayer.hidden_norm.weight" in checkpoint else "layers.0"
+        self._is_third = f"{prefix}.hidden_norm.weight" in checkpoint
         self._target_size, vocab_size = target.config.pretrained.hidden_size, target.config.vocab_size
         has_own_width = self._is_third and checkpoint.config.get("target_hidden_size")
         checkpoint.expect("target_hidden_size" if has_own_width else "hidden_size", self._target_size)
@@ -45,7 +47,6 @@ class EagleNetwork:
             self._embed = partial(self._backend.embed, table=table)
 
         self.tapped_layers: tuple[int, ...] = ()
-        prefix = "midlayer" if self._is_third else "layers.0"
         if self._is_third:
             self._fuse = self._load_fusion(load, len(target.attention_specs), size)
             self._embedding_norm = norm(f"{prefix}.input_layernorm")
@@ -118,15 +119,16 @@ def _llama_config(checkpoint: HeadCheckpoint) -> Any:
 
 
 def _read_taps(checkpoint: HeadCheckpoint, num_layers: int) -> list[int]:
-    # vLLM's field names the layers whose inputs are read, and SGLang's those whose outputs are.
+    """The layers whose inputs are read."""
     match checkpoint.config:
         case {"eagle_aux_hidden_state_layer_ids": [_, *_] as listed}:
             offset = 0
         case {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [_, *_] as listed}}:
-            offset = 1
+            # Some trainers count outputs here. Like SGLang, tell them by the first: [1, ...] for [2, ...].
+            offset = int(listed[0] in (0, 1))
         case _:
             return default_taps(num_layers)
-    if not all(type(layer) is int and 0 <= layer + offset < num_layers for layer in listed):
+    if not all(type(layer) is int and 0 <= layer + offset <= num_layers for layer in listed):
         checkpoint.refuse(f"its {_TAPS_KEY} are {listed}, and the target has {num_layers} layers")
     return [layer + offset for layer in listed]
 

@@ -1,7 +1,5 @@
-import shutil
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 
@@ -10,11 +8,19 @@ from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import SpeculativeSettings
 from tests.engine.helpers import make_engine
 from tests.engine.speculation.heads import formats
+from tests.tiny_models import save_tiny_model
 
 
 @pytest.fixture(scope="module")
 def target(tiny_model):
     return make_engine(tiny_model).runner.forward.model
+
+
+@pytest.fixture(scope="module")
+def deep_target(tmp_path_factory):
+    return make_engine(
+        save_tiny_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=8)
+    ).runner.forward.model
 
 
 def load(target, method, model, **options):
@@ -91,23 +97,28 @@ def test_a_target_on_other_modelling_code_is_refused(tmp_path):
         load(object(), "medusa", tmp_path)
 
 
-def test_a_hub_id_downloads_one_form_of_the_weights(target, tmp_path, monkeypatch):
-    hub, cache = tmp_path / "hub", tmp_path / "cache"
-    hub.mkdir(), cache.mkdir()
+@pytest.mark.parametrize("lists_files", [True, False])
+def test_a_hub_id_downloads_one_form_of_the_weights(target, mock_hub, lists_files):
+    mock_hub.lists_files, folder = lists_files, mock_hub.add("owner/heads")
     for file_name in ("medusa_lm_head.pt", "pytorch_model.bin"):
-        formats.save(hub, *formats.medusa(), file_name)
-
-    def snapshot_download(name, allow_patterns, ignore_patterns, local_files_only):
-        for pattern in () if local_files_only else allow_patterns:
-            for path in hub.glob(pattern):
-                shutil.copy(path, cache)
-        return str(cache)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+        formats.save(folder, *formats.medusa(), file_name)
     assert load(target, "medusa", "owner/heads", max_nodes=5).max_nodes == 5
-    assert {path.name for path in cache.iterdir()} == {"config.json", "medusa_lm_head.pt"}
+    assert set(mock_hub.downloads) == {"config.json", "medusa_lm_head.pt"}
+    with pytest.raises(StartupError, match=r"setting speculative\.model: .*spelling.*HF_TOKEN"):
+        load(target, "medusa", "owner/haeds")
 
 
-def test_sglangs_layer_ids_name_outputs(target, tmp_path):
-    config, tensors = formats.eagle3(eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 0, 0]})
-    assert load(target, "eagle", formats.save(tmp_path, config, tensors)).tapped_layers == (1,)
+@pytest.mark.parametrize(
+    ("is_nested", "listed", "tapped"),
+    [
+        (True, [0, 0, 0], (1,)),
+        (True, [1, 3, 4], (2, 4, 5)),  # outputs, as SpecForge writes them
+        (True, [2, 4, 5], (2, 4, 5)),
+        (True, [3, 5, 8], (3, 5, 8)),
+        (False, [1, 3, 4], (1, 3, 4)),
+    ],
+)
+def test_eagle3_taps_the_layers_that_it_names(deep_target, tmp_path, is_nested, listed, tapped):
+    fields = {"eagle_aux_hidden_state_layer_ids": listed}
+    config, tensors = formats.eagle3(**({"eagle_config": fields} if is_nested else fields))
+    assert load(deep_target, "eagle", formats.save(tmp_path, config, tensors)).tapped_layers == tapped

@@ -80,6 +80,19 @@ def test_in_a_batch_with_chunks_forks_and_cache_hits(deep_model, tmp_path, kind,
     assert_guesses_match(records, getattr(reference, kind))
 
 
+@pytest.mark.parametrize("prefix", ["layers.0", "model.layers.0"])
+def test_eagle3_under_other_names_and_with_a_tap_after_the_last_layer(deep_model, tmp_path, prefix):
+    config, tensors = formats.eagle3(eagle_aux_hidden_state_layer_ids=[2, 5, 8])
+    renamed = {name.replace("midlayer", prefix): tensor for name, tensor in tensors.items()}
+    speculative = {"method": "eagle", "model": formats.save(tmp_path, config, renamed), "adaptive": False}
+    engine = make_engine(deep_model, speculative=speculative, kv_dtype="float32")
+    records = record_guesses(engine.speculator.drafter)
+    run(engine, [(random_prompt(9), SamplingParams(max_tokens=4, temperature=0))])
+    target = load_reference(deep_model)
+    target.model.norm = torch.nn.Identity()  # so that the last of its hidden states is the layer's own output
+    assert_guesses_match(records, formats.Reference(target, config, tensors).eagle3)
+
+
 def test_eagle_goes_on_from_accepted_drafts_and_from_steps_without_any(deep_model, tmp_path):
     config, tensors = formats.eagle3()
     speculative = {"method": "eagle", "model": formats.save(tmp_path, config, tensors), "adaptive": False}
