@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
+import psutil
 from comparison.contenders import HttpContender, start_server
 from comparison.processes import find_free_ports
 from front_door import VOCAB_SIZE, save_free_model
@@ -49,22 +50,28 @@ def serving(model: str | Path, vocabulary: Vocabulary) -> Iterator[tuple[HttpCon
 
 
 def measure_cost(model: str, rounds: int) -> None:
+    """The ratio of speeds drifts with the machine, so the gateway's own processor time is given too."""
     rows = []
     with serving(model, Vocabulary()) as (ours, direct):
+        launcher = psutil.Process(ours.processes.root.pid)  # the gateway is one of its threads
         for name in ("single", "batch"):
-            ratios = []
+            ratios, loads = [], []
             for round_number in range(rounds):
                 speeds = {}
                 for server in (ours.server, direct)[:: 1 if round_number % 2 else -1]:
+                    launcher.cpu_percent()
                     run = time_workload(server, STANDARD_WORKLOADS[name], Pace(), round_number)
                     if not run.tokens_per_second:
                         raise ours.processes.failure(f"the run failed: {run}")
                     speeds[server.label] = run.tokens_per_second
+                    if server is not direct:
+                        loads.append(launcher.cpu_percent())
+                print(name, {label: round(speed, 1) for label, speed in speeds.items()}, flush=True)
                 ratios.append(speeds["gateway"] / speeds["direct"])
-            rows.append((name, f"{statistics.median(ratios):.3f}", f"{min(ratios):.2f} to {max(ratios):.2f}"))
-    print_table(
-        "Speed through the gateway, over TorchServe's own address", ["Workload", "Median", "Rounds"], rows
-    )
+            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            rows.append((name, f"{statistics.median(ratios):.3f}", spread, f"{statistics.median(loads):.1f}%"))
+    header = ["Workload", "Median", "Rounds", "The gateway's use of one core"]
+    print_table("Speed through the gateway, over TorchServe's own address", header, rows)
 
 
 async def send_large_body(session: aiohttp.ClientSession) -> str:
@@ -135,7 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=["cost", "overloads"], default=["cost", "overloads"])
     parser.add_argument("--model", default=SMALL_MODEL)
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args()
     if "cost" in options.parts:
         measure_cost(options.model, options.rounds)
