@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -49,18 +49,21 @@ def serving(model: str | Path, vocabulary: Vocabulary) -> Iterator[tuple[HttpCon
         yield ours, replace(gateway, label="direct", url=f"http://127.0.0.1:{port}/predictions/bench/1.0/v1")
 
 
-def measure_cost(model: str, rounds: int) -> None:
+def measure_cost(model: str, workloads: Sequence[str], rounds: int) -> None:
     """The ratio of speeds drifts with the machine, so the gateway's own processor time is given too."""
     rows = []
     with serving(model, Vocabulary()) as (ours, direct):
         launcher = psutil.Process(ours.processes.root.pid)  # the gateway is one of its threads
-        for name in ("single", "batch"):
+        for name in workloads:
+            workload, turns = STANDARD_WORKLOADS[name], rounds
+            if workload.clients == 1:  # take turns after each request, so that less drift comes between them
+                workload, turns = replace(workload, num_requests=1), rounds * workload.num_requests
             ratios, loads = [], []
-            for round_number in range(rounds):
+            for round_number in range(turns):
                 speeds = {}
                 for server in (ours.server, direct)[:: 1 if round_number % 2 else -1]:
                     launcher.cpu_percent()
-                    run = time_workload(server, STANDARD_WORKLOADS[name], Pace(), round_number)
+                    run = time_workload(server, workload, Pace(), round_number)
                     if not run.tokens_per_second:
                         raise ours.processes.failure(f"the run failed: {run}")
                     speeds[server.label] = run.tokens_per_second
@@ -142,10 +145,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=["cost", "overloads"], default=["cost", "overloads"])
     parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--workloads", nargs="+", choices=STANDARD_WORKLOADS, default=["single", "batch"])
     parser.add_argument("--rounds", type=int, default=4)
     options = parser.parse_args()
     if "cost" in options.parts:
-        measure_cost(options.model, options.rounds)
+        measure_cost(options.model, options.workloads, options.rounds)
     if "overloads" in options.parts:
         measure_overloads()
 

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -34,7 +35,7 @@ LEAST_AVAILABLE_BYTES = GIB
 
 
 class PeakWatch:
-    """Samples the processes' proportional set size, in which a page that they share counts once."""
+    """Samples the processes' resident memory, in which a file that several of them map counts once."""
 
     def __init__(self, processes: ProcessTree) -> None:
         self.peak_bytes = 0
@@ -58,11 +59,14 @@ class PeakWatch:
                 return
 
     def _sample(self) -> None:
-        total = 0
+        anonymous = 0
+        files: Counter[str] = Counter()
         for process in self._processes.members():
             with suppress(psutil.Error):
-                total += process.memory_full_info().pss
-        self.peak_bytes = max(self.peak_bytes, total)
+                for region in process.memory_maps():
+                    anonymous += region.anonymous
+                    files[region.path] = max(files[region.path], region.rss - region.anonymous)
+        self.peak_bytes = max(self.peak_bytes, anonymous + files.total())
         self.least_available_bytes = min(self.least_available_bytes, psutil.virtual_memory().available)
 
 
