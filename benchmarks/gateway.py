@@ -72,7 +72,9 @@ def measure_cost(model: str, workloads: Sequence[str], rounds: int) -> None:
                 print(name, {label: round(speed, 1) for label, speed in speeds.items()}, flush=True)
                 ratios.append(speeds["gateway"] / speeds["direct"])
             spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            rows.append((name, f"{statistics.median(ratios):.3f}", spread, f"{statistics.median(loads):.1f}%"))
+            rows.append(
+                (name, f"{statistics.median(ratios):.3f}", spread, f"{statistics.median(loads):.1f}%")
+            )
     header = ["Workload", "Median", "Rounds", "The gateway's use of one core"]
     print_table("Speed through the gateway, over TorchServe's own address", header, rows)
 

@@ -50,7 +50,9 @@ class GatewayServer:
             access_log=None,  # the worker logs each request
             print=None,
         )
-        logging.basicConfig(format="%(asctime)s %(levelname)s gateway: %(message)s")
+        logging.basicConfig(
+            format="%(asctime)s %(levelname)s [gateway] %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z"
+        )
         # It would log a malformed request's bytes, which may hold a key.
         logging.getLogger("aiohttp.server").addFilter(_is_about_our_own_fault)
         with suppress(ValueError, OSError):  # each request takes two descriptors

@@ -53,6 +53,7 @@ class FrontEnd:
         self.startup_failure: str | None = None
         self._folder = archives[0].parent
         self.key_file = self._folder / "key_file.json"
+        self._has_several_models = len(archives) > 1
         self._is_stopping = False
         self._held_log: list[str] | None = []  # so that a start that fails for a known reason shows only that
         self._log_lock = threading.Lock()
@@ -134,7 +135,9 @@ class FrontEnd:
                 if self._held_log is None:
                     write_log(line)
                 elif STARTUP_FAILURE in line:
-                    self.startup_failure = line.partition(STARTUP_FAILURE)[2].strip()
+                    header, _, reason = line.partition(STARTUP_FAILURE)  # the header ends in [NAME_VERSION]
+                    culprit = header[header.find("[") :] if self._has_several_models else ""
+                    self.startup_failure = f"{culprit}{reason}".strip()
                 else:
                     self._held_log.append(line)
 
