@@ -41,6 +41,12 @@ def test_pipelined_requests_are_answered_in_order(keyed):
     assert streamed_text(streamed) == json.loads(whole)["choices"][0]["text"]
 
 
+def test_too_many_pipelined_requests_close_the_connection_after_a_whole_reply(keyed):
+    sent = encode(keyed, {**REQUEST, "max_tokens": 2000}) + encode(keyed, REQUEST) * 70
+    ((_, body),) = replies_until_closed(keyed, sent)
+    assert json.loads(body)["usage"]["completion_tokens"] == 2000
+
+
 @pytest.mark.parametrize(
     ("options", "encoding"), [({"version": "1.0"}, None), ({"header": "Connection: close"}, "chunked")]
 )

@@ -18,6 +18,9 @@ import org.pytorch.serve.util.NettyUtils
 /** TorchServe mixes the replies to pipelined requests, and ignores `Connection: close` and HTTP/1.0. */
 @CompileStatic
 class Connection extends ChannelDuplexHandler {
+    private static final int MAX_WAITING = 64
+    private static final int MAX_WAITING_BYTES = 256 << 10
+
     private final Deque<FullHttpRequest> waiting = new ArrayDeque<>()
     private boolean isAnswering, staysOpen, takesChunks
 
@@ -27,10 +30,19 @@ class Connection extends ChannelDuplexHandler {
         context.channel().config().setOption(ChannelOption.SO_LINGER, -1)
     }
 
+    /** Past the limits, the connection closes after the reply in progress, and HTTP has the client send again. */
     @Override
     void channelRead(ChannelHandlerContext context, Object request) {
         waiting.add((FullHttpRequest) request)
         startNext(context)
+        long size = 0
+        for (FullHttpRequest each : waiting) {
+            size += each.content().readableBytes()
+        }
+        if (waiting.size() > MAX_WAITING || size > MAX_WAITING_BYTES) {
+            staysOpen = false
+            dropWaiting()
+        }
     }
 
     @Override
@@ -54,15 +66,18 @@ class Connection extends ChannelDuplexHandler {
 
     @Override
     void channelInactive(ChannelHandlerContext context) {
+        dropWaiting()
+        context.fireChannelInactive()
+    }
+
+    private void dropWaiting() {
         while (!waiting.isEmpty()) {
             waiting.poll().release()
         }
-        context.fireChannelInactive()
     }
 
     private void startNext(ChannelHandlerContext context) {
         FullHttpRequest request = isAnswering ? null : waiting.poll()
-        context.channel().config().autoRead = waiting.isEmpty()
         if (request == null) {
             return
         }

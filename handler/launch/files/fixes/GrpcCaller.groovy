@@ -41,7 +41,12 @@ class GrpcCaller extends Caller {
     }
 
     static ServerCall.Listener startCall(ServerCallHandler next, ServerCall call, Metadata headers) {
-        Contexts.interceptCall(Context.current().withValue(KEY, headers.get(KEY_HEADER)), call, headers, next)
+        Context withKey = Context.current().withValue(KEY, headers.get(KEY_HEADER))
+        if (!call.methodDescriptor.fullMethodName.endsWith('Predictions')) {
+            return Contexts.interceptCall(withKey, call, headers, next)
+        }
+        GrpcUpload upload = new GrpcUpload(call)
+        upload.endingTurn(Contexts.interceptCall(withKey, upload, headers, next))
     }
 
     /** Only the thread that made the job can do this. */

@@ -56,7 +56,10 @@ class Copies extends URLClassLoader {
 }
 
 final String TS = 'org/pytorch/serve/'
-final List SOURCES = 'Caller RestCaller GrpcCaller MetricFamily Connection Uploads JobQueue Batching Worker'.split()
+final List SOURCES = [
+    'Caller', 'RestCaller', 'GrpcUpload', 'GrpcCaller', 'MetricFamily', 'Connection', 'Uploads', 'JobQueue',
+    'Batching', 'Worker',
+]
 // The class to change, another in its package, the call to redirect, and the class of ours that takes it.
 final List REDIRECTIONS = [
     ['wlm/WorkLoadManager', 'wlm.WorkerState', TS + 'wlm/WorkerThread', '<init>', 'Worker'],
