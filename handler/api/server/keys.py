@@ -1,5 +1,6 @@
 """Stable API keys, each of which names a tenant. The launcher imports this, so it needs no torch."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,6 +15,8 @@ MIN_KEY_LENGTH = 16
 _TENANT = re.compile(r"[\w.@-]{1,64}")
 _KEY = re.compile(r"[A-Za-z0-9._~+/=-]+")  # what a bearer token may hold
 _COMMENT = re.compile(r"(^|\s)#.*")
+# Keys look like noise, so a free guess takes some ASCII files for Chinese. UTF-16 and 32 need their BOM.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "latin_1"]
 
 
 def read_keys(path: str | None, environ: Mapping[str, str]) -> dict[str, str]:
@@ -40,7 +43,8 @@ def read_keys(path: str | None, environ: Mapping[str, str]) -> dict[str, str]:
 
 def _read_text(path: str) -> str:
     try:
-        return str(charset_normalizer.from_path(Path(path).expanduser()).best())
+        file = Path(path).expanduser()
+        return str(charset_normalizer.from_path(file, threshold=math.inf, cp_isolation=_ENCODINGS).best())
     except OSError as error:
         raise StartupError(f"can't read api_keys_file {path}: {error.strerror}") from None
 

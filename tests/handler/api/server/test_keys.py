@@ -14,6 +14,20 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
     assert read_keys(str(tmp_path / "keys"), {}) == {FIRST: "a", SECOND: "b@x.org"}
 
 
+@pytest.mark.parametrize(
+    ("tenant", "key"),
+    [
+        ("me@x.io", "p9Kl+nEqIw+fPmQ+"),
+        ("me@x.io", "7~x_Cd_k~TTZ.u/.DuYr"),
+        ("équipe", "OhsQwgRkyg~PQ+S+P6+p7_i"),
+        ("研究", "3+YydYqnhndO+C+q"),
+    ],
+)
+def test_a_key_that_looks_like_noise_is_not_taken_for_another_encoding(tmp_path, tenant, key):
+    (tmp_path / "keys").write_bytes(f"{tenant}:{key}".encode())
+    assert read_keys(str(tmp_path / "keys"), {}) == {key: tenant}
+
+
 def test_the_file_and_the_variable_add_up_and_a_tenant_may_have_several_keys(tmp_path):
     (tmp_path / "keys").write_text(f"a:{FIRST}")
     environ = {KEYS_VARIABLE: f"a:{FIRST}, a:{SECOND},"}
