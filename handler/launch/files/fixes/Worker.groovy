@@ -19,14 +19,18 @@ class Worker extends WorkerThread {
     }
 
     private static boolean isOurs(Model model) {
-        String handler = model.modelArchive.manifest.model.handler ?: ''
-        File file = new File(model.modelDir, handler.takeWhile { it != (':' as char) })
-        model.continuousBatching && (file.isFile() ? file.text : handler).contains('radixserve')
+        model.continuousBatching && mentionsUs(model.modelDir, model.modelArchive.manifest.model.handler ?: '')
     }
 
-    /** Tells the handler that it may speak as Batching expects. */
+    private static boolean mentionsUs(File modelDir, String handler) {
+        File file = new File(modelDir, handler.takeWhile { it != (':' as char) })
+        (file.isFile() ? file.text : handler).contains('radixserve')
+    }
+
+    /** Tells the handler that it may speak as Batching expects, unless it won't get Batching. */
     static String[] getEnvString(String home, String modelDir, String handler) {
-        (EnvironmentUtils.getEnvString(home, modelDir, handler).toList() + 'RADIXSERVE_FRONT_END_FIXES=1') as String[]
+        String[] stock = EnvironmentUtils.getEnvString(home, modelDir, handler)
+        mentionsUs(new File(modelDir), handler ?: '') ? (stock.toList() + 'RADIXSERVE_FRONT_END_FIXES=1') as String[] : stock
     }
 
     @Override
