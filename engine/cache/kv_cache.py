@@ -45,7 +45,7 @@ class KVCache:
         # Oldest first. A hit needs no touch: the new sequence itself holds the shared pages from then on.
         self._finished: OrderedDict[CacheEntry, None] = OrderedDict()
         self.pinned: OrderedDict[CacheEntry, None] = OrderedDict()  # finished too, but evicted last
-        self.shrunk_pins: set[CacheEntry] = set()  # eviction has taken from them; for `Pins` to take out
+        self.shrunk_pins: set[CacheEntry] = set()  # cut short or gone since `Pins` last counted their pages
         self.index = BlockHashIndex(self.page_size, listener or BlockListener())
         self._copies: list[PageCopy] = []
         # The entries that the current step writes to, each with the first position that it writes.
@@ -175,6 +175,7 @@ class KVCache:
 
     def truncate(self, entry: CacheEntry, length: int) -> None:
         """Keep only the first `length` cached tokens, in the tree and in the pools alike."""
+        self._note_shrinking(entry)
         self._tree.rollback(entry, entry.length - length)
         entry.length = length
         self.index.truncate(entry, length // self.page_size)
@@ -198,6 +199,7 @@ class KVCache:
 
     def discard(self, entry: CacheEntry) -> None:
         """Forget a sequence, running or finished."""
+        self._note_shrinking(entry)
         for table in entry.tables:
             table.truncate(0)
         self._tree.remove(entry)
@@ -237,6 +239,10 @@ class KVCache:
                 return self._resumable_length(entry, shorter)
         return length
 
+    def _note_shrinking(self, entry: CacheEntry) -> None:
+        if entry in self.pinned:
+            self.shrunk_pins.add(entry)
+
     def _allocate(self, pool: PagePool) -> int:
         while not pool.free and (victims := self._finished or self.pinned):
             self._evict_tail(next(iter(victims)))
@@ -248,8 +254,6 @@ class KVCache:
         return pool.allocate()
 
     def _evict_tail(self, entry: CacheEntry) -> None:
-        if entry in self.pinned:
-            self.shrunk_pins.add(entry)
         if not entry.length % self.page_size:
             self.index.record_eviction(entry)
         length = (self.pages_for(entry.length) - 1) * self.page_size

@@ -79,7 +79,7 @@ class Pins:
         return entry.length
 
     def expire(self) -> None:
-        """Turn the pins whose time is up into ordinary cached sequences, and note what eviction took."""
+        """Turn the pins whose time is up into ordinary cached sequences, and recount those that shrank."""
         while self._cache.shrunk_pins:
             if pin := self._by_entry.get(self._cache.shrunk_pins.pop()):
                 self._count(pin, -1)

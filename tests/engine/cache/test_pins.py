@@ -68,6 +68,26 @@ def test_a_tenant_takes_its_equal_part_of_a_used_up_quota_but_not_from_the_opera
     cache.check_integrity()
 
 
+@pytest.mark.parametrize(("num_committed", "num_pages_left"), [(0, 0), (4, 1)])
+def test_a_pin_that_a_failed_step_cut_short_is_recounted_and_can_be_renewed(num_committed, num_pages_left):
+    cache, keys = make_cache(16), [7] * 8
+    pins = Pins(cache, share=0.25)
+
+    def compute_and_pin():
+        entry = cache.match_prefix(0, keys)
+        cache.reserve(entry, entry.length, max(entry.length, num_committed))
+        cache.commit_step()
+        cache.reserve(entry, max(entry.length, num_committed), 8)
+        cache.cache_tokens(entry, keys[entry.length :])
+        return pins.pin(0, keys, 100)
+
+    assert compute_and_pin() == 8
+    cache.abandon_step()
+    assert pins.num_pages == num_pages_left
+    assert (compute_and_pin(), pins.num_pages) == (8, 2)
+    cache.check_integrity()
+
+
 def test_a_new_pin_reads_no_other_pins_pages(monkeypatch):
     cache, read = make_cache(400), []
     pins, pages_of = Pins(cache, share=1), pins_module._pages_of
