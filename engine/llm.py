@@ -139,7 +139,8 @@ class LLM:
         # All are checked before any runs, so that a bad prompt costs no work.
         requests: list[Request] = []
         for index, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
-            sibling = requests[-1] if index and each is params[index - 1] else None
+            # Siblings share their grammar's time limits and fail together, but each row stands alone.
+            sibling = requests[-1] if index and each is params[index - 1] and not each.grammar else None
             with _naming_row(index, len(prompts)):
                 requests.append(
                     self._engine.prepare(next(self._request_ids), prompt, each, cache_salt, "", sibling)

@@ -175,6 +175,13 @@ def test_what_is_not_enforced_is_told_or_with_strict_refused(tiny_model):
         llm.generate("go", SamplingParams(grammar=Grammar("json_schema", schema, strict=True)))
 
 
+def test_the_rows_of_an_offline_batch_each_have_their_own_time_for_masks(tiny_model, monkeypatch):
+    llm, params = LLM(tiny_model), SamplingParams(grammar=Grammar("regex", "[A-Z]{3}"))
+    monkeypatch.setattr("time.thread_time", itertools.count(step=0.009).__next__)
+    completions = llm.generate(["go"] * 32, params, progress=False)
+    assert [(each.error, len(each.text)) for each in completions] == [(None, 3)] * 32
+
+
 @pytest.mark.parametrize(("seconds_per_call", "limit"), [(0.05, "0.15 s in one step"), (0.015, "2 s")])
 def test_a_grammar_that_holds_up_the_steps_fails_alone(tiny_model, monkeypatch, seconds_per_call, limit):
     engine = make_engine(tiny_model)
