@@ -1,4 +1,4 @@
-"""Replicas and split prefill, as Ray actors under the real TorchServe."""
+"""Replicas and disaggregated prefill, as Ray actors under the real TorchServe."""
 
 import base64
 import ipaddress

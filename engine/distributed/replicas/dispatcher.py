@@ -23,7 +23,7 @@ from radixserve.engine.types.outputs import RequestStreamOutput
 # A decoding replica computes fewer tokens than this sooner than it could be sent them.
 _MIN_TRANSFER_TOKENS = 64
 # KV on its way to one replica waits in host memory. Past this, the replica reads prompts itself.
-_MAX_SHIPPED_BYTES = 4 * 2**30
+_MAX_TRANSIT_BYTES = 4 * 2**30
 # A request that is on every replica that dies may be what kills them.
 _MAX_LOSSES = 3
 
@@ -37,9 +37,9 @@ class Dispatcher:
         self._router = router
         self._builder = builder
         self._page_size: int = kv_stats["page_size"]
-        self._max_shipped_blocks = _MAX_SHIPPED_BYTES // sum(pool["page_bytes"] for pool in kv_stats["pools"])
+        self._max_transit_blocks = _MAX_TRANSIT_BYTES // sum(pool["page_bytes"] for pool in kv_stats["pools"])
         # For each decoder: the requests whose KV is on its way, and those that wait for the same blocks.
-        self._shipping: dict[Link, dict[RoutedRequest, list[RoutedRequest]]] = {link: {} for link in links}
+        self._transfers: dict[Link, dict[RoutedRequest, list[RoutedRequest]]] = {link: {} for link in links}
         self._unplaced: dict[str, RoutedRequest] = {}
 
     def open(self, request: Request) -> None:
@@ -109,19 +109,19 @@ class Dispatcher:
         return ready[name]
 
     def _prefill(self, routed: RoutedRequest, decoder: Link, missing: list[bytes]) -> None:
-        shipping = self._shipping[decoder]
+        transfers = self._transfers[decoder]
         min_blocks = _MIN_TRANSFER_TOKENS / self._page_size
         if len(missing) >= min_blocks:
             # It waits only once, or the blocks that a window drops would put a burst in single file.
-            for other in () if routed.has_waited else shipping:
-                if len(other.shipped.intersection(missing)) >= max(min_blocks, len(other.shipped) / 2):
+            for other in () if routed.has_waited else transfers:
+                if len(other.in_transit.intersection(missing)) >= max(min_blocks, len(other.in_transit) / 2):
                     routed.awaited, routed.has_waited = other, True
-                    shipping[other].append(routed)
+                    transfers[other].append(routed)
                     return
-            if len(missing) + sum(len(other.shipped) for other in shipping) <= self._max_shipped_blocks:
+            if len(missing) + sum(len(other.in_transit) for other in transfers) <= self._max_transit_blocks:
                 routed.prefiller = self._assign(routed, prefills=True)
         if routed.prefiller and routed.head:
-            routed.shipped, shipping[routed] = set(missing), []
+            routed.in_transit, transfers[routed] = set(missing), []
             routed.prefiller.order(Prefill(routed.head, missing))
         else:
             self._decode(routed, payload=None)
@@ -141,7 +141,7 @@ class Dispatcher:
             routed.transcript.record(output)
             routed.num_losses = 0
             self._router.mark_read(routed.request_id, decoder.name)
-            self._end_payload(routed, decoder)
+            self._end_transfer(routed, decoder)
             return output
         usage = output.usage and routed.transcript.whole_usage(output.usage, routed.prefill_usage)
         del self.requests[routed.request_id]
@@ -151,17 +151,17 @@ class Dispatcher:
     def _withdraw(self, routed: RoutedRequest, cancels: bool = True) -> None:
         self._unplaced.pop(routed.request_id, None)
         if routed.decoder:
-            self._end_payload(routed, routed.decoder)
+            self._end_transfer(routed, routed.decoder)
         for link in filter(None, (routed.decoder, routed.prefiller)):
             self._router.release(routed.request_id, link.name)
             if cancels and link.ready:
                 link.order(Cancel(routed.request_id))
         routed.decoder = routed.prefiller = routed.head = routed.awaited = None
 
-    def _end_payload(self, routed: RoutedRequest, decoder: Link) -> None:
+    def _end_transfer(self, routed: RoutedRequest, decoder: Link) -> None:
         """Those that waited for it may now lack less."""
-        routed.shipped = set()
-        for waiter in self._shipping[decoder].pop(routed, ()):
+        routed.in_transit = set()
+        for waiter in self._transfers[decoder].pop(routed, ()):
             if waiter.awaited is routed and waiter.head and decoder.ready:
                 waiter.awaited = None
                 decoder.order(QueryMissingBlocks(waiter.head))

@@ -70,7 +70,7 @@ class Replica:
         self._carriers = ThreadPoolExecutor(_BACKGROUND_THREADS, "radixserve-transfers")
         self._arriving: dict[str, Future[_Arrival]] = {}
         self._prefilling: dict[str, Prefill] = {}
-        self._shipping: dict[str, Future[Prefilled]] = {}
+        self._sending: dict[str, Future[Prefilled]] = {}
         self._answers: list[Answer] = []
         self._cursor: str | None = None
         node = ray.get_runtime_context().get_node_id()
@@ -100,7 +100,8 @@ class Replica:
                 missing = MissingBlocks(request.request_id, [])  # after a fault, the prompt is computed here
                 if transfer := self._transfer:
                     catch_fault(
-                        "Naming blocks", lambda: missing.hashes.extend(transfer.find_missing(request))
+                        "Finding missing blocks",
+                        lambda: missing.hashes.extend(transfer.find_missing(request)),
                     )
                 self._answers.append(missing)
             case Prefill(request):
@@ -111,7 +112,7 @@ class Replica:
                 self._engine.cancel(request_id)
                 self._prefilling.pop(request_id, None)
                 self._release_pages(request_id)
-                for futures in (self._arriving, self._shipping):
+                for futures in (self._arriving, self._sending):
                     if future := futures.pop(request_id, None):
                         future.cancel()
 
@@ -137,16 +138,16 @@ class Replica:
             self._pass_on(RequestStreamOutput(request_id, error=fault.reason))
 
     def _in_background(self) -> list[Future[Any]]:
-        return [*self._arriving.values(), *self._shipping.values()]
+        return [*self._arriving.values(), *self._sending.values()]
 
     def _collect_background(self) -> None:
         for request_id in [key for key, future in self._arriving.items() if future.done()]:
             self._add(request_id, self._arriving.pop(request_id).result)
-        for request_id in [key for key, future in self._shipping.items() if future.done()]:
-            shipping = self._shipping.pop(request_id)
-            if error := shipping.exception():
-                logger.warning("A prompt's KV couldn't be shipped: %r", error)
-            self._answers.append(Prefilled(request_id) if error else shipping.result())
+        for request_id in [key for key, future in self._sending.items() if future.done()]:
+            sending = self._sending.pop(request_id)
+            if error := sending.exception():
+                logger.warning("A prompt's KV couldn't be sent: %r", error)
+            self._answers.append(Prefilled(request_id) if error else sending.result())
 
     def _step(self) -> bool:
         """True if a request has ended."""
@@ -161,14 +162,14 @@ class Replica:
             self._answers.append(output)
         elif not output.choices:
             order = self._prefilling.pop(output.request_id)
-            if output.error is not None or catch_fault("Packing KV", lambda: self._ship(order, output)):
+            if output.error is not None or catch_fault("Packing KV", lambda: self._send_kv(order, output)):
                 self._answers.append(Prefilled(output.request_id))
 
-    def _ship(self, order: Prefill, last: RequestStreamOutput) -> None:
+    def _send_kv(self, order: Prefill, last: RequestStreamOutput) -> None:
         """Call it before the next step, which may evict the prompt."""
         assert self._transfer
         finish = self._transfer.pack(order.request, order.wanted)
-        self._shipping[last.request_id] = self._carriers.submit(
+        self._sending[last.request_id] = self._carriers.submit(
             lambda: Prefilled(last.request_id, ray.put(finish()), last.usage)
         )
 

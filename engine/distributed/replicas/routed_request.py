@@ -23,7 +23,7 @@ class RoutedRequest:
         self.prefiller: Link | None = None  # while it works on the prompt
         self.head: Request | None = None  # the prompt's start, while a transfer of its KV is being arranged
         self.prefill_usage: Usage | None = None
-        self.shipped: set[bytes] = set()  # blocks on their way to the decoder, or waiting there
+        self.in_transit: set[bytes] = set()  # blocks on their way to the decoder, or waiting there
         self.awaited: RoutedRequest | None = None  # whose payload has blocks that this request lacks too
         self.has_waited = False
         self.num_losses = 0  # replicas that have died under it since its last output
