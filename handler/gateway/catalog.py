@@ -21,7 +21,7 @@ class Catalog:
         self._read_at = -1.0
         self._names: list[str] = []
         self._failure: ApiError | None = None
-        self._streams: dict[tuple[str, str], bool] = {}  # by a model's name and archive
+        self._streams: dict[tuple[str, str], bool | None] = {}  # by a model's name and archive
 
     async def names(self) -> list[str]:
         """As of this call or later. Callers that wait together share one reading."""
@@ -68,14 +68,15 @@ class Catalog:
             listing = await self._upstream.manage(f"models?next_page_token={page}")
             for model in listing["models"]:
                 key = model["modelName"], model["modelUrl"]
-                streams[key] = self._streams[key] if key in self._streams else await self._can_stream(key[0])
+                known = self._streams.get(key)
+                streams[key] = await self._can_stream(key[0]) if known is None else known
             page = listing.get("nextPageToken")
         self._streams = streams
-        return [name for (name, _), can_stream in streams.items() if can_stream]
+        return [name for (name, _), can_stream in streams.items() if can_stream is not False]
 
-    async def _can_stream(self, name: str) -> bool:
-        """Leaves out the ordinary models beside ours. Asked once, as it runs nvidia-smi in TorchServe."""
+    async def _can_stream(self, name: str) -> bool | None:
+        """Leaves out the ordinary models beside ours. Asked until it answers, as it runs nvidia-smi."""
         try:
             return bool((await self._upstream.manage(f"models/{quote(name)}"))[0]["continuousBatching"])
         except ApiError:  # with token auth on, it describes no model whose name starts with "token"
-            return True
+            return True if name.startswith("token") else None

@@ -47,6 +47,21 @@ async def test_the_body_names_the_model_and_perhaps_its_version():
 
 
 @in_event_loop
+async def test_a_model_that_once_could_not_be_described_is_asked_about_again():
+    class Stumbling(MockTorchServe):
+        failures = iter([True])
+
+        async def describe(self, request):
+            if request.match_info["name"] == "resnet" and next(self.failures, False):
+                return refusal(500, "InternalServerException")
+            return await super().describe(request)
+
+    async with gateway_before(Stumbling({"a": ["1.0"]}, ordinary=("resnet",))) as client:
+        await call(client, "/health")
+        assert (await call(client, "/health"))[0] == 200
+
+
+@in_event_loop
 async def test_any_name_reaches_a_lone_model_for_just_as_long_as_it_is_alone():
     torchserve = MockTorchServe({"a": ["1.0"]})
     async with gateway_before(torchserve) as client:
