@@ -13,6 +13,7 @@ BODY_BYTES = 32 * 2**20 - 4096
 MAX_VALUES = 2**21 - 2048
 MAX_KEYS = 2**20 - 2048
 MAX_KEYS_IN_AN_OBJECT = 2**15 - 16
+MAX_TOOL_KEYS = 2**21 // 12
 MAX_REPEATED_TOKENS = 2**22
 MAX_CONTAINERS = 2**18 - 2048
 GRAMMAR_CHARACTERS = 2**18 - 1024
@@ -248,22 +249,22 @@ def chat_cases(context: int) -> Iterator[Case]:
         BODY_BYTES // 2,
         lambda n: {"messages": [{**HELLO[0], "name": text(n), "reasoning": text(n)}]},
     )
-    yield case("tool_calls", "calls", 200, MAX_CONTAINERS // 2, lambda n: {"messages": calls(n, {})})
+    yield case("tool_calls", "calls", 200, 16_384, lambda n: {"messages": calls(n, {})})
     yield case("tool_calls", "keys in arguments", 100, MAX_KEYS, lambda n: {"messages": calls(1, keys(n))})
     yield case("tools", "tools of 1 KB", 100, 128, lambda n: {"tools": tools(n, schema(1000))})
-    yield case("tools", "keys in a schema", 1000, MAX_KEYS, lambda n: {"tools": tools(1, keys(n))})
+    yield case("tools", "keys in a schema", 1000, MAX_TOOL_KEYS, lambda n: {"tools": tools(1, keys(n))})
     yield case(
         "tool_choice",
         "tools",
         100,
         128,
-        lambda n: {"tools": tools(n, schema(800)), "tool_choice": "required", "n": 64},
+        lambda n: {"tools": tools(n, schema(800)), "tool_choice": "required", "n": 16},
     )
     yield case(
         "tool_choice",
         "keys in a schema",
         1000,
-        MAX_KEYS,
+        MAX_TOOL_KEYS,
         lambda n: {"tools": tools(1, keys(n)), "tool_choice": "required"},
     )
     yield case("chat_template_kwargs", "keys", 40, MAX_KEYS, lambda n: {"chat_template_kwargs": keys(n)})

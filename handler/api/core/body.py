@@ -10,7 +10,7 @@ import msgspec
 
 from radixserve.engine.types.errors import RequestError
 from radixserve.handler.api.core.errors import ApiError
-from radixserve.handler.api.core.json_text import JsonObject, decode_json
+from radixserve.handler.api.core.json_text import JsonObject, decode_json, holding_the_gil
 
 Body = TypeVar("Body")
 
@@ -50,7 +50,8 @@ def read_fields(body: bytes | None, read: Callable[[str], JsonObject] = read_obj
 def parse(fields: Mapping[str, Any], shape: type[Body]) -> Body:
     """Check `fields` against `shape`, dropping those that it lacks."""
     try:
-        return msgspec.convert(fields, shape, str_keys=True)
+        with holding_the_gil():
+            return msgspec.convert(fields, shape, str_keys=True)
     except msgspec.ValidationError as error:
         raise _blame("", fields, shape, str(error)) from None
 
@@ -81,7 +82,8 @@ def _suspects(value: Any, shape: Any) -> Iterator[tuple[str, Any, Any]]:
 
 def _problem(value: Any, shape: Any) -> str:
     try:
-        msgspec.convert(value, shape, str_keys=True)
+        with holding_the_gil():
+            msgspec.convert(value, shape, str_keys=True)
     except msgspec.ValidationError as error:
         return str(error)
     return ""

@@ -21,6 +21,9 @@ from radixserve.handler.api.parsers.tags import END_TOOL_CALL, TOOL_CALL
 if TYPE_CHECKING:
     from radixserve.engine.text.tokenizer import Tokenizer
 
+MAX_EARLIER_CALLS = 16_384
+MAX_TOOL_BYTES = 2**21
+
 _TOOL_INSTRUCTIONS = """\
 You can call these functions:
 {functions}
@@ -91,7 +94,7 @@ class ChatRenderer:
         """Its images must have been fetched."""
         if not chat.messages:
             raise RequestError("messages", "must not be empty")
-        _check_arguments(chat)
+        _check_tools(chat)
         messages = [*map(_plain_message, chat.messages)]
         shown = (msgspec.structs.replace(each, strict=None) for each in chat.functions)
         tools = [{"type": "function", "function": msgspec.to_builtins(each)} for each in shown]
@@ -178,9 +181,14 @@ def _plain_part(part: str | Image) -> JsonObject:
     return {"type": "image", "image": part.content, "detail": part.detail}
 
 
-def _check_arguments(chat: Conversation) -> None:
-    """Each call's arguments are JSON inside a string, which the limits on the body don't see."""
-    calls = (call.arguments for message in chat.messages for call in message.calls)
+def _check_tools(chat: Conversation) -> None:
+    """Templates copy and encode these in long calls that hold the GIL."""
+    if len(msgspec.json.encode(chat.functions)) > MAX_TOOL_BYTES:
+        raise RequestError("tools", f"take more than {MAX_TOOL_BYTES:,} bytes as JSON")
+    calls = [call.arguments for message in chat.messages for call in message.calls]
+    if len(calls) > MAX_EARLIER_CALLS:
+        raise RequestError("messages", f"have more than {MAX_EARLIER_CALLS:,} tool calls")
+    # Each call's arguments are JSON inside a string, which the limits on the body don't see.
     if sum(text.count(mark) for text in calls if isinstance(text, str) for mark in "[{,") > MAX_KEYS:
         raise RequestError("messages", f"their tool calls' arguments have more than {MAX_KEYS:,} values")
 

@@ -5,7 +5,9 @@ are checked beforehand, a slice at a time: no JSON library limits the number of 
 """
 
 import re
+import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -19,14 +21,27 @@ MAX_KEYS = 2**20
 MAX_KEYS_IN_AN_OBJECT = 2**15  # a key of a large object costs several times as much
 
 _SLICE_CHARACTERS = 2**15
+_LONG_HOLD_SECONDS = 0.05
 _BRACKET = re.compile(r"([][{}])")
+
+
+@contextmanager
+def holding_the_gil() -> Iterator[None]:
+    """After a long hold, pause for a step to end, so that the next hold doesn't stall the same step."""
+    started = time.thread_time()
+    try:
+        yield
+    finally:
+        if time.thread_time() - started > _LONG_HOLD_SECONDS:
+            time.sleep(_LONG_HOLD_SECONDS)
 
 
 def decode_json(text: str, shape: Any = Any) -> Any:
     """Raises ValueError, with the reason."""
     _check_limits(text)
     try:
-        return msgspec.json.decode(text, type=shape)
+        with holding_the_gil():
+            return msgspec.json.decode(text, type=shape)
     except msgspec.DecodeError as error:
         raise ValueError(str(error)) from None
 

@@ -30,6 +30,16 @@ HUGE = "the lazy dog " * 400_000
             {"messages": [{"role": "assistant", "tool_calls": [{"function": LONG_CALL}] * 8}]},
             "arguments have more than",
         ),
+        (
+            "chat/completions",
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 16_385}]},
+            "16,384 tool calls",
+        ),
+        (
+            "chat/completions",
+            {"messages": [HELLO], "tools": [{"function": {"name": "f", "description": "a" * 2**21}}]},
+            "2,097,152 bytes",
+        ),
         ("completions", {"prompt": "a", "guided_json": "[" * 300}, "256 deep"),
         ("completions", {"prompt": ["a"] * 1025}, "1024"),
         ("completions", {"prompt": "a", "stop": ["a"] * 257}, "256"),
