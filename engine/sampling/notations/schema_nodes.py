@@ -185,7 +185,8 @@ class _WrittenNode(Node):
         written = self._schema.get("type", list(_TYPES))
         names = [written] if isinstance(written, str) else written
         if not (_is_names(names) and _TYPES.keys() >= set(names)):
-            raise ValueError(f"{self.place('type')} must be one or more of {', '.join(_TYPES)}")
+            wanted = f"one or more of {', '.join(_TYPES)}"
+            raise ValueError(f"{self.place('type')} must be {wanted}, not {str(written)[:60]!r}")
         return frozenset().union(*(_TYPES[name] for name in names))
 
     def _read(self, keyword: str, value: Any, keywords: dict[str, Any]) -> None:
