@@ -83,7 +83,12 @@ class Server:
         return kind(base_url=self.base_url, api_key=self.key, max_retries=0, timeout=120)
 
     @contextmanager
-    def open(self, path, body=None, content_type=JSON_TYPE, method=None):
+    def open(self, *request, **options):
+        with self.send(*request, **options) as connection, connection.getresponse() as response:
+            yield response
+
+    @contextmanager
+    def send(self, path, body=None, content_type=JSON_TYPE, method=None):
         """`path` follows the base URL, unless it starts with a slash."""
         url = urlsplit(self.base_url)
         headers = {"Authorization": f"Bearer {self.key}"}
@@ -93,8 +98,7 @@ class Server:
             target = path if path.startswith("/") else f"{url.path}/{path}"
             encoded = json.dumps(body).encode() if isinstance(body, dict) else body
             connection.request(method or ("GET" if body is None else "POST"), target, encoded, headers)
-            with connection.getresponse() as response:
-                yield response
+            yield connection
 
     def call(self, path, body=None, content_type=JSON_TYPE):
         with self.open(path, body, content_type) as response:

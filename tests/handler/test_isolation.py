@@ -12,7 +12,7 @@ ENDLESS = {"prompt": "Once upon a time", "max_tokens": 8000, "ignore_eos": True,
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_disconnect_cancels_the_request_and_frees_its_pages(server, stream):
     finished = server.stats()["totals"]["requests"]
-    with server.open("completions", {**ENDLESS, "stream": stream}):
+    with server.send("completions", {**ENDLESS, "stream": stream}):
         wait_for(lambda: server.stats()["running"] == 2)
     wait_for(server.is_idle)
     assert server.stats()["totals"]["requests"] == finished
