@@ -55,9 +55,7 @@ class Engine:
         self.connector = parts.connector
         self.pins = Pins(self.scheduler.cache, settings.pinning.share)
         self.builder = RequestBuilder(source, self.max_model_len, self.image_encoder)
-        self._requests = LiveRequests(
-            self.scheduler, self.tokenizer, self.pins, self.connector.saver.mark_used
-        )
+        self._requests = LiveRequests(self.scheduler, self.tokenizer, self.pins, self.connector)
         self._core = EngineCore(parts, self._requests, self.builder)
         self._core.probe()  # compiles the kernels before the first request
         if settings.pinning.warm_prompts:

@@ -11,6 +11,7 @@ from radixserve.engine.core.output_processor import OutputProcessor
 from radixserve.engine.requests.builder import RequestBuilder
 from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.runner import LaunchedStep
+from radixserve.engine.scheduler.connector import KVConnector
 from radixserve.engine.types.data import TokenData
 from radixserve.engine.types.errors import EngineFailure
 from radixserve.engine.types.faults import DrafterFault, Fault, catch_fault
@@ -28,7 +29,7 @@ class EngineCore:
         self._scheduler, self._runner, self._speculator = parts.scheduler, parts.runner, parts.speculator
         self._requests = requests
         self._builder = builder
-        self._connector = parts.connector
+        self._connector: KVConnector = parts.connector
         self._output_processor = OutputProcessor(parts, requests)
         self._bisector = FaultBisector(self._scheduler)
         self._overlap = parts.platform.overlap and self._speculator.drafter is None
@@ -38,7 +39,7 @@ class EngineCore:
 
     def step(self) -> None:
         """Leaves its output with the requests."""
-        if not self._connector.restorer.finish_loads(self._scheduler.cache):
+        if not self._connector.finish_loads(self._scheduler.cache):
             self._restart()  # no request is to blame: its prefix can always be computed
         elif fault := catch_fault("A step", self._step):
             self._recover(fault)
@@ -118,7 +119,7 @@ class EngineCore:
 
     def _restart(self) -> None:
         self._in_flight = None
-        self._connector.saver.forget_completed()
+        self._connector.abandon_step()
         self._scheduler.restart(self._requests.live_choices())
         try:
             self._scheduler.cache.check_integrity()

@@ -2,14 +2,14 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
-from radixserve.engine.cache.block_table import CacheEntry
 from radixserve.engine.cache.pins import Pins
 from radixserve.engine.core.stats import USAGE_TOTALS
 from radixserve.engine.requests.choice import Choice
 from radixserve.engine.requests.request import Request
+from radixserve.engine.scheduler.connector import KVConnector
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.text.tokenizer import Tokenizer
 from radixserve.engine.types.faults import catch_fault
@@ -24,14 +24,14 @@ class LiveRequests:
         scheduler: Scheduler[Choice],
         tokenizer: Tokenizer,
         pins: Pins,
-        mark_used: Callable[[CacheEntry], None],
+        connector: KVConnector,
     ) -> None:
         self.by_id: dict[str, list[Choice]] = {}
         self.totals: Counter[str] = Counter()
         self._scheduler = scheduler
         self._tokenizer = tokenizer
         self._pins = pins
-        self._mark_used = mark_used
+        self._connector = connector
         self._advanced: dict[str, list[Choice]] = {}
         self._failures: dict[str, str] = {}
         self._outputs: list[RequestStreamOutput] = []
@@ -96,7 +96,7 @@ class LiveRequests:
                 entry = choice.cache_entry
                 self._scheduler.finish(choice)
                 if entry:
-                    self._mark_used(entry)
+                    self._connector.record_used(entry)
 
     def _report(self, choices: list[Choice], advanced: list[Choice]) -> None:
         first, request = choices[0], choices[0].request

@@ -24,7 +24,7 @@ class OutputProcessor:
         self._scheduler = parts.scheduler
         self._kv_store = parts.runner.forward.kv_store
         self._speculator = speculator = parts.speculator
-        self._saver = parts.connector.saver
+        self._connector = parts.connector
         self._requests = requests
         self._pages_need_drafter = bool(speculator.drafter and speculator.drafter.attention_specs)
 
@@ -55,7 +55,7 @@ class OutputProcessor:
         if drafter and not self._speculator.observe(drafter, results) and drafter.attention_specs:
             raise DrafterFault
         if self._pages_need_drafter and drafter is None:  # its part of every page now stays unwritten
-            self._saver.stop_saving_completed()
+            self._connector.stop_saving_completed()
             self._pages_need_drafter = False
             raise DrafterFault  # so that the blocks which this step completed aren't saved either
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from radixserve.engine.cache.block_table import CacheEntry
 from radixserve.engine.cache.kinds import CacheManager
+from radixserve.engine.cache.kv_cache import KVCache
 from radixserve.engine.kv_transfer import disk_format
 from radixserve.engine.kv_transfer.disk import DiskTier
 from radixserve.engine.kv_transfer.host import HostTier
@@ -55,8 +56,8 @@ class TieredConnector(KVConnector):
         self.tiers = [tier for tier in (host, disk) if tier]
         self.inbox = Inbox()
         sources: list[PageSource] = [*self.tiers, *([self.inbox] if settings.prefill_replicas else [])]
-        self.saver = Saver(mover, host, disk)
-        self.restorer = Restorer(sources, self.saver, mover, managers, lookback)
+        self._saver = Saver(mover, host, disk)
+        self.restorer = Restorer(sources, self._saver, mover, managers, lookback)
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -65,16 +66,28 @@ class TieredConnector(KVConnector):
         return disk_format.fingerprint(files, describe_layout(self._settings, self._forward))
 
     def record_completed(self, entry: CacheEntry, first: int) -> None:
-        self.saver.record_completed(entry, first)
+        self._saver.record_completed(entry, first)
 
     def record_evicted(self, entry: CacheEntry, first: int) -> None:
-        self.saver.record_evicted(entry, first)
+        self._saver.record_evicted(entry, first)
 
     def is_loading(self, sequence: ScheduledSequence, num_cached: int) -> bool:
         return self.restorer.is_loading(sequence, num_cached)
 
+    def finish_loads(self, cache: KVCache) -> bool:
+        return self.restorer.finish_loads(cache)
+
+    def record_used(self, entry: CacheEntry) -> None:
+        self._saver.mark_used(entry)
+
+    def abandon_step(self) -> None:
+        self._saver.forget_completed()
+
+    def stop_saving_completed(self) -> None:
+        self._saver.stop_saving_completed()
+
     def save(self) -> None:
-        self.saver.save()
+        self._saver.save()
 
     def flush(self) -> None:
         """Wait until every block that is due in a tier is there."""

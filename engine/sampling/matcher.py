@@ -17,7 +17,8 @@ _MAX_JUMP_TOKENS = 2048  # each is appended to the reply inside the step
 _FREE_SECONDS_PER_CALL = 0.01
 _MAX_STALL_SECONDS = 2.0
 _MAX_STEP_SECONDS = 0.15
-_USUAL_SECONDS_PER_CALL = 0.002  # which a request with many choices or drafts may take for each
+# A mask's cost follows the vocabulary. A request with many choices or drafts may take this much for each.
+_USUAL_SECONDS_PER_CALL, _USUAL_VOCAB_SIZE = 0.002, 50_000
 
 
 class Jump(NamedTuple):
@@ -29,6 +30,7 @@ class Jump(NamedTuple):
 class _Stalls:
     """The CPU time by which a request's calls have overrun, for all its choices."""
 
+    usual_seconds: float
     seconds: float = 0.0  # so far; quick calls pay it back
     step_seconds: float = 0.0
     stepped: set[int] = field(default_factory=set)  # the matchers that have had their mask in this step
@@ -47,7 +49,7 @@ class _Stalls:
         yield
         spent = time.thread_time() - started
         self.seconds = max(0.0, self.seconds + spent - _FREE_SECONDS_PER_CALL)
-        self.step_seconds += max(0.0, spent - _USUAL_SECONDS_PER_CALL)
+        self.step_seconds += max(0.0, spent - self.usual_seconds)
         if self.seconds > _MAX_STALL_SECONDS:
             self.excess = f"{_MAX_STALL_SECONDS:g} s"
         elif self.step_seconds > _MAX_STEP_SECONDS:
@@ -67,7 +69,9 @@ class Matcher:
         self._vocabulary = vocabulary
         self._tokenizer = tokenizer
         self._may_retokenize = may_retokenize
-        self._stalls = stalls or _Stalls()
+        self._stalls = stalls or _Stalls(
+            _USUAL_SECONDS_PER_CALL * max(1, tokenizer.vocab_size / _USUAL_VOCAB_SIZE)
+        )
 
     @property
     def is_complete(self) -> bool:

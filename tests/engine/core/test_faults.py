@@ -49,7 +49,7 @@ STAGES = {
     "read": (PendingSamples, "read"),
     "move": ("runner.forward.kv_store", "move_tokens"),
     "free": ("scheduler.cache", "free"),
-    "save": ("connector.saver._mover", "gather"),
+    "save": ("connector.mover", "gather"),
 }
 salts = map(str, itertools.count())
 
@@ -234,7 +234,7 @@ def test_a_draft_model_drafts_again_after_a_fault(build, expected, monkeypatch):
 @pytest.mark.parametrize("name", ["gather", "scatter"])
 def test_a_tier_that_always_fails_costs_only_its_hits(build, expected, monkeypatch, name):
     engine = build("none")
-    raised = break_call(monkeypatch, engine, ("connector.saver._mover", name), always)
+    raised = break_call(monkeypatch, engine, ("connector.mover", name), always)
     for salt in "ABA":
         assert essence(serve(engine, JOBS, salt)) == expected
     assert raised
