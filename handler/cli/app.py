@@ -65,7 +65,10 @@ def _server_url(url: str) -> str:
 @app.command()
 def serve(
     models: Annotated[
-        list[str], typer.Argument(metavar="[NAME=]MODEL...", help="Hugging Face ids or folders.")
+        list[str],
+        typer.Argument(
+            metavar="MODEL", help="One or more Hugging Face ids or folders. NAME=MODEL names one."
+        ),
     ],
     name: Name = None,
     port: Port = 8080,
@@ -171,7 +174,9 @@ def chat(
 def doctor(
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[[NAME=]MODEL...]", help="Also check that these models fit."),
+        typer.Argument(
+            metavar="[MODEL]", help="Also check that one or more models, given as for serve, fit."
+        ),
     ] = None,
     port: Port = 8080,
     assignments: ScopedAssignments = None,
