@@ -34,7 +34,7 @@ def decode(rig: Rig) -> Iterator[Figure]:
     layer = _Layer(rig, count)
     for slot in range(count):
         history = layer.random_qkv(length)
-        pages.rope_and_store(history, layer.pages, layer.batch([Chunk(slot, 0, length)]), None)
+        pages.rope_and_store(history, layer.pages, layer.batch([Chunk(slot, 0, length)]), None, None)
     batch = layer.batch([Chunk(slot, length - 1, length) for slot in range(count)], num_generation=count)
     qkv = layer.random_qkv(count)
     qkv[-1] = history[-1]
@@ -54,7 +54,7 @@ def prefill(rig: Rig) -> Iterator[Figure]:
     """Both sides only attend: their keys and values are already stored."""
     length, layer = rig.sizes.history_tokens, _Layer(rig, 1)
     qkv, batch = layer.random_qkv(length), layer.batch([Chunk(0, 0, length)])
-    queries, heads = pages.rope_and_store(qkv, layer.pages, batch, None), layer.split_heads(qkv)
+    queries, heads = pages.rope_and_store(qkv, layer.pages, batch, None, None), layer.split_heads(qkv)
     output = torch.full_like(queries, torch.nan)
     ours, theirs = rig.time_kernels(
         lambda: attention.attend(queries, output, layer.pages, batch, 0, deterministic=False),

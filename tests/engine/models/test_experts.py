@@ -60,6 +60,16 @@ def test_a_checkpoint_saved_as_transformers_holds_it_in_memory(model, tmp_path):
 def test_a_reply_is_the_same_alone_in_a_crowd_chunked_cached_padded_and_drafted(
     model, tmp_path, quantization
 ):
+    assert_always_the_same(model, tmp_path, quantization)
+
+
+def test_dense_granites_reply_is_too(tmp_path):
+    multipliers = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4}
+    model = save_tiny_model(tmp_path / "granite", "granite", logits_scaling=2.0, **multipliers)
+    assert_always_the_same(model, tmp_path, "none")
+
+
+def assert_always_the_same(model, tmp_path, quantization):
     def start(*platform, **settings):
         return make_engine(model, *platform, quantization=quantization, kv_cache_tokens=1024, **settings)
 

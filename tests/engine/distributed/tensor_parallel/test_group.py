@@ -154,7 +154,9 @@ def test_every_ranks_kv_comes_back_from_the_host_and_from_disk(followers, tmp_pa
 
 
 def test_the_ranks_size_their_kv_by_the_one_with_least_memory(followers, tiny_model, monkeypatch):
-    monkeypatch.setattr("radixserve.engine.runner.kv_store.kv_budget_bytes", lambda *_: 2**20)
+    monkeypatch.setattr(
+        "radixserve.engine.runner.kv_store.kv_budget_bytes", lambda _device, _settings, share: 2**20 * share
+    )
     with followers.engine(2, tiny_model, kv_cache_tokens=None) as engine:
         kv = engine.stats()["kv"]
         assert 0.95 < kv["total_pages"] * kv["page_bytes"] / 2**19 <= 1  # half of this machine's budget
