@@ -69,7 +69,8 @@ def _end_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[
 def _without_garbage_collection() -> Iterator[None]:
     """Destroying another graph, such as a discarded engine's, would spoil the recording."""
     was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled:
+        gc.disable()
     try:
         yield
     finally:

@@ -4,6 +4,7 @@ The decoder holds the GIL for as long as it runs, and so stops every stream. The
 are checked beforehand, a slice at a time: no JSON library limits the number of values.
 """
 
+import gc
 import re
 import time
 from collections.abc import Iterator
@@ -27,11 +28,18 @@ _BRACKET = re.compile(r"([][{}])")
 
 @contextmanager
 def holding_the_gil() -> Iterator[None]:
-    """After a long hold, pause for a step to end, so that the next hold doesn't stall the same step."""
-    started = time.thread_time()
+    """After a long hold, pause for a step to end, so that the next hold doesn't stall the same step.
+
+    Garbage collection waits too, or a body of many arrays would set off a walk of the whole prefix cache.
+    """
+    started, was_collecting = time.thread_time(), gc.isenabled()
+    if was_collecting:  # or another thread has paused it, and may resume it at any moment
+        gc.disable()
     try:
         yield
     finally:
+        if was_collecting:
+            gc.enable()
         if time.thread_time() - started > _LONG_HOLD_SECONDS:
             time.sleep(_LONG_HOLD_SECONDS)
 
