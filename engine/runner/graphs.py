@@ -1,15 +1,15 @@
 """A bounded cache of recorded forward passes, keyed by the padded size of the step."""
 
-import gc
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from radixserve.engine.scheduler.batch import BatchState
+from radixserve.engine.types.gc_pause import without_garbage_collection
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,8 @@ def cuda_capture() -> Capture:
 
     def capture(forward: Replay) -> Replay:
         nonlocal first_graph
-        with torch.cuda.device(stream.device), _without_garbage_collection():
+        # Destroying another graph, such as a discarded engine's, would spoil the recording.
+        with torch.cuda.device(stream.device), without_garbage_collection():
             # A thread's handle can't be made while recording. The stream's workspace must be, so that it
             # lies in the pool: torch frees it with any one graph, while the others still write to it.
             torch.cuda.current_blas_handle()
@@ -63,19 +64,6 @@ def _end_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[
         with suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(device.index, pool)
         raise
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Destroying another graph, such as a discarded engine's, would spoil the recording."""
-    was_enabled = gc.isenabled()
-    if was_enabled:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class GraphCache:

@@ -4,7 +4,6 @@ The decoder holds the GIL for as long as it runs, and so stops every stream. The
 are checked beforehand, a slice at a time: no JSON library limits the number of values.
 """
 
-import gc
 import re
 import time
 from collections.abc import Iterator
@@ -12,6 +11,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import msgspec
+
+from radixserve.engine.types.gc_pause import without_garbage_collection
 
 JsonObject = dict[str, Any]
 
@@ -32,14 +33,11 @@ def holding_the_gil() -> Iterator[None]:
 
     Garbage collection waits too, or a body of many arrays would set off a walk of the whole prefix cache.
     """
-    started, was_collecting = time.thread_time(), gc.isenabled()
-    if was_collecting:  # or another thread has paused it, and may resume it at any moment
-        gc.disable()
+    started = time.thread_time()
     try:
-        yield
+        with without_garbage_collection():
+            yield
     finally:
-        if was_collecting:
-            gc.enable()
         if time.thread_time() - started > _LONG_HOLD_SECONDS:
             time.sleep(_LONG_HOLD_SECONDS)
 
