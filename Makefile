@@ -2,13 +2,16 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: serve test fuzz lint
+.PHONY: serve test test-slow fuzz lint
 
 serve: .venv/installed
 	$(BIN)/radixserve serve $(MODEL) $(ARGS)
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-slow: .venv/installed
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 fuzz: .venv/installed
 	FUZZ_DRAWS=210 FUZZ_REQUESTS=500 $(BIN)/pytest --capture no tests/engine/test_mixed_load.py $(ARGS)
