@@ -27,6 +27,7 @@ class PoolSpec:
     head_dim: int
     page_size: int  # a power of two from 16 to 256
     dtype: KVDtype  # int8 has one scale per token and head
+    latent: bool = False  # only keys are stored, as each value is a part of its key
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,28 @@ class AttentionSpec:
     # wholly before the window of a sequence's first new token are stale and must not be read.
     window: int | None = None
     soft_cap: float | None = None  # scaled scores become soft_cap * tanh(score / soft_cap)
+    # Multimodal RoPE. int32 [rotary_dim / 2]: the column of `Batch.rope_positions` that turns each pair.
+    rope_axes: Tensor | None = None
+    bidirectional: bool = False  # a token sees on to `Batch.last_visible`; its window starts as usual
+    gated: bool = False  # each element of the result is multiplied by the sigmoid of its gate
+    shares_kv: bool = False  # it stores nothing, and is given the cache of an earlier layer with its window
+    # Latent attention: the first `latent_dim` elements of a key are also its value, and are all that the
+    # key's norm covers. RoPE turns the elements after them, of queries too.
+    latent_dim: int = 0
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
+
+    @property
+    def qkv_widths(self) -> tuple[int, int, int, int]:
+        """Of the queries, keys, values and gates, which lie end to end in a token's row."""
+        keys = 0 if self.shares_kv else self.num_kv_heads * self.head_dim
+        gates = self.num_heads * self.value_dim if self.gated else 0
+        return self.num_heads * self.head_dim, keys, 0 if self.latent_dim else keys, gates
+
+    def pool_spec(self, num_layers: int, page_size: int, dtype: KVDtype) -> PoolSpec:
+        return PoolSpec(num_layers, self.num_kv_heads, self.head_dim, page_size, dtype, self.latent_dim > 0)
 
 
 @dataclass(frozen=True)
@@ -95,6 +118,11 @@ class Batch:
     num_generation: int  # this many sequences come first, with at most one token each and no tree
     max_kv_len: int  # an upper bound on kv_lens
     tree: TreeMask | None = None
+    # [num_tokens, 3]: rows of the RoPE table, for layers with `rope_axes`. None stands for `positions`.
+    rope_positions: Tensor | None = None
+    # [num_tokens]: the last position that each token sees in `bidirectional` layers. That is its own, or
+    # the last of its image, which must be stored by this batch's end. None stands for `positions`.
+    last_visible: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +139,16 @@ class Projection:
 
 
 @dataclass(frozen=True)
+class HeadMatrices:
+    """A matrix for each head, as latent attention absorbs into its queries and its results."""
+
+    weight: Tensor  # [num_heads, outputs, inputs]; small, and so never quantized
+
+    def pack(self, backend: "Backend", _: Quantization | None) -> Any:
+        return backend.pack_heads(self.weight)
+
+
+@dataclass(frozen=True)
 class Norm:
     """RMSNorm."""
 
@@ -120,11 +158,12 @@ class Norm:
 
 @dataclass(frozen=True)
 class HeadNorms:
-    """RMSNorm of each head of the queries and keys, before RoPE."""
+    """RMSNorm of each head, before RoPE. None leaves those heads as they are."""
 
-    query: Tensor
-    key: Tensor
+    query: Tensor | None
+    key: Tensor | None
     eps: float
+    value: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -145,9 +184,21 @@ class Operations(Protocol):
 
     def rms_norm(self, x: Value, norm: Norm) -> Value: ...
 
+    def linear_heads(self, x: Value, matrices: Any) -> Value:
+        """Each head of x times its own of the `HeadMatrices`. Elements past the inputs follow unchanged."""
+
+    def join(self, first: Value, second: Value) -> Value:
+        """Each token's two rows, end to end."""
+
     def attend(
-        self, qkv: Value, spec: AttentionSpec, cache: LayerCache, norms: HeadNorms | None
-    ) -> Value: ...
+        self,
+        qkv: Value,
+        spec: AttentionSpec,
+        cache: LayerCache,
+        norms: HeadNorms | None,
+        sinks: Tensor | None = None,
+    ) -> Value:
+        """As `Backend.attend`. `sinks` [num_heads] are scores, as they stand, of a position of value zero."""
 
     def experts(self, x: Value, packed: Any, shared: Value | None) -> Value:
         """`shared`, plus the weighted results of each token's experts. No other expert is read."""
@@ -189,6 +240,9 @@ class Backend(Protocol):
     def pack_matrix(self, weight: Projection | Tensor, quantization: Quantization | None = None) -> Matrix:
         """Copy a matrix to the device. A tensor stands for a projection of one part."""
 
+    def pack_heads(self, weight: Tensor) -> Any:
+        """Copy the weight of `HeadMatrices` to the device."""
+
     def pack_experts(self, stored: Any, quantization: Quantization | None = None) -> Any:
         """Copy `Experts` to the device."""
 
@@ -213,8 +267,8 @@ class Backend(Protocol):
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
         """Apply RoPE, store the new keys and values, and attend causally to the KV as stored.
 
-        `qkv` is [num_tokens, (num_heads + 2 * num_kv_heads) * head_dim] and may be overwritten. The
-        result is [num_tokens, num_heads * head_dim].
+        `qkv` is [num_tokens, sum(spec.qkv_widths)] and may be overwritten. The result is
+        [num_tokens, num_heads * value_dim].
         """
 
     def copy_pages(self, pool: KVPool, sources: Tensor, targets: Tensor) -> None:

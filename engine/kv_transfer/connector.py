@@ -23,6 +23,7 @@ from radixserve.engine.runner.page_mover import PageMover
 from radixserve.engine.scheduler.connector import KVConnector
 from radixserve.engine.scheduler.sequence import Sequence as ScheduledSequence
 from radixserve.engine.types.settings import Settings
+from radixserve.kernels.interface import PoolSpec
 
 # Release 0.1.0 ran these on transformers' code, and so its fingerprints for them describe no RoPE.
 _FINGERPRINTED_WITHOUT_ROPE = ("granite", "granitemoe", "mixtral", "qwen3_moe", "glm4_moe")
@@ -96,6 +97,11 @@ class TieredConnector(KVConnector):
             tier.flush()
 
 
+def _describe_pool(spec: PoolSpec) -> dict[str, Any]:
+    """Without the options that are off, so that a new one leaves stored caches valid."""
+    return {name: value for name, value in asdict(spec).items() if value is not False}
+
+
 def describe_layout(settings: Settings, forward: ForwardPass) -> dict[str, Any]:
     """All besides the model's files that decides a page's bytes. Its keys are part of the disk format."""
     backend, config = forward.model.backend, forward.model.config.pretrained
@@ -111,7 +117,7 @@ def describe_layout(settings: Settings, forward: ForwardPass) -> dict[str, Any]:
         "dtype": str(backend.dtype),
         "deterministic": settings.deterministic or backend.device.type == "cpu",
         "quantization": settings.quantization,
-        "pools": [asdict(pool.spec) for pool in forward.kv_store.pools],
+        "pools": [_describe_pool(pool.spec) for pool in forward.kv_store.pools],
         "windows": [kind.window for kind in forward.kv_store.layout.kinds],
         "rope": sorted({" ".join(f"{value:.3g}" for value in row) for row in turns}),
         **({"tensor_parallel": settings.tensor_parallel} if settings.tensor_parallel > 1 else {}),

@@ -12,6 +12,7 @@ from radixserve.kernels.formats.quantize import quantize
 from radixserve.kernels.interface import (
     Activation,
     AttentionSpec,
+    HeadMatrices,
     HeadNorms,
     KVDtype,
     Norm,
@@ -48,14 +49,23 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     return torch.nn.functional.gelu(x.double(), approximate="tanh")
 
 
-def rope(heads: Tensor, table: Tensor | None) -> Tensor:
-    """Turn `heads` [num_tokens, num_heads, head_dim], whose positions count from 0."""
-    if table is None:
+def linear_heads(x: Tensor, matrices: HeadMatrices) -> Tensor:
+    num_heads, _, inputs = matrices.weight.shape
+    taken, rest = x.double().unflatten(1, (num_heads, -1)).tensor_split([inputs], -1)
+    return torch.cat([torch.einsum("thi,hoi->tho", taken, matrices.weight.double()), rest], -1).flatten(1)
+
+
+def rope(heads: Tensor, spec: AttentionSpec, rope_positions: Tensor | None = None) -> Tensor:
+    """Turn `heads` [num_tokens, num_heads, head_dim], whose positions count from 0 unless they are given."""
+    if spec.rope is None:
         return heads
-    half = table.shape[1] // 2
-    cosines, sines = table[: len(heads), None].cpu().double().split(half, -1)
-    first, second, rest = heads.tensor_split([half, 2 * half], -1)
-    return torch.cat([first * cosines - second * sines, second * cosines + first * sines, rest], -1)
+    table, half = spec.rope.cpu().double(), spec.rope.shape[1] // 2
+    turns = table[: len(heads)]
+    if rope_positions is not None and spec.rope_axes is not None:
+        turns = table.gather(0, rope_positions[:, spec.rope_axes.cpu().repeat(2)].long())
+    cosines, sines = turns[:, None].split(half, -1)
+    latent, first, second, rest = heads.tensor_split([spec.latent_dim + n * half for n in range(3)], -1)
+    return torch.cat([latent, first * cosines - second * sines, second * cosines + first * sines, rest], -1)
 
 
 def as_stored(heads: Tensor, kv_dtype: KVDtype) -> Tensor:
@@ -66,23 +76,59 @@ def as_stored(heads: Tensor, kv_dtype: KVDtype) -> Tensor:
     return (heads / scales).nan_to_num(0).round() * scales
 
 
-def attend(qkv: Tensor, spec: AttentionSpec, kv_dtype: KVDtype, norms: HeadNorms | None = None) -> Tensor:
-    """Causal attention over one sequence from its first token."""
-    heads = qkv.double().unflatten(1, (-1, spec.head_dim))
-    queries, keys, values = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], 1)
-    if norms:
-        queries = rms_norm(queries, Norm(norms.query, norms.eps))
-        keys = rms_norm(keys, Norm(norms.key, norms.eps))
-    queries = rope(queries, spec.rope).unflatten(1, (spec.num_kv_heads, -1))
-    keys = as_stored(rope(keys, spec.rope), kv_dtype)
+def _head_norm(heads: Tensor, norms: HeadNorms | None, name: str) -> Tensor:
+    """Of as many leading elements as it has weights."""
+    if norms is None or (weight := getattr(norms, name)) is None:
+        return heads
+    covered, rest = heads.tensor_split([len(weight)], -1)
+    return torch.cat([rms_norm(covered, Norm(weight, norms.eps)), rest], -1)
+
+
+def keys_and_values(
+    qkv: Tensor,
+    spec: AttentionSpec,
+    kv_dtype: KVDtype,
+    norms: HeadNorms | None = None,
+    rope_positions: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """What a layer stores, each [num_tokens, num_kv_heads, size]."""
+    _, keys, values, _ = qkv.double().split(list(spec.qkv_widths), 1)
+    keys = _head_norm(keys.unflatten(1, (spec.num_kv_heads, -1)), norms, "key")
+    keys = as_stored(rope(keys, spec, rope_positions), kv_dtype)
+    if spec.latent_dim:
+        return keys, keys[..., : spec.latent_dim]
+    return keys, as_stored(_head_norm(values.unflatten(1, (spec.num_kv_heads, -1)), norms, "value"), kv_dtype)
+
+
+def attend(
+    qkv: Tensor,
+    spec: AttentionSpec,
+    kv_dtype: KVDtype,
+    norms: HeadNorms | None = None,
+    sinks: Tensor | None = None,
+    *,
+    rope_positions: Tensor | None = None,
+    last_visible: Tensor | None = None,
+    source: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    """Attention over one sequence from its first token. `source` is the KV that it shares, if any."""
+    queries, _, _, gates = qkv.double().split(list(spec.qkv_widths), 1)
+    queries = _head_norm(queries.unflatten(1, (spec.num_heads, -1)), norms, "query")
+    queries = rope(queries, spec, rope_positions).unflatten(1, (spec.num_kv_heads, -1))
+    keys, values = source or keys_and_values(qkv, spec, kv_dtype, norms, rope_positions)
 
     scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * spec.scale
     if spec.soft_cap is not None:
         scores = spec.soft_cap * torch.tanh(scores / spec.soft_cap)
-    distances = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
-    visible = (distances >= 0) & (distances < (spec.window or len(qkv)))
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-    return torch.einsum("hgqk,khd->qhgd", weights, as_stored(values, kv_dtype)).flatten(1)
+    positions = torch.arange(len(qkv))
+    last = last_visible if spec.bidirectional and last_visible is not None else positions
+    visible = (positions <= last[:, None]) & (positions[:, None] - positions < (spec.window or len(qkv)))
+    scores = scores.masked_fill(~visible, -torch.inf)
+    log_totals = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        log_totals = log_totals.logaddexp(sinks.double().view(spec.num_kv_heads, -1, 1, 1))
+    attended = torch.einsum("hgqk,khd->qhgd", (scores - log_totals).exp(), values).flatten(1)
+    return attended * gates.sigmoid() if spec.gated else attended
 
 
 def add_and_norm(
@@ -100,7 +146,9 @@ def layer(
     ops: Any = SimpleNamespace(
         linear=partial(linear, quantization=quantization),
         rms_norm=rms_norm,
-        attend=lambda qkv, spec, cache, norms: attend(qkv, spec, kv_dtype, norms),
+        linear_heads=linear_heads,
+        join=lambda *parts: torch.cat(parts, 1),
+        attend=lambda qkv, spec, cache, *weights: attend(qkv, spec, kv_dtype, *weights),
         experts=lambda *arguments: experts.mix(ops, *arguments),
         select=lambda x: x,
         add_and_norm=add_and_norm,
