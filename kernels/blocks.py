@@ -1,8 +1,8 @@
 """What a layer computes, written once for every back end, for tensor parallelism and for the reference.
 
-A layer is a mixer, through which tokens see each other, and then a feed-forward. Each is the body of a
-residual block. A body is a function of `Operations`, and holds its weights: first as the checkpoint stores
-them, and after `pack` in a back end's own form.
+A layer is a run of residual blocks: as a rule a mixer, through which tokens see each other, and then a
+feed-forward. A block's body is a function of `Operations`, and holds its weights: first as the checkpoint
+stores them, and after `pack` in a back end's own form.
 """
 
 from collections.abc import Callable, Sequence
@@ -70,11 +70,18 @@ class Residual(Generic[Body]):
     output_norm: Norm | None = None
     scale: float = 1.0
 
+    @property
+    def is_mixer(self) -> bool:
+        return hasattr(self.body, "spec")
 
-@dataclass(frozen=True)
-class Layer:
-    mixer: Residual[Mixer]
-    feed_forward: Residual[FeedForward]
+
+class Layer(tuple[Residual[Any], ...]):
+    def __new__(cls, *blocks: Residual[Mixer | FeedForward]) -> "Layer":
+        return super().__new__(cls, blocks)
+
+
+def mixer_specs(layers: Sequence[Layer]) -> list[AttentionSpec]:
+    return [block.body.spec for layer in layers for block in layer if block.is_mixer]
 
 
 def run_layers(
@@ -85,18 +92,25 @@ def run_layers(
     hidden: Value,
     normed: Value | None,
 ) -> Value:
-    def add(block: Residual[object], update: Value, next_norm: Norm | None) -> tuple[Value, Value]:
+    """Once the last mixer has seen every token, only the rows that the call asked for go on."""
+    blocks = [block for layer in layers for block in layer]
+    bound = dict(zip((index for index, block in enumerate(blocks) if block.is_mixer), caches, strict=True))
+    last = max(bound, default=-1)
+    attends_last = last >= 0 and isinstance(blocks[last].body.spec, AttentionSpec)
+    if not bound:
+        hidden = ops.select(hidden)
+    for index, (block, following) in enumerate(zip(blocks, [*blocks[1:], None], strict=True)):
+        if normed is None:
+            normed = ops.rms_norm(hidden, block.norm) if block.norm else hidden
+        if index == last and attends_last:
+            hidden = ops.select(hidden)
+        update = block.body(ops, normed, bound[index]) if index in bound else block.body(ops, normed)
         if sum_over_ranks:
             update = ops.call(sum_over_ranks, update)
-        return ops.add_and_norm(hidden, update, block.scale, block.output_norm, next_norm)
-
-    if normed is None:
-        normed = ops.rms_norm(hidden, layers[0].mixer.norm) if layers[0].mixer.norm else hidden
-    for layer, cache, following in zip(layers, caches, [*layers[1:], None], strict=True):
-        hidden = hidden if following else ops.select(hidden)
-        hidden, normed = add(layer.mixer, layer.mixer.body(ops, normed, cache), layer.feed_forward.norm)
-        update = layer.feed_forward.body(ops, normed)
-        hidden, normed = add(layer.feed_forward, update, following.mixer.norm if following else None)
+        next_norm = following.norm if following else None
+        hidden, normed = ops.add_and_norm(hidden, update, block.scale, block.output_norm, next_norm)
+        if index == last and not attends_last:
+            hidden, normed = ops.select(hidden), None
     return hidden
 
 
@@ -106,7 +120,7 @@ def stack(
     caches: Sequence[LayerCache],
     sum_over_ranks: SumOverRanks | None = None,
 ) -> LayerStack:
-    """Bind packed layers, whose mixers have one shape, to their caches."""
+    """Bind packed layers to a cache for each of their mixers."""
     return backend.fuse(partial(run_layers, layers, caches, sum_over_ranks))
 
 
@@ -114,6 +128,8 @@ def pack(part: Any, backend: Backend, quantization: Quantization | None = None) 
     """Copy a layer or a part of one to the device, keeping no reference to the checkpoint's tensors."""
     if hasattr(part, "pack"):
         return part.pack(backend, quantization)
+    if isinstance(part, Layer):
+        return Layer(*(pack(block, backend, quantization) for block in part))
     if isinstance(part, Projection):
         return backend.pack_matrix(part, quantization)
     if isinstance(part, Tensor):

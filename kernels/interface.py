@@ -204,7 +204,7 @@ class Operations(Protocol):
         """`shared`, plus the weighted results of each token's experts. No other expert is read."""
 
     def select(self, x: Value) -> Value:
-        """The rows that the call asked for. The next mixer takes in every token, and gives only these."""
+        """The rows that the call asked for. Later attention takes in every token, and gives only these."""
 
     def add_and_norm(
         self, hidden: Value, update: Value, scale: float, update_norm: Norm | None, next_norm: Norm | None

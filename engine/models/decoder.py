@@ -32,7 +32,7 @@ class Decoder:
         assert config.family is not None
         self.config = config
         self.backend = backend
-        self.attention_specs = layers.attention_specs
+        self.attention_specs, self.num_layers = layers.attention_specs, len(layers)
         self._family, tensors = config.family, Tensors(weights)
         self._hidden_size = config.pretrained.hidden_size
 
@@ -55,7 +55,7 @@ class Decoder:
 
         The layer after the last stands for the final norm.
         """
-        num_layers = len(self.attention_specs)
+        num_layers = self.num_layers
         self._taps_final_norm = num_layers in tapped_layers
         bounds = pairwise([0, *(layer for layer in tapped_layers if layer < num_layers), num_layers])
         self._stacks = [self._layers.stack(a, b, caches) if a < b else None for a, b in bounds]

@@ -12,7 +12,7 @@ from radixserve.kernels.interface import AttentionSpec, Backend, Batch, LayerCac
 class LanguageModel(Protocol):
     config: ModelConfig
     backend: Backend
-    attention_specs: list[AttentionSpec]  # one for each layer that keeps KV
+    attention_specs: list[AttentionSpec]  # one for each mixer that has a cache of its own
     weight_bytes: int
     can_be_captured: bool  # in a CUDA graph
 

@@ -22,7 +22,7 @@ class Shard:
 
     def of_layer(self, whole: Layer) -> Layer:
         """The matrices are views, so the rest of a mapped checkpoint is never read."""
-        return Layer(*(replace(block, body=self._of_body(block.body)) for block in vars(whole).values()))
+        return Layer(*(replace(block, body=self._of_body(block.body)) for block in whole))
 
     def of_attention(self, whole: AttentionSpec) -> AttentionSpec:
         num_kv_heads = max(1, whole.num_kv_heads // self.size)

@@ -66,7 +66,7 @@ class Teacher:
         self._settings = replace(
             settings, max_running=_CPU_SLOTS if self.device.type == "cpu" else _GPU_SLOTS
         )
-        self._taps = sorted(set(default_taps(len(self._model.attention_specs))))
+        self._taps = sorted(set(default_taps(self._model.num_layers)))
         self._reply_tokens = min(_REPLY_TOKENS, source.context_length // 2)
 
     def digest(self) -> str:
@@ -84,7 +84,7 @@ class Teacher:
         embeddings = self._model.embed(upload_indices(range(config.vocab_size), self.device))
         identity = torch.eye(embeddings.shape[1], dtype=backend.dtype, device=self.device)
         head = self._model.logits(identity).T.contiguous()
-        return Target(embeddings.float(), head, len(self._model.attention_specs))
+        return Target(embeddings.float(), head, self._model.num_layers)
 
     def encode(self, prompt: Prompt) -> list[int]:
         """A prompt that leaves no room for a reply keeps its end."""

@@ -47,7 +47,7 @@ def random_mixture(
 
 def alone_in(layer: Layer, mixture: MixtureOfExperts) -> Layer:
     """The experts get the layer's input unchanged, or its rounding could send a token to other experts."""
-    return Layer(replace(layer.mixer, scale=0.0), Residual(None, mixture, scale=4.0))
+    return Layer(replace(layer[0], scale=0.0), Residual(None, mixture, scale=4.0))
 
 
 def _among_best(values: Tensor, count: int) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from radixserve.kernels.blocks import Layer, run_layers
+from radixserve.kernels.blocks import Layer, mixer_specs, run_layers
 from radixserve.kernels.formats.quantize import quantize
 from radixserve.kernels.interface import (
     Activation,
@@ -153,7 +153,9 @@ def layer(
         select=lambda x: x,
         add_and_norm=add_and_norm,
     )
-    result: Tensor = run_layers([stored], [no_cache], None, ops, hidden.double(), None)
+    result: Tensor = run_layers(
+        [stored], [no_cache] * len(mixer_specs([stored])), None, ops, hidden.double(), None
+    )
     return result
 
 

@@ -100,6 +100,15 @@ def test_rows_select_results_and_every_token_is_stored(backend, rows):
     assert_close(backend, model.run(MIXED, num_generation=1), model.expected(MIXED))
 
 
+@pytest.mark.parametrize("blocks", [[0], [1], [0, 1, 1], [1, 0]], ids=str)
+def test_a_layer_is_any_run_of_blocks(backend, blocks):
+    model = Model(backend)
+    model.weights = [Layer(*(model.weights[0][index] for index in blocks))]
+    caches = [LayerCache(model.pools[0], 0)] * blocks.count(0)
+    model.stack = stack(backend, [pack(model.weights[0], backend)], caches)
+    assert_close(backend, model.run(PREFILL, rows=[19, 3]), model.expected(PREFILL)[[19, 3]])
+
+
 def test_padding_does_not_reach_real_tokens(backend):
     model, empty = Model(backend, [attention_spec(3, 1)] * 2), Chunk(0, 0, 0)
     model.run(PREFILL, padding=4)
@@ -137,9 +146,7 @@ def test_what_each_block_adds_is_summed_over_ranks_first(backend, parts):
         backend, [attention_spec(3, 1)] * 2, sum_over_ranks=lambda part: 2 * part, optional_parts=parts
     )
     if not parts:  # a norm undoes the doubling
-        model.weights = [
-            Layer(*(replace(block, scale=2.0) for block in vars(each).values())) for each in model.weights
-        ]
+        model.weights = [Layer(*(replace(block, scale=2.0) for block in each)) for each in model.weights]
     assert_close(backend, model.run(PREFILL, rows=[19, 3]), model.expected(PREFILL)[[19, 3]])
 
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from radixserve.engine.models.families import ACTIVATIONS, activation_key
 from radixserve.engine.models.rope import rope_table
@@ -40,26 +41,32 @@ class Family(ABC):
         return Norm(weight.float() + self.norm_offset, self.config.rms_norm_eps)
 
     def attention_specs(self, context_length: int, device: torch.device) -> list[AttentionSpec]:
-        """One per layer. Layers of one type share theirs, and with it the RoPE table."""
+        """One for each mixer."""
+        return [spec for spec in self.layer_specs(context_length, device) if spec]
+
+    def layer_specs(self, context_length: int, device: torch.device) -> list[Any]:
+        """Of each layer's mixer. Layers of one type share theirs, and with it the RoPE table."""
         config = self.config
-        window = config.sliding_window if self.has_windows else None
-        uniform_type = "sliding_attention" if window else "full_attention"
+        uniform_type = "sliding_attention" if self.has_windows and config.sliding_window else "full_attention"
         layer_types = getattr(config, "layer_types", None) if self.has_layer_types else None
         layer_types = layer_types or [uniform_type] * config.num_hidden_layers
-        if not window or window >= context_length:
-            window = None
-        specs = {
-            layer_type: AttentionSpec(
-                num_heads=config.num_attention_heads,
-                num_kv_heads=config.num_key_value_heads,
-                head_dim=self.head_dim,
-                scale=self.score_scale,
-                rope=rope_table(
-                    config, layer_type, self.head_dim, context_length, self.has_partial_rotary
-                ).to(device),
-                window=window if layer_type == "sliding_attention" else None,
-                soft_cap=self.score_cap,
-            )
-            for layer_type in set(layer_types)
-        }
+        specs = {each: self.mixer_spec(each, context_length, device) for each in set(layer_types)}
         return [specs[layer_type] for layer_type in layer_types]
+
+    def mixer_spec(self, layer_type: str, context_length: int, device: torch.device) -> Any:
+        """What a layer of this type keeps in the cache, or None if it has no mixer."""
+        config = self.config
+        window = config.sliding_window if self.has_windows and layer_type == "sliding_attention" else None
+        return AttentionSpec(
+            num_heads=config.num_attention_heads,
+            num_kv_heads=config.num_key_value_heads,
+            head_dim=self.head_dim,
+            scale=self.score_scale,
+            rope=self.rope(layer_type, context_length, device),
+            window=window if window and window < context_length else None,
+            soft_cap=self.score_cap,
+        )
+
+    def rope(self, layer_type: str, context_length: int, device: torch.device) -> Tensor | None:
+        table = rope_table(self.config, layer_type, self.head_dim, context_length, self.has_partial_rotary)
+        return table.to(device)

@@ -48,7 +48,7 @@ class EagleNetwork:
 
         self.tapped_layers: tuple[int, ...] = ()
         if self._is_third:
-            self._fuse = self._load_fusion(load, len(target.attention_specs), size)
+            self._fuse = self._load_fusion(load, target.num_layers, size)
             self._embedding_norm = norm(f"{prefix}.input_layernorm")
             self._state_norm = norm(f"{prefix}.hidden_norm")
             self._final_norm = norm("norm")
