@@ -6,18 +6,17 @@ from radixserve.kernels.interface import Backend
 
 
 def create_backend(
-    device: torch.device, dtype: torch.dtype, deterministic: bool, num_processes: int = 1
+    device: torch.device, dtype: torch.dtype, deterministic: bool, num_processes: int = 1, rank: int = 0
 ) -> Backend:
     """Each back end is imported only when chosen: Triton doesn't exist on every platform.
 
-    On CPU, `num_processes` such back ends divide the cores.
+    On CPU, `num_processes` such back ends divide the cores, and this is number `rank` of them.
     """
     if device.type == "cpu":
         from radixserve.kernels.cpu.backend import CpuBackend
-        from radixserve.kernels.cpu.cores import usable_cores
-        from radixserve.kernels.cpu.threads import ThreadPool
+        from radixserve.kernels.cpu.threads import rank_pool
 
-        return CpuBackend(ThreadPool(max(1, usable_cores() // num_processes)) if num_processes > 1 else None)
+        return CpuBackend(rank_pool(rank, num_processes) if num_processes > 1 else None)
 
     from radixserve.kernels.triton.backend import TritonBackend
 

@@ -37,7 +37,7 @@ def choose_platform(
         if settings.dtype not in ("auto", "float32"):
             raise StartupError(f"setting dtype: activations are float32 on CPU, not {settings.dtype}")
         return Platform(
-            backend=create_backend(device, torch.float32, deterministic=True, num_processes=local_size),
+            backend=create_backend(device, torch.float32, True, num_processes=local_size, rank=local_rank),
             kv_dtype="float16" if settings.kv_dtype == "auto" else settings.kv_dtype,
             max_batch_tokens=settings.max_batch_tokens or 512,
         )

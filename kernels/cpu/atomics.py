@@ -1,4 +1,4 @@
-"""The instructions that let threads share work without locks."""
+"""The instructions that let threads share work, and sleep when there is none."""
 
 import platform
 from typing import Any
@@ -44,6 +44,26 @@ def pause(builder: Any) -> None:
 def yield_core(builder: Any) -> Any:
     """Let any other thread that is ready have this core."""
     return call_external(builder, "sched_yield", INT32)
+
+
+@instruction(types.int32, None)
+def lock(builder: Any, mutex: Any) -> Any:
+    return call_external(builder, "pthread_mutex_lock", INT32, mutex)
+
+
+@instruction(types.int32, None)
+def unlock(builder: Any, mutex: Any) -> Any:
+    return call_external(builder, "pthread_mutex_unlock", INT32, mutex)
+
+
+@instruction(types.int32, None, None)
+def sleep_on(builder: Any, condition: Any, mutex: Any) -> Any:
+    return call_external(builder, "pthread_cond_wait", INT32, condition, mutex)
+
+
+@instruction(types.int32, None)
+def wake_all(builder: Any, condition: Any) -> Any:
+    return call_external(builder, "pthread_cond_broadcast", INT32, condition)
 
 
 @instruction(types.void, types.int64, types.int64, types.int64, types.int64)

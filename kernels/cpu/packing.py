@@ -14,6 +14,7 @@ from radixserve.kernels.cpu.functions import ceil_divide, round_up
 from radixserve.kernels.cpu.integers import GROUP_STEPS
 from radixserve.kernels.cpu.matmul import ASSIGN, GELU_GATED, SILU_GATED, Weights
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS
+from radixserve.kernels.cpu.numa import interleave
 from radixserve.kernels.cpu.rounding import round_rows
 from radixserve.kernels.cpu.tensors import prefer_huge_pages
 from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, multiply_strip
@@ -95,6 +96,7 @@ class Packer:
             region = mmap.mmap(-1, max(taken, _REGION_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             free = torch.frombuffer(region, dtype=torch.uint8)
             prefer_huge_pages(free)
+            interleave(free)
         self._free = free[taken:]
         return free[:size]
 

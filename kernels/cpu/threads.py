@@ -1,8 +1,9 @@
 """The threads that run kernels.
 
-The calling thread leads: it deals a kernel's tasks into one share per thread, and waits until the tasks
-are done. It never waits for a thread, so one that is asleep or descheduled just loses its share to the
-others. Results can't depend on who ran what, as no two tasks add to the same number.
+The calling thread leads: it announces a round of tasks, and waits until they are done. Each thread works out
+its own share of them, so a round costs the leader one store however many threads there are. It never waits
+for a thread: one that is asleep or descheduled just loses its share to the others. Results can't depend on
+who ran what, as no two tasks add to the same number.
 """
 
 import ctypes
@@ -19,18 +20,25 @@ from radixserve.kernels.cpu.atomics import (
     atomic_store,
     call_kernel,
     compare_and_swap,
+    lock,
     pause,
+    sleep_on,
+    unlock,
+    wake_all,
     yield_core,
 )
 from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.cores import usable_cores
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Bytes, Longs, Pointer, prefetch, to_bytes
+from radixserve.kernels.cpu.numa import move_to_own_nodes
 
 # The words that the threads share. Those that different threads write are two cache lines apart.
 _SPACING = 16
-_ROUND, _KERNEL, _JOB, _IN_CALL, _UPCOMING = range(5)
-_DONE = _SPACING
-_SHARES = 2 * _SPACING  # each holds the end of a share in its high half, and its next task in its low half
+_ROUND, _KERNEL, _JOB, _UPCOMING = range(4)
+_DONE, _ASLEEP, _MUTEX, _CONDITION, _SHARES = range(_SPACING, 6 * _SPACING, _SPACING)
+# Above these bits is a round's number. In them are its tasks, or for a share those claimed in that round.
+_TASK_BITS = 2**28 - 1
+_ROUND_BITS = 2**62 - 1 - _TASK_BITS
 
 _SPINS_BEFORE_YIELD = 256
 _SPINS_BEFORE_SLEEP = 1024  # a few hundred microseconds, which outlasts the gaps within an engine step
@@ -74,23 +82,41 @@ def _wait(threads: Threads, worker: int, spins: int) -> None:
 
 
 @compiled
-def _work(threads: Threads, worker: int) -> None:
-    """Run this thread's share of the tasks, then what is left of the others'."""
-    shared = threads.shared
+def _run_share(threads: Threads, worker: int, owner: int, this_round: int) -> None:
+    """Run what is left of one thread's share of the tasks."""
+    shared, share = threads.shared, threads.shared + _SHARES + owner * _SPACING
+    stamp, num_tasks = this_round & _ROUND_BITS, this_round & _TASK_BITS
+    start, stop = num_tasks * owner // threads.size, num_tasks * (owner + 1) // threads.size
     done = 0
-    for offset in range(threads.size):
-        share = shared + _SHARES + (worker + offset) % threads.size * _SPACING
-        while True:
-            state = atomic_load(share)
-            task = state & 0xFFFFFFFF
-            if task >= state >> 32:
-                break
-            # A round can't end while one of its tasks is claimed, so its kernel is read after the claim.
-            if compare_and_swap(share, state, state + 1):
-                call_kernel(shared[_KERNEL], shared[_JOB], task, worker)
-                done += 1
+    while start < stop:
+        state = atomic_load(share)
+        claimed = state & _TASK_BITS if state & _ROUND_BITS == stamp else 0
+        if start + claimed == stop or atomic_load(shared + _ROUND) != this_round:
+            break
+        # A round can't end while one of its tasks is claimed, so its kernel is read after the claim.
+        if compare_and_swap(share, state, stamp + claimed + 1):
+            call_kernel(shared[_KERNEL], shared[_JOB], start + claimed, worker)
+            done += 1
     if done:
         atomic_add(shared + _DONE, done)
+
+
+@inlined
+def _take_turn(threads: Threads, worker: int, this_round: int, turn: int) -> None:
+    """A thread's own share comes first, then those of ever more distant ones, until the round ends."""
+    if turn < threads.size:
+        _run_share(threads, worker, (worker + turn) % threads.size, this_round)
+    else:
+        _wait(threads, worker, turn - threads.size)
+
+
+@compiled
+def _wake_followers(shared: Longs) -> None:
+    if atomic_load(shared + _ASLEEP):
+        lock(shared + _MUTEX)
+        atomic_store(shared + _ASLEEP, 0)
+        unlock(shared + _MUTEX)
+        wake_all(shared + _CONDITION)
 
 
 @compiled
@@ -101,42 +127,45 @@ def run_tasks(threads: Threads, kernel: int, job: int, num_tasks: int) -> None:
         return
     shared = threads.shared
     shared[_KERNEL], shared[_JOB], shared[_DONE] = kernel, job, 0
-    for worker in range(threads.size):
-        start, stop = num_tasks * worker // threads.size, num_tasks * (worker + 1) // threads.size
-        atomic_store(shared + _SHARES + worker * _SPACING, stop << 32 | start)
-    atomic_store(shared + _ROUND, shared[_ROUND] + 1)
-    _work(threads, 0)
-    spins = 0
+    this_round = ((shared[_ROUND] | _TASK_BITS) + 1 & _ROUND_BITS) + num_tasks
+    atomic_store(shared + _ROUND, this_round)
+    _wake_followers(shared)
+    turn = 0
     while atomic_load(shared + _DONE) < num_tasks:
-        _wait(threads, 0, spins)
-        spins += 1
+        _take_turn(threads, 0, this_round, turn)
+        turn += 1
 
 
 @kernel(_Call)
 def _lead(calls: Pointer, job: int, num_tasks: int) -> None:
     threads = calls[0].threads
-    atomic_store(threads.shared + _IN_CALL, 1)
+    _wake_followers(threads.shared)  # so that they are up by the first round
     run_tasks(threads, calls[0].kernel, job, num_tasks)
     atomic_store(threads.shared + _UPCOMING, 0)
-    atomic_store(threads.shared + _IN_CALL, 0)
 
 
 @kernel(Threads)
 def _follow(pools: Pointer, _: int, worker: int) -> None:
-    """Join every round, and return once no call has been running for a while."""
-    threads = pools[0]
-    last_round, spins = -1, 0
-    while spins < _SPINS_BEFORE_SLEEP or atomic_load(threads.shared + _IN_CALL):
-        this_round = atomic_load(threads.shared + _ROUND)
+    """Join every round, for ever. Sleeping here and not in Python, followers never queue for the GIL."""
+    threads, shared = pools[0], pools[0].shared
+    last_round = turn = 0
+    while True:
+        this_round = atomic_load(shared + _ROUND)
         if this_round != last_round:
-            _work(threads, worker)
-            last_round, spins = this_round, 0
-        _wait(threads, worker, spins)
-        spins += 1
+            last_round, turn = this_round, 0
+        _take_turn(threads, worker, this_round, turn)
+        turn += 1
+        if turn == threads.size + _SPINS_BEFORE_SLEEP:
+            lock(shared + _MUTEX)
+            atomic_store(shared + _ASLEEP, 1)
+            if atomic_load(shared + _ROUND) == this_round:
+                sleep_on(shared + _CONDITION, shared + _MUTEX)
+            unlock(shared + _MUTEX)
+            turn = threads.size
 
 
 class ThreadPool:
-    """The calling thread and `size - 1` followers, which sleep between bursts of calls."""
+    """The calling thread and `size - 1` followers, which sleep when they have had no work for a while."""
 
     def __init__(self, size: int) -> None:
         self._shared = torch.zeros(_SHARES + size * _SPACING, dtype=torch.int64)
@@ -149,32 +178,38 @@ class ThreadPool:
     def run(self, kernel: int, job: tuple[Any, ...], num_tasks: int = 1) -> None:
         """Run a kernel's tasks without the GIL. A lone task may lead the pool through other kernels."""
         with self._leading:
-            if len(self._wakeups) < self.threads.size - 1:
+            if not self._has_followers:
                 self._start_followers()
-            for wakeup in self._wakeups:
-                if wakeup.locked():
-                    wakeup.release()
             self._lead(self._calls(kernel), to_bytes(job), num_tasks)
 
     def _reset(self) -> None:
         """Begin with no followers, as the child of a fork also does."""
         self._shared.numpy().fill(0)
+        libc = ctypes.CDLL(None)
+        libc.pthread_mutex_init(ctypes.c_void_p(self._shared[_MUTEX:].data_ptr()), None)
+        libc.pthread_cond_init(ctypes.c_void_p(self._shared[_CONDITION:].data_ptr()), None)
         self._leading = threading.Lock()
-        self._wakeups: list[threading.Lock] = []
+        self._has_followers = False
 
     def _start_followers(self) -> None:
-        for worker in range(len(self._wakeups) + 1, self.threads.size):
-            wakeup = threading.Lock()
-            name = f"radixserve-cpu-{worker}"
-            threading.Thread(target=self._serve, args=(worker, wakeup), name=name, daemon=True).start()
-            self._wakeups.append(wakeup)
+        self._has_followers = True
+        for worker in range(1, self.threads.size):
+            threading.Thread(
+                target=self._serve, args=[worker], name=f"radixserve-cpu-{worker}", daemon=True
+            ).start()
 
-    def _serve(self, worker: int, wakeup: threading.Lock) -> None:
-        while wakeup.acquire():
-            self._follow(to_bytes(self.threads), 0, worker)
+    def _serve(self, worker: int) -> None:
+        self._follow(to_bytes(self.threads), 0, worker)
 
 
 @functools.cache
 def shared_pool() -> ThreadPool:
     """The one pool of this process. Engines take turns on it, instead of fighting for the cores."""
     return ThreadPool(usable_cores())
+
+
+def rank_pool(rank: int, num_ranks: int) -> ThreadPool:
+    """The pool of one of several processes that divide this machine's cores."""
+    size = max(1, usable_cores() // num_ranks)
+    move_to_own_nodes(rank, num_ranks)
+    return ThreadPool(size)
