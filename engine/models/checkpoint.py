@@ -7,7 +7,7 @@ from typing import Any
 
 from radixserve.engine.models import hub
 from radixserve.engine.models.families import find_family
-from radixserve.engine.models.families.vision import VISION_ARCHITECTURES
+from radixserve.engine.models.families.vision import find_vision
 from radixserve.engine.types.errors import StartupError
 
 _SUPPORT_FILES = ("*.json", "*.jinja", "*.model", "merges.txt")
@@ -80,7 +80,7 @@ def _weight_names(folder: Path) -> list[str]:
 
 
 def _reads_prompts(folder: Path) -> bool:
-    takes_images = read_json(folder / "config.json")["model_type"] in VISION_ARCHITECTURES
+    takes_images = find_vision(read_json(folder / "config.json"))
     has_processor = not takes_images or any(folder.glob("*processor_config.json"))
     return has_processor and any((folder / name).exists() for name in _VOCABULARIES)
 

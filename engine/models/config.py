@@ -64,6 +64,12 @@ class ModelConfig:
         return self.stored_dtype or (self.multimodal or self.pretrained).dtype or torch.float32
 
     @property
+    def quantization_config(self) -> dict[str, Any] | None:
+        """How the checkpoint's matrices are stored, if not as plain floats."""
+        found = (getattr(each, "quantization_config", None) for each in (self.multimodal, self.pretrained))
+        return next(filter(None, found), None)
+
+    @property
     def has_own_code(self) -> bool:
         """Whether the modelling code comes with the checkpoint. transformers' own wins where there is any."""
         return not type(self.pretrained).__module__.startswith("transformers.")

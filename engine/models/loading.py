@@ -11,6 +11,7 @@ from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.decoder import Decoder
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.models.layers import Layers
+from radixserve.engine.models.quantized import weight_format
 from radixserve.engine.models.shard import Shard
 from radixserve.engine.models.weights import SafetensorsWeights, Weights, refuse_unread, stored_dtype
 from radixserve.engine.types.settings import Settings
@@ -60,4 +61,5 @@ def read_config(folder: Path, settings: Settings) -> ModelConfig:
 
 
 def open_weights(folder: Path, config: ModelConfig) -> SafetensorsWeights:
-    return SafetensorsWeights(weight_files(folder), config.multimodal is not None)
+    stored_as = weight_format(config.quantization_config, config.dtype)
+    return SafetensorsWeights(weight_files(folder), config.multimodal is not None, stored_as)

@@ -3,8 +3,8 @@
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial, reduce
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from radixserve.engine.models.quantized import WeightFormat
 from radixserve.engine.types.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 Shapes = Mapping[str, tuple[int, ...]]
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_ROUTER = ".gate.weight"
+_KEPT_WIDE = (".gate.weight", ".router.weight", "_scale_inv", "_bias")
 # Where checkpoints keep the language model's body: multimodal ones of various ages, and bare ones.
 _BODY_PREFIXES = (
     "model.",
@@ -29,13 +30,23 @@ _BODY_PREFIXES = (
     "model.text_model.",
     "",
 )
-_BODY_PARTS = ("embed_tokens.", "layers.", "norm.")
-# Buffers that older code saved, and heads that read the final state beside the output head.
+_BODY_MARKS = ("embed_tokens.weight", "norm.weight")
+# What a multimodal checkpoint holds for images, video and sound.
+TOWERS = re.compile(
+    r"(model\.)?(visual|vision_\w+|audio_tower|embed_vision|embed_audio|connector|multi_modal_projector"
+    r"|image_newline)\b"
+)
+# Buffers that older code saved, scales for rounding activations, and heads beside the output head.
 _UNUSED = re.compile(
     r"(inv_freq|cos_cached|sin_cached|position_ids|_extra_state|masked_bias|causal_mask|(attn|attention)\.bias)$"
+    r"|\.activation_scale$"
     r"|^(model\.)?(mtp|mtp_layers|medusa_heads?|v_head|value_head|score)\."
 )
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
+
+
+class ShapeMismatch(StartupError):
+    """A tensor isn't as large as the config says."""
 
 
 class Weights(Protocol):
@@ -51,35 +62,54 @@ class SafetensorsWeights:
     Files stay mapped only while their tensors live, so loading never holds a second copy of a model.
     """
 
-    def __init__(self, paths: Sequence[Path], is_multimodal: bool) -> None:
+    def __init__(
+        self, paths: Sequence[Path], is_multimodal: bool, weight_format: WeightFormat | None = None
+    ) -> None:
         stored = {name: path for path in paths for name in _open(path).keys()}  # noqa: SIM118
-        body = next((each for each in _BODY_PREFIXES if f"{each}norm.weight" in stored), "model.")
+        bodies = (each for each in _BODY_PREFIXES for mark in _BODY_MARKS if each + mark in stored)
+        body = next(bodies, "model.")
+        self._format = weight_format
         self._places: dict[str, tuple[Path, str]] = {}
+        self.has_towers = False
         for name, path in stored.items():
-            if name.removeprefix("language_model.").startswith("lm_head."):
+            if is_multimodal and TOWERS.match(name):
+                self.has_towers = True
+            elif name.removeprefix("language_model.").startswith("lm_head."):
                 self._places[name.removeprefix("language_model.")] = path, name
-            elif name.startswith(body) and (not is_multimodal or name[len(body) :].startswith(_BODY_PARTS)):
-                self._places[f"model.{name.removeprefix(body)}"] = path, name
-            elif not is_multimodal:
-                self._places[name] = path, name
+            else:
+                own = f"model.{name.removeprefix(body)}" if name.startswith(body) else name
+                self._places[own] = path, name
         self.unread = set(self._places)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._places or self._is_quantized(name)
 
     def read(self, shapes: Shapes) -> dict[str, Tensor]:
-        if missing := [name for name in shapes if name not in self]:
-            raise StartupError(f"the checkpoint has no tensor {missing[0]}")
-        self.unread -= shapes.keys()
-        places = {name: self._places[name] for name in shapes}
-        files = {path: _open(path) for path in {path for path, _ in places.values()}}
-        tensors = {name: files[path].get_tensor(stored) for name, (path, stored) in places.items()}
-        for name, tensor in tensors.items():
-            if tensor.shape != shapes[name]:
-                raise StartupError(f"{name} has shape {tuple(tensor.shape)}; the config needs {shapes[name]}")
-            if tensor.dtype not in _DTYPES.values():
-                raise StartupError(f"{name} is {tensor.dtype}; weights must be bfloat16, float16 or float32")
-        return tensors
+        read = partial(self._read_stored, cache(_open))
+        return {
+            name: self._format.widen(read, name, shape)
+            if self._format and self._is_quantized(name)
+            else read(name, shape, *_DTYPES.values())
+            for name, shape in shapes.items()
+        }
+
+    def _is_quantized(self, name: str) -> bool:
+        return self._format is not None and name + self._format.scale_suffix in self._places
+
+    def _read_stored(
+        self, open_file: Callable[[Path], Any], name: str, shape: tuple[int, ...], *dtypes: torch.dtype
+    ) -> Tensor:
+        if name not in self._places:
+            raise StartupError(f"the checkpoint has no tensor {name}")
+        self.unread.discard(name)
+        path, stored_name = self._places[name]
+        tensor: Tensor = open_file(path).get_tensor(stored_name)
+        if tensor.shape != shape and not tensor.numel() == math.prod(shape) == 1:
+            raise ShapeMismatch(f"{name} has shape {tuple(tensor.shape)}; the config needs {shape}")
+        if tensor.dtype not in dtypes:
+            allowed = " or ".join(str(each).removeprefix("torch.") for each in dtypes)
+            raise StartupError(f"{name} is {tensor.dtype}; it must be {allowed}")
+        return tensor.view(shape)
 
 
 def refuse_unread(names: Iterable[str], config: Any) -> None:
@@ -100,7 +130,7 @@ def refuse_unread(names: Iterable[str], config: Any) -> None:
 
 def stored_dtype(paths: Sequence[Path]) -> torch.dtype | None:
     """The narrowest type that holds every matrix exactly. Norms, biases and routers may stay wider."""
-    tensors = (f.get_slice(n) for f in map(_open, paths) for n in f.keys() if not n.endswith(_ROUTER))  # noqa: SIM118
+    tensors = (f.get_slice(n) for f in map(_open, paths) for n in f.keys() if not n.endswith(_KEPT_WIDE))  # noqa: SIM118
     names = {tensor.get_dtype() for tensor in tensors if len(tensor.get_shape()) in (2, 3)}
     dtypes = [_DTYPES[name] for name in names & _DTYPES.keys()]
     return reduce(torch.promote_types, dtypes) if dtypes else None

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.models.config import ModelConfig
-from radixserve.engine.models.families.vision import VISION_ARCHITECTURES
+from radixserve.engine.models.families.vision import find_vision
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.models.loading import load_model, read_config
 from radixserve.engine.models.shard import Shard
@@ -31,7 +31,7 @@ class ModelSource:
             self.config = ModelConfig.read(self.folder, settings.trust_remote_code)
         length = self.config.context_length(settings.max_model_len)
         self.context_length = min(length, max_context or length)
-        if (whole := self.config.multimodal) and whole.model_type in VISION_ARCHITECTURES:
+        if (whole := self.config.multimodal) and find_vision(whole.to_dict()):
             from radixserve.engine.multimodal.reader import ImageReader  # only a vision model needs Pillow
 
             self._images = ImageReader(self.folder, whole, self.context_length, settings.prefix_cache)

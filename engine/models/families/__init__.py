@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from radixserve.engine.models.families.vision import VISION_ARCHITECTURES
 from radixserve.engine.types.errors import StartupError
 
 # By `model_type`: a module of this package, and a `Family` there.
@@ -27,9 +26,16 @@ ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
-# Checkpoints that hold a language model beside a vision tower, and its type if their config names none.
-_MULTIMODAL = {**dict.fromkeys(VISION_ARCHITECTURES, "llama"), "gemma3": "gemma3_text"}
-_LLAVA_TOWERS = ("clip_vision_model", "siglip_vision_model")
+# Checkpoints that hold towers beside a language model, which they leave as it is for text. With each, the
+# language model's type if the config names none. Others may not leave it so: PaliGemma's prompt isn't causal.
+MULTIMODAL = {
+    **dict.fromkeys(("idefics3", "smolvlm", "llava", "llava_next"), "llama"),
+    **dict.fromkeys(("llava_onevision", "internvl"), "qwen2"),
+    "mistral3": "mistral",
+    **{name: f"{name}_text" for name in ("gemma3", "gemma4", "gemma4_unified", "qwen2_vl", "qwen2_5_vl")},
+    **{name: f"{name}_text" for name in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")},
+}
+_WEIGHT_FORMATS = ("fp8", "mxfp4")
 _LAYER_TYPES = ("full_attention", "sliding_attention", "attention")
 
 
@@ -41,11 +47,22 @@ def find_family(config: Mapping[str, Any]) -> str | None:
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise StartupError("unsupported model: its config.json names no model_type")
-    if config.get("quantization_config"):
-        raise StartupError("quantized checkpoints are unsupported: use the original and set quantization")
-    if model_type in _MULTIMODAL:
-        return _language_family(config, model_type)
-    if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
+    family = _language_family(config, model_type) if model_type in MULTIMODAL else _family(config, model_type)
+    if stored_as := config.get("quantization_config"):
+        method = stored_as.get("quant_method") if isinstance(stored_as, dict) else None
+        if not family or method not in _WEIGHT_FORMATS:
+            raise StartupError(
+                f"quantized checkpoints are unsupported, but for FP8 and MXFP4 ones of a built-in family, "
+                f"and this is {model_type} in {method}: use the original and set quantization"
+            )
+    return family
+
+
+def _family(config: Mapping[str, Any], model_type: str) -> str | None:
+    if (
+        config.get("use_bidirectional_attention") not in (None, False, "vision")
+        or config.get("is_causal") is False
+    ):
         raise StartupError("unsupported model: its attention is not causal")
     if config.get("alibi"):
         raise StartupError("unsupported model: its attention uses ALiBi")
@@ -82,10 +99,7 @@ def _varying_by_layer(config: Mapping[str, Any]) -> list[str]:
 
 
 def _language_family(config: Mapping[str, Any], model_type: str) -> str:
-    tower = (config.get("vision_config") or {}).get("model_type", _LLAVA_TOWERS[0])
-    if model_type == "llava" and tower not in _LLAVA_TOWERS:
-        raise StartupError(f"unsupported model: its vision tower is {tower!r}, not CLIP or SigLIP")
-    text = {"model_type": _MULTIMODAL[model_type], **(config.get("text_config") or {}), "architectures": None}
+    text = {"model_type": MULTIMODAL[model_type], **(config.get("text_config") or {}), "architectures": None}
     if family := find_family(text):
         return family
     raise StartupError(

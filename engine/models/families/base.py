@@ -1,7 +1,8 @@
 """What the decoder asks of a family."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from radixserve.engine.models.families import ACTIVATIONS, activation_key
 from radixserve.engine.models.rope import rope_table
 from radixserve.engine.models.tensors import Tensors
+from radixserve.engine.types.errors import StartupError
 from radixserve.kernels.blocks import Layer
 from radixserve.kernels.experts import Routing
 from radixserve.kernels.interface import AttentionSpec, Norm
@@ -25,8 +27,16 @@ class Family(ABC):
     score_cap: float | None = None
     logit_cap: float | None = None
     routing: Routing | None = None  # of its experts
+    # Config keys that would change the result, each with the only values that this description follows.
+    follows: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
 
     def __init__(self, config: Any) -> None:
+        for key, allowed in self.follows.items():
+            if (value := getattr(config, key, allowed[0])) not in allowed:
+                options = " or ".join(map(repr, allowed))
+                raise StartupError(
+                    f"unsupported model: its {key} is {value!r}, and only {options} is followed"
+                )
         self.config = config
         self.activation = ACTIVATIONS[getattr(config, activation_key(config.model_type))]
         self.head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

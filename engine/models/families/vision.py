@@ -24,3 +24,12 @@ VISION_ARCHITECTURES = {
     "smolvlm": VisionArchitecture("Idefics3Processor", "SmolVLMModel", "text_model", _NO_SPLITTING),
     "llava": VisionArchitecture("LlavaProcessor", "LlavaModel", "language_model"),
 }
+_LLAVA_TOWERS = ("clip_vision_model", "siglip_vision_model")
+
+
+def find_vision(config: Mapping[str, Any]) -> VisionArchitecture | None:
+    """For a config.json, or None if we run no tower of its."""
+    tower = (config.get("vision_config") or {}).get("model_type", _LLAVA_TOWERS[0])
+    if config["model_type"] == "llava" and tower not in _LLAVA_TOWERS:
+        return None
+    return VISION_ARCHITECTURES.get(config["model_type"])
