@@ -1,7 +1,10 @@
 """The checks of `radixserve doctor` that need torch: the device, the kernels, and whether the model fits."""
 
+import os
 import shutil
+import sysconfig
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import torch
 
@@ -38,8 +41,22 @@ def examine_device(settings_by_name: Mapping[str, Settings], *, has_model: bool)
     footprints, total = examine_memory(list(sized.values()))
     yield from map(about, sized, footprints)
     yield from total
+    if any(platform.backend.device.type == "cuda" for _, platform in placed.values()):
+        yield examine_compiler()
     for name, (size, platform) in placed.items():
         yield about(name, _kernels(size, platform, settings_by_name[name]))
+
+
+def examine_compiler() -> Finding:
+    """Triton builds its launcher from C on first use, and looks for the compiler in this order."""
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not (compiler := next(filter(None, map(shutil.which, names)), None)):
+        text = f"Triton needs a C compiler, and there is no {' or '.join(names)}"
+        return Finding("FAIL", "Compiler", text, "install gcc, or name a compiler in CC")
+    if not (header := Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h")).exists():
+        text = f"Triton needs Python's headers, and there is no {header}"
+        return Finding("FAIL", "Compiler", text, "install them: on Debian and Ubuntu, python3-dev")
+    return Finding("ok", "Compiler", compiler)
 
 
 def _place(settings: Settings, size: ModelSize | None) -> tuple[Platform | None, Finding]:
@@ -88,7 +105,7 @@ def _kernels(size: ModelSize | None, platform: Platform, settings: Settings) -> 
     except Exception as error:  # a compiler's failure is a finding too
         fix = "upgrade numba, and delete its cached code (NUMBA_CACHE_DIR, or __pycache__ in radixserve)"
         if backend.device.type == "cuda":
-            fix = "install the Triton that torch asks for and a C compiler, or set device=cpu"
+            fix = "install the Triton that torch asks for, or set device=cpu"
         cause = error.__cause__ if isinstance(error, StartupError) else error  # less the engine's advice
         return Finding("FAIL", "Kernels", f"{type(cause).__name__}: {cause}", fix)
     return Finding("ok", "Kernels", "they match the reference")

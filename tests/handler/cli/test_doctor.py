@@ -2,6 +2,7 @@ import json
 import shutil
 import socket
 import subprocess
+import sysconfig
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,7 @@ from radixserve.engine.runner.platform import choose_platform
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import parse_settings
 from radixserve.handler.cli import doctor
-from radixserve.handler.cli.doctor_device import examine_device
+from radixserve.handler.cli.doctor_device import examine_compiler, examine_device
 from radixserve.handler.cli.doctor_memory import _FRONT_END_BYTES
 from radixserve.handler.cli.model_size import ModelSize
 from radixserve.kernels.cpu.backend import CpuBackend
@@ -157,3 +158,16 @@ def test_several_models_get_equal_caches_and_their_sum_is_judged(real_model, mon
     assert (total.verdict, float(total.text.split()[0])) == ("ok", pytest.approx(7, abs=0.2))
     each, total = examine(10 * GIB, kv_cache_tokens=150_000)  # 3.2 GiB each
     assert [finding.verdict for finding in (*each, total)] == ["ok", "ok", "FAIL", "FAIL"]
+
+
+def test_a_gpu_needs_a_c_compiler_and_the_headers_of_python(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setitem(sysconfig.get_config_vars(), "INCLUDEPY", str(tmp_path))
+    assert "no gcc or clang" in examine_compiler().text
+    (tmp_path / "clang").touch(0o755)
+    assert "Python.h" in examine_compiler().text
+    (tmp_path / "Python.h").touch()
+    assert examine_compiler()[:3] == ("ok", "Compiler", str(tmp_path / "clang"))
+    monkeypatch.setenv("CC", "icx")
+    assert "no icx" in examine_compiler().text
