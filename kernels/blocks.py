@@ -20,6 +20,7 @@ from radixserve.kernels.interface import (
     LayerCache,
     LayerStack,
     Matrix,
+    MixerSpec,
     Norm,
     Operations,
     Projection,
@@ -34,7 +35,7 @@ SumOverRanks = Callable[[Tensor], Tensor]
 
 class Mixer(Protocol):
     @property
-    def spec(self) -> AttentionSpec:
+    def spec(self) -> MixerSpec:
         """What it keeps in the cache."""
 
     def __call__(self, ops: Operations, x: Value, cache: LayerCache) -> Value: ...
@@ -80,7 +81,7 @@ class Layer(tuple[Residual[Any], ...]):
         return super().__new__(cls, blocks)
 
 
-def mixer_specs(layers: Sequence[Layer]) -> list[AttentionSpec]:
+def mixer_specs(layers: Sequence[Layer]) -> list[MixerSpec]:
     return [block.body.spec for layer in layers for block in layer if block.is_mixer]
 
 

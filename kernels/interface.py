@@ -4,6 +4,7 @@ Index tensors are int32 and live on the back end's device. No operation waits fo
 and on a GPU in deterministic mode, a token's result never depends on the other tokens in its batch.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -14,6 +15,7 @@ from torch import Tensor
 Quantization = Literal["int8", "int4"]
 KVDtype = Literal["float32", "float16", "bfloat16", "int8"]
 Activation = Literal["silu", "gelu_tanh"]
+Gate = Literal["silu", "gelu_tanh", "sigmoid", None]
 Matrix = Any  # a `Projection`, or what a back end has packed one into
 Value = Any  # activations, a row for each token: a tensor, or what stands for one while a back end records
 
@@ -44,10 +46,67 @@ class KVPool:
 
 
 @dataclass(frozen=True)
-class LayerCache:
-    """Where one layer keeps its KV."""
+class RecurrentSpec:
+    """A causal convolution of each of `channels`, and unless there are no heads, a matrix state for each.
 
-    pool: KVPool
+    With heads, the channels are the queries, the keys and the values. Runs of heads share a query and a key.
+    """
+
+    conv_width: int
+    channels: int
+    num_heads: int = 0
+    num_key_heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+    delta_rule: bool = False  # a gated delta net, and not Mamba-2
+
+    @property
+    def input_width(self) -> int:
+        """The channels, then each head's time step, then for the delta rule each head's learning rate."""
+        return self.channels + self.num_heads * (1 + self.delta_rule)
+
+    @property
+    def output_width(self) -> int:
+        return self.num_heads * self.value_dim or self.channels
+
+    def pool_spec(self, num_layers: int) -> "StatePoolSpec":
+        return StatePoolSpec(num_layers, self)
+
+
+@dataclass(frozen=True)
+class StatePoolSpec:
+    """The shape of a state page: one sequence's state in every layer of a pool, in float32."""
+
+    num_layers: int
+    layer: RecurrentSpec
+
+
+# The columns of a slot's row in a `StatePool`. From CHECKPOINTS on come any number of pairs (length, page).
+SOURCE, TARGET, NUM_DRAFTS, FIRST_DRAFT, CHECKPOINTS = range(5)
+
+
+@dataclass(frozen=True)
+class StatePool:
+    """Pages of recurrent state, and what each decoder slot does with them in this step.
+
+    A sequence's new tokens are text, and then NUM_DRAFTS draft nodes. It reads page SOURCE unless it starts
+    at position 0, and writes the state after its text to TARGET, which may be the same page. No other
+    sequence may write to either. The nodes change no page, and leave their inputs in `drafts`, from row
+    FIRST_DRAFT on. If the text reaches the length of a checkpoint, the state there goes to its page too.
+    Checkpoints are in ascending order, and those with a length outside the text are skipped.
+    """
+
+    spec: StatePoolSpec
+    pages: Tensor  # uint8 [num_pages, page_bytes]
+    block_tables: Tensor  # [num_slots, CHECKPOINTS + 2 * max_checkpoints]; updated in place between steps
+    drafts: Tensor  # uint8 [the most nodes in a step, draft_bytes]
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """Where one mixer keeps its KV or its state."""
+
+    pool: Any  # a `KVPool` or a `StatePool`
     layer: int  # counted within the pool
 
 
@@ -86,6 +145,9 @@ class AttentionSpec:
 
     def pool_spec(self, num_layers: int, page_size: int, dtype: KVDtype) -> PoolSpec:
         return PoolSpec(num_layers, self.num_kv_heads, self.head_dim, page_size, dtype, self.latent_dim > 0)
+
+
+MixerSpec = AttentionSpec | RecurrentSpec
 
 
 @dataclass(frozen=True)
@@ -167,6 +229,26 @@ class HeadNorms:
 
 
 @dataclass(frozen=True)
+class Recurrence:
+    """The weights of a recurrent mixer between its two projections.
+
+    With heads, SiLU follows the convolution. A head's time step is t = softplus(input + step_bias), within
+    `step_limits`. Its state S decays by exp(-decay_rate * t), takes in the token, and gives S query:
+    - Mamba-2 adds t * value key^T to S, and skip * value to the result.
+    - The delta rule scales keys to length 1 and queries to key_dim ** -0.5, and adds
+      sigmoid(learning rate) * (value - S key) key^T to S.
+    """
+
+    spec: RecurrentSpec
+    taps: Tensor  # [conv_width, channels]; the last is for the token itself
+    conv_bias: Tensor | None = None
+    decay_rate: Tensor | None = None  # [num_heads], like the next two
+    step_bias: Tensor | None = None
+    skip: Tensor | None = None
+    step_limits: tuple[float, float] = (0.0, math.inf)
+
+
+@dataclass(frozen=True)
 class SamplingState:
     """Each decoder slot's sampling settings, one row per slot."""
 
@@ -199,6 +281,18 @@ class Operations(Protocol):
         sinks: Tensor | None = None,
     ) -> Value:
         """As `Backend.attend`. `sinks` [num_heads] are scores, as they stand, of a position of value zero."""
+
+    def recur(self, x: Value, recurrence: Recurrence, cache: LayerCache) -> Value:
+        """Token by token, so that a state has the same bits however its tokens were chunked or batched."""
+
+    def columns(self, x: Value, start: int, stop: int) -> Value:
+        """A part of each row, which is not copied."""
+
+    def gate(self, x: Value, gates: Value, activation: Gate) -> Value:
+        """x * activation(gates), where a token has a gate for each element, or one for all."""
+
+    def norm_groups(self, x: Value, norm: Norm, size: int) -> Value:
+        """RMSNorm of each run of `size` elements. The weight is as long as a whole row."""
 
     def experts(self, x: Value, packed: Any, shared: Value | None) -> Value:
         """`shared`, plus the weighted results of each token's experts. No other expert is read."""
@@ -261,8 +355,14 @@ class Backend(Protocol):
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         """Normalize each row, and scale it by a float32 weight on the device."""
 
-    def page_bytes(self, spec: PoolSpec) -> int:
-        """The size of one row of `KVPool.pages`."""
+    def page_bytes(self, spec: PoolSpec | StatePoolSpec) -> int:
+        """The size of one row of a pool's `pages`."""
+
+    def draft_bytes(self, spec: StatePoolSpec) -> int:
+        """The size of one row of `StatePool.drafts`."""
+
+    def accept_drafts(self, pool: StatePool, pages: Tensor, rows: Tensor) -> None:
+        """Advance each page in place by its `rows` of `pool.drafts`, which are padded with -1 at the end."""
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
         """Apply RoPE, store the new keys and values, and attend causally to the KV as stored.
@@ -271,7 +371,7 @@ class Backend(Protocol):
         [num_tokens, num_heads * value_dim].
         """
 
-    def copy_pages(self, pool: KVPool, sources: Tensor, targets: Tensor) -> None:
+    def copy_pages(self, pool: KVPool | StatePool, sources: Tensor, targets: Tensor) -> None:
         """Copy whole pages, as if one after another: a page may be a target and later a source."""
 
     def move_tokens(self, pool: KVPool, slots: Tensor, sources: Tensor, targets: Tensor) -> None:

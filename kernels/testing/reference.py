@@ -12,6 +12,7 @@ from radixserve.kernels.formats.quantize import quantize
 from radixserve.kernels.interface import (
     Activation,
     AttentionSpec,
+    Gate,
     HeadMatrices,
     HeadNorms,
     KVDtype,
@@ -19,7 +20,7 @@ from radixserve.kernels.interface import (
     Projection,
     Quantization,
 )
-from radixserve.kernels.testing import experts
+from radixserve.kernels.testing import experts, recurrent
 
 
 def dequantized(weight: Tensor, quantization: Quantization | None = None) -> Tensor:
@@ -47,6 +48,16 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     if activation == "silu":
         return torch.nn.functional.silu(x.double())
     return torch.nn.functional.gelu(x.double(), approximate="tanh")
+
+
+def gate(x: Tensor, gates: Tensor, activation: Gate) -> Tensor:
+    if activation == "sigmoid":
+        return x.double() * gates.double().sigmoid()
+    return x.double() * (activate(gates, activation) if activation else gates)
+
+
+def norm_groups(x: Tensor, norm: Norm, size: int) -> Tensor:
+    return rms_norm(x.unflatten(1, (-1, size)), Norm(norm.weight.view(-1, size), norm.eps)).flatten(1)
 
 
 def linear_heads(x: Tensor, matrices: HeadMatrices) -> Tensor:
@@ -149,6 +160,10 @@ def layer(
         linear_heads=linear_heads,
         join=lambda *parts: torch.cat(parts, 1),
         attend=lambda qkv, spec, cache, *weights: attend(qkv, spec, kv_dtype, *weights),
+        recur=lambda x, recurrence, cache: recurrent.recur(x, recurrence),
+        columns=lambda x, start, stop: x[:, start:stop],
+        gate=gate,
+        norm_groups=norm_groups,
         experts=lambda *arguments: experts.mix(ops, *arguments),
         select=lambda x: x,
         add_and_norm=add_and_norm,
