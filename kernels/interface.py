@@ -14,6 +14,7 @@ from torch import Tensor
 
 Quantization = Literal["int8", "int4"]
 KVDtype = Literal["float32", "float16", "bfloat16", "int8"]
+Precision = Literal["float32", "float16", "bfloat16", "int16"]
 Activation = Literal["silu", "gelu_tanh"]
 Gate = Literal["silu", "gelu_tanh", "sigmoid", None]
 Matrix = Any  # a `Projection`, or what a back end has packed one into
@@ -330,6 +331,7 @@ class Backend(Protocol):
 
     device: torch.device
     dtype: torch.dtype  # of activations
+    precision: Precision  # what the inputs of products are rounded to
 
     def pack_matrix(self, weight: Projection | Tensor, quantization: Quantization | None = None) -> Matrix:
         """Copy a matrix to the device. A tensor stands for a projection of one part."""

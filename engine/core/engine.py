@@ -40,9 +40,7 @@ class Engine:
         executor: Executor | None = None,
     ) -> None:
         source = ModelSource(settings, weights)
-        executor = executor or Executor(
-            platform or choose_platform(settings, source.config.dtype), memory_share
-        )
+        executor = executor or Executor(platform or choose_platform(settings, source.config), memory_share)
         parts = load_parts(settings, source, executor)
         self.settings = settings
         self.tokenizer = source.tokenizer

@@ -114,7 +114,7 @@ def describe_layout(settings: Settings, forward: ForwardPass) -> dict[str, Any]:
         turns = []
     return {
         "backend": type(backend).__module__.split(".")[-2],
-        "dtype": str(backend.dtype),
+        "dtype": f"torch.{backend.precision}",
         "deterministic": settings.deterministic or backend.device.type == "cpu",
         "quantization": settings.quantization,
         "pools": [_describe_pool(pool.spec) for pool in forward.kv_store.pools],

@@ -13,6 +13,7 @@ from radixserve.engine.cache.events import KVEventLog
 from radixserve.engine.kv_transfer import disk_format
 from radixserve.engine.kv_transfer.tier import BaseTier, BlockKey
 from radixserve.engine.runner.page_mover import Page
+from radixserve.engine.runner.precision import FOLDER_MARKER
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +66,8 @@ class DiskTier(BaseTier):
         self._root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         for folder in (self._root, self._folder):
             _make_private(folder)
+        if not any(self._folder.glob("*.kv")):
+            (self._folder / FOLDER_MARKER).touch(mode=0o600)
         self._recount(incoming_bytes=0)
 
     def _path(self, key: BlockKey) -> Path:

@@ -5,7 +5,9 @@ from typing import cast
 
 import torch
 
+from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.runner.graphs import Capture, cuda_capture
+from radixserve.engine.runner.precision import choose_cpu_precision
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.backends import create_backend
@@ -23,9 +25,12 @@ class Platform:
 
 
 def choose_platform(
-    settings: Settings, checkpoint_dtype: torch.dtype, local_rank: int = 0, local_size: int = 1
+    settings: Settings, config: ModelConfig | None, local_rank: int = 0, local_size: int = 1
 ) -> Platform:
-    """The `local_size` ranks on this machine take consecutive GPUs, or equal shares of its cores."""
+    """The `local_size` ranks on this machine take consecutive GPUs, or equal shares of its cores.
+
+    Without a `config`, the choice is that for a typical model.
+    """
     device = _choose_device(settings.device, local_rank, local_size)
     if device.type == "cpu":
         from radixserve.kernels.cpu.compiler import missing_features
@@ -34,15 +39,17 @@ def choose_platform(
             raise StartupError(
                 f"this processor lacks {', '.join(missing).upper()}, which the CPU kernels need"
             )
-        if settings.dtype not in ("auto", "float32"):
-            raise StartupError(f"setting dtype: activations are float32 on CPU, not {settings.dtype}")
+        precision = getattr(torch, choose_cpu_precision(settings, config, local_size))
         return Platform(
-            backend=create_backend(device, torch.float32, True, num_processes=local_size, rank=local_rank),
+            backend=create_backend(device, precision, True, num_processes=local_size, rank=local_rank),
             kv_dtype="float16" if settings.kv_dtype == "auto" else settings.kv_dtype,
             max_batch_tokens=settings.max_batch_tokens or 512,
         )
 
+    if settings.dtype == "int16":
+        raise StartupError("setting dtype: must be float32, float16 or bfloat16 on a GPU, not int16")
     torch.cuda.set_device(device)
+    checkpoint_dtype = config.dtype if config else torch.bfloat16
     dtype = checkpoint_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
     dtype_name = cast(KVDtype, str(dtype).removeprefix("torch."))
     return Platform(

@@ -60,7 +60,7 @@ class Teacher:
     def __init__(self, settings: Settings, method: str) -> None:
         self._source = source = ModelSource(settings, max_context=_CONTEXT_LENGTH)
         self.context_length = source.context_length
-        self._platform = choose_platform(settings, source.config.dtype)
+        self._platform = choose_platform(settings, source.config)
         self.device = self._platform.backend.device
         self._model = require_decoder(source.load(self._platform.backend), method)
         self._settings = replace(

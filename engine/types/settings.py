@@ -70,7 +70,7 @@ class Settings:
 
     model: str
     device: str = "auto"
-    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16", "int16"] = "auto"
     kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
     quantization: Literal["none", "int8", "int4"] = "none"
     max_model_len: int | None = None

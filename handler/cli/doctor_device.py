@@ -64,7 +64,7 @@ def _place(settings: Settings, size: ModelSize | None) -> tuple[Platform | None,
         fix = "run this on each, without ray_address and with the replicas that it will hold"
         return None, Finding("warn", "Device", "not checked on other machines", fix)
     try:
-        platform = choose_platform(settings, size.config.dtype if size else torch.bfloat16)
+        platform = choose_platform(settings, size.config if size else None)
     except (StartupError, RuntimeError) as error:  # torch raises the second for a broken driver
         return None, Finding(
             "FAIL", "Device", str(error), "change the setting, or the driver or build of torch"

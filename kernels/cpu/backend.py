@@ -25,6 +25,7 @@ from radixserve.kernels.interface import (
     Norm,
     Operations,
     PoolSpec,
+    Precision,
     Projection,
     Quantization,
     SamplingState,
@@ -39,9 +40,10 @@ class CpuBackend:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, pool: ThreadPool | None = None) -> None:
+    def __init__(self, pool: ThreadPool | None = None, precision: Precision = "float32") -> None:
         # torch's threads spin for milliseconds after each operation, on the cores that the kernels need.
         torch.set_num_threads(1)
+        self.precision = precision
         self._pool = pool or shared_pool()
         self._packer = Packer(self._pool.threads.size)
         self._workspace = Workspace()

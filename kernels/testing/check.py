@@ -67,7 +67,7 @@ def check_backend(
         for name, error, allowed in findings:
             if not error <= allowed:
                 raise KernelMismatch(
-                    f"The {name} kernel gives wrong results on {backend.device} in {backend.dtype}: "
+                    f"The {name} kernel gives wrong results on {backend.device} in {backend.precision}: "
                     f"its error is {error:.3g}, and at most {allowed:.3g} is allowed"
                 )
             errors[name] = max(error, errors.get(name, 0.0))
@@ -101,7 +101,7 @@ class _Checks:
         return torch.randn(rows, width, generator=self.generator).to(self.backend.dtype)
 
     def _close(self, name: str, actual: Tensor, expected: Tensor, kv_dtype: KVDtype = "float32") -> Finding:
-        allowed = reference.tolerance(self.backend.dtype, kv_dtype, self.quantization)
+        allowed = reference.tolerance(self.backend.precision, kv_dtype, self.quantization)
         return name, reference.relative_error(actual, expected), allowed
 
     def _cache(self) -> LayerCache:

@@ -17,6 +17,7 @@ from radixserve.kernels.interface import (
     HeadNorms,
     KVDtype,
     Norm,
+    Precision,
     Projection,
     Quantization,
 )
@@ -197,9 +198,9 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def tolerance(
-    dtype: torch.dtype, kv_dtype: KVDtype = "float32", quantization: Quantization | None = None
+    dtype: torch.dtype | Precision, kv_dtype: KVDtype = "float32", quantization: Quantization | None = None
 ) -> float:
     """The `relative_error` that rounding explains. A key near a tie may be stored one step away."""
-    by_type = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2, "int8": 2e-2}
+    by_type = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2, "int16": 2e-3, "int8": 2e-2}
     integer_products = 6e-5 if quantization else 0  # which take activations rounded to 16 bits
     return by_type[str(dtype).removeprefix("torch.")] + by_type[kv_dtype] + integer_products

@@ -1,6 +1,7 @@
 """The Triton back end. With TRITON_INTERPRET=1 it also runs, slowly, on the CPU."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from radixserve.kernels.interface import (
     LayerStack,
     Norm,
     PoolSpec,
+    Precision,
     Projection,
     Quantization,
     SamplingState,
@@ -50,6 +52,7 @@ class TritonBackend:
             self.multiprocessors = properties.multi_processor_count
         self.device = device
         self.dtype = dtype
+        self.precision = cast(Precision, str(dtype).removeprefix("torch."))
         self.deterministic = deterministic
         # Layers share their RoPE table. The original is kept so that its id stays its own.
         self._rope_tables: dict[int, tuple[Tensor, Tensor]] = {}

@@ -35,11 +35,11 @@ def joining(
     placement = read_placement(settings)
     if leads != (placement.rank == 0):
         raise StartupError(f"this is rank {placement.rank}: rank 0 runs the engine, and the others `follow`")
-    platform = platform or choose_platform(settings, config.dtype, placement.local_rank, placement.local_size)
+    platform = platform or choose_platform(settings, config, placement.local_rank, placement.local_size)
     device = platform.backend.device
     layout = {
         "device": device.type,
-        "dtype": str(platform.backend.dtype),
+        "dtype": platform.backend.precision,
         "kv_dtype": platform.kv_dtype,
         "page_size": settings.page_size,
         "quantization": settings.quantization,

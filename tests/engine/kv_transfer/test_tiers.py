@@ -214,7 +214,7 @@ def test_a_full_or_unwritable_disk_turns_the_tier_off(tmp_path, on_disk, expecte
         assert ask(engine).choices == ask(engine).choices == expected
     assert not engine.stats()["tiers"]["disk"]["enabled"]
     assert caplog.text.count("turned off: [Errno 28]") == 1
-    assert not list((tmp_path / "kv").glob("v1/*/*"))
+    assert not any(path.suffix in (".kv", ".partial") for path in (tmp_path / "kv").glob("v1/*/*"))
 
     (tmp_path / "file").touch()
     assert ask(on_disk(offload={"disk_path": tmp_path / "file" / "kv"})).choices == expected

@@ -39,7 +39,7 @@ def test_a_bad_setting_is_named(values, message):
     ("settings", "message"),
     [
         ({"device": "cuda:99"}, "setting device: cuda:99 was asked for"),
-        ({"dtype": "float16"}, "activations are float32 on CPU"),
+        ({"dtype": "float16"}, "must be float32, bfloat16 or int16 on CPU"),
         ({"max_model_len": 5000}, "the model's limit is 2048"),
         ({"max_model_len": 100, "kv_cache_tokens": 64}, "the KV cache holds only 64 tokens"),
     ],

@@ -1,0 +1,62 @@
+"""What the `dtype` setting means on CPU: the precision to which the inputs of products are rounded."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from radixserve.engine.models.config import ModelConfig
+from radixserve.engine.types.errors import StartupError
+from radixserve.engine.types.settings import Settings
+from radixserve.kernels.interface import Precision
+
+logger = logging.getLogger(__name__)
+
+# An empty file in each of the disk cache's folders, but for those that release 0.1.0 created.
+FOLDER_MARKER = "after-0.1.0"
+_NARROWEST = 256  # in a narrower model products take so little of a step that rounding gains nothing
+
+
+def choose_cpu_precision(settings: Settings, config: ModelConfig | None, local_size: int) -> Precision:
+    if settings.dtype == "float16":
+        raise StartupError("setting dtype: must be float32, bfloat16 or int16 on CPU, not float16")
+    if settings.dtype in ("bfloat16", "int16") and config and not config.family:
+        raise StartupError(
+            f"setting dtype: {settings.dtype} on CPU needs the built-in decoder, "
+            f"but {config.pretrained.model_type} runs on transformers' modelling code"
+        )
+    if settings.dtype != "auto":
+        return settings.dtype
+    # Other machines may have other processors, and every rank and replica must choose alike.
+    spans_machines = settings.ray_address is not None or local_size < settings.tensor_parallel
+    if spans_machines or not _int16_pays(config):
+        return "float32"
+    if settings.offload.disk_path and (folder := _released_cache(Path(settings.offload.disk_path))):
+        logger.warning(
+            "dtype is float32, to restore the KV that release 0.1.0 left in %s. For faster products, "
+            "delete that folder while the server is stopped, or set dtype=int16",
+            folder,
+        )
+        return "float32"
+    return "int16"
+
+
+def _int16_pays(config: ModelConfig | None) -> bool:
+    from radixserve.kernels.cpu.compiler import CPU_FEATURES
+
+    return "avx512vnni" in CPU_FEATURES and (
+        config is None
+        or (
+            config.family is not None
+            and config.dtype != torch.float32
+            and config.pretrained.hidden_size >= _NARROWEST
+        )
+    )
+
+
+def _released_cache(disk_path: Path) -> Path | None:
+    """Which model a folder belongs to is known only after loading, so any model's counts."""
+    for folder in sorted(disk_path.expanduser().glob("v1/*")):
+        if any(folder.glob("*.kv")) and not any(folder.glob(FOLDER_MARKER)):
+            return folder
+    return None
