@@ -35,6 +35,8 @@ class Experts:
     router: Tensor  # [num_experts, hidden_size]; never quantized, as a small error picks another expert
     mlps: tuple[GatedMLP, ...]
     correction_bias: Tensor | None = None
+    router_bias: Tensor | None = None  # added to the logits
+    scales: Tensor | None = None  # a further factor of each expert's weight
 
 
 @dataclass(frozen=True)

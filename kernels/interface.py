@@ -15,8 +15,11 @@ from torch import Tensor
 Quantization = Literal["int8", "int4"]
 KVDtype = Literal["float32", "float16", "bfloat16", "int8"]
 Precision = Literal["float32", "float16", "bfloat16", "int16"]
-Activation = Literal["silu", "gelu_tanh"]
 Gate = Literal["silu", "gelu_tanh", "sigmoid", None]
+# "clamped_swiglu" is gpt-oss's. With gate and up cut off at the limit, it gives
+# gate * sigmoid(alpha * gate) * (up + 1). "relu2" is the square of a ReLU, and has no second part.
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu", "relu2"]
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 Matrix = Any  # a `Projection`, or what a back end has packed one into
 Value = Any  # activations, a row for each token: a tensor, or what stands for one while a back end records
 
@@ -194,7 +197,7 @@ class Projection:
 
     parts: tuple[Tensor, ...]  # their outputs lie end to end
     bias: Tensor | None = None
-    gate: Activation | None = None  # makes the result gate(first part) * second part, with no bias
+    gate: Activation | None = None  # makes the result gate(first part) * second part, after the bias
 
     @classmethod
     def of(cls, weight: "Projection | Tensor") -> "Projection":
@@ -295,8 +298,14 @@ class Operations(Protocol):
     def norm_groups(self, x: Value, norm: Norm, size: int) -> Value:
         """RMSNorm of each run of `size` elements. The weight is as long as a whole row."""
 
-    def experts(self, x: Value, packed: Any, shared: Value | None) -> Value:
-        """`shared`, plus the weighted results of each token's experts. No other expert is read."""
+    def experts(self, x: Value, packed: Any, shared: Value | None, routed_by: Value | None = None) -> Value:
+        """`shared`, plus the weighted results of each token's experts. No other expert is read.
+
+        The router reads `routed_by`, or else x.
+        """
+
+    def add(self, x: Value, other: Value) -> Value:
+        """x may be overwritten."""
 
     def select(self, x: Value) -> Value:
         """The rows that the call asked for. Later attention takes in every token, and gives only these."""

@@ -37,7 +37,9 @@ class Shard:
                 qkv = self._of_outputs(qkv, [self.size, kv_pieces, kv_pieces])
                 return replace(body, spec=self.of_attention(spec), qkv=qkv, output=self._of_inputs(output))
             case GatedMLP(gate_up, down):
-                return GatedMLP(self._of_outputs(gate_up, [self.size] * 2), self._of_inputs(down))
+                return GatedMLP(
+                    self._of_outputs(gate_up, [self.size] * len(gate_up.parts)), self._of_inputs(down)
+                )
             case MixtureOfExperts(experts, shared):
                 mlps = tuple(map(self._of_body, experts.mlps))
                 return MixtureOfExperts(replace(experts, mlps=mlps), shared and self._of_body(shared))

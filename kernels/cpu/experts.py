@@ -35,7 +35,7 @@ Matrices = Annotated[Any, Weights]
 
 
 class Router(NamedTuple):
-    """A `Routing`, with its correction bias."""
+    """A `Routing`, with its correction bias and its experts' scales."""
 
     num_experts: int
     top_k: int
@@ -45,6 +45,7 @@ class Router(NamedTuple):
     num_groups: int
     top_groups: int
     bias: Floats
+    scales: Floats
 
 
 class Buffers(NamedTuple):
@@ -100,20 +101,23 @@ class Products(NamedTuple):
 
 class PackedExperts:
     def __init__(self, packer: Packer, stored: Experts, quantization: Quantization | None) -> None:
-        self._router_matrix = packer.pack(Projection.of(stored.router), None)
+        self._router_matrix = packer.pack(Projection((stored.router,), stored.router_bias), None)
         self._gate_up = [packer.pack(mlp.gate_up, quantization) for mlp in stored.mlps]
         self._down = [packer.pack(mlp.down, quantization) for mlp in stored.mlps]
         self._gate_up_table, _ = struct_array(matrix.weights for matrix in self._gate_up)
         self._down_table, _ = struct_array(matrix.weights for matrix in self._down)
-        bias = stored.correction_bias
-        self._bias = None if bias is None else bias.to(torch.float32, copy=True)
-        self._router = Router(**vars(stored.routing), bias=address(self._bias, torch.float32))
+        self._vectors = [
+            None if each is None else each.to(torch.float32, copy=True)
+            for each in (stored.correction_bias, stored.scales)
+        ]
+        bias, scales = (address(each, torch.float32) for each in self._vectors)
+        self._router = Router(**vars(stored.routing), bias=bias, scales=scales)
 
-    def record(self, recorder: Recorder, x: Buffer, shared: Buffer | None) -> Buffer:
+    def record(self, recorder: Recorder, x: Buffer, shared: Buffer | None, routed_by: Buffer) -> Buffer:
         router, down, top_k = self._router, self._down[0].weights, self._router.top_k
         rounded_width = rounded_floats(max(x.width, down.inputs)) if down.round_kernel else 0
         buffers = Buffers(
-            logits=recorder.linear(x, self._router_matrix),
+            logits=recorder.linear(routed_by, self._router_matrix),
             ranking=recorder.allocate(router.num_experts + router.num_groups, x),
             places=recorder.allocate(top_k, x),
             weights=recorder.allocate(top_k, x),
@@ -182,6 +186,8 @@ def route(calls: Pointer, task: int, _: int) -> None:
             total += scores[chosen[choice]]
         for choice in range(router.top_k):
             weights[choice] = scores[chosen[choice]] * router.scale / (total if router.renormalize else 1.0)
+            if router.scales:
+                weights[choice] *= router.scales[chosen[choice]]
 
 
 @inlined

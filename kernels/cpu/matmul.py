@@ -31,11 +31,12 @@ from radixserve.kernels.cpu.tiles import (
     rows_from,
     step_offset,
 )
-from radixserve.kernels.cpu.vector import LANES, broadcast, lane, multiply_add
+from radixserve.kernels.cpu.vector import LANES, broadcast, lane, maximum, minimum, multiply_add
 from radixserve.kernels.formats.quantize import GROUP_SIZE
+from radixserve.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT
 
 # What becomes of a product. The gated ones take each strip as a panel of gates and a panel of values.
-ASSIGN, ADD, SILU_GATED, GELU_GATED = range(4)
+ASSIGN, ADD, RELU2, SILU_GATED, GELU_GATED, CLAMPED_GATED = range(6)
 
 _BLOCK_ROWS = 96  # this many rows of activations stay in the cache while the strips pass by
 _BLOCK_FLOATS = _BLOCK_ROWS * STRIP
@@ -122,16 +123,25 @@ def _finish(
         source, target = sums + row * STRIP, result.data + row * result.stride
         if finish >= SILU_GATED:
             gate = steepened = load(source)
+            up = load(source + LANES)
             if finish == GELU_GATED:
                 steepened = gate * multiply_add(gate * gate, 0.044715 * _GELU_SLOPE, _GELU_SLOPE)
+            elif finish == CLAMPED_GATED:
+                gate, up = (
+                    minimum(SWIGLU_LIMIT, gate),
+                    maximum(-SWIGLU_LIMIT, minimum(SWIGLU_LIMIT, up)) + 1.0,
+                )
+                steepened = gate * SWIGLU_ALPHA
             column = strip * LANES
-            store_first(target + column, outputs - column, gate * sigmoid(steepened) * load(source + LANES))
+            store_first(target + column, outputs - column, gate * sigmoid(steepened) * up)
         else:
             for offset in range(0, STRIP, LANES):
                 column = strip * STRIP + offset
                 vector = load(source + offset)
                 if finish == ADD:
                     vector = vector * scale + load_first(target + column, outputs - column, 0.0)
+                elif finish == RELU2:
+                    vector = vector * maximum(0.0, vector)
                 store_first(target + column, outputs - column, vector)
 
 

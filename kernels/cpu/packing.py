@@ -12,7 +12,7 @@ from torch import Tensor
 from radixserve.kernels.cpu.elements import VECTOR_BYTES
 from radixserve.kernels.cpu.functions import ceil_divide, round_up
 from radixserve.kernels.cpu.integers import GROUP_STEPS
-from radixserve.kernels.cpu.matmul import ASSIGN, GELU_GATED, SILU_GATED, Weights
+from radixserve.kernels.cpu.matmul import ASSIGN, CLAMPED_GATED, GELU_GATED, RELU2, SILU_GATED, Weights
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS
 from radixserve.kernels.cpu.numa import interleave
 from radixserve.kernels.cpu.rounding import round_rows
@@ -26,7 +26,13 @@ _ELEMENTS = {torch.bfloat16: "bfloat16_pairs", torch.float16: "float16", torch.f
 _SLICE_WEIGHTS = 2**17  # packed at a time, so temporaries are small and stay in the cache
 _CACHE_WAY = 4096  # planes start at different places within this, so they fall in different cache sets
 _REGION_BYTES = 2**26
-_FINISHES = {None: ASSIGN, "silu": SILU_GATED, "gelu_tanh": GELU_GATED}
+_FINISHES = {
+    None: ASSIGN,
+    "silu": SILU_GATED,
+    "gelu_tanh": GELU_GATED,
+    "clamped_swiglu": CLAMPED_GATED,
+    "relu2": RELU2,
+}
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,8 @@ class Packer:
 
     def pack(self, projection: Projection, quantization: Quantization | None) -> PackedMatrix:
         parts, bias = projection.parts, projection.bias
-        columns, read = sum(map(len, parts)), _read_gated_rows if projection.gate else _read_rows
+        is_gated = _FINISHES[projection.gate] >= SILU_GATED
+        columns, read = sum(map(len, parts)), _read_gated_rows if is_gated else _read_rows
         element = _element(parts, quantization)
         inputs, num_strips = parts[0].shape[1], ceil_divide(columns, STRIP)
         num_groups = ceil_divide(inputs, GROUP_SIZE) if quantization else 0
@@ -73,7 +80,7 @@ class Packer:
         with ThreadPoolExecutor(self._num_threads) as threads:
             list(threads.map(pack_slice, range(0, num_strips, slice_strips)))
         if bias is not None:
-            bias = torch.cat([bias.float(), torch.zeros(STRIP, dtype=torch.float32)])
+            bias = read(bias.float()[:, None].split(list(map(len, parts))), 0, num_strips * STRIP)
         weights = Weights(
             data=planes.data_ptr(),
             plane_stride=plane_bytes,
@@ -83,7 +90,7 @@ class Packer:
             inputs=inputs,
             depth=depth,
             round_kernel=round_rows.address() if quantization else 0,
-            outputs=columns // 2 if projection.gate else columns,
+            outputs=columns // 2 if is_gated else columns,
             bias=0 if bias is None else bias.data_ptr(),
             strip_kernel=multiply_strip.address(element),
         )

@@ -70,8 +70,14 @@ class Recorder:
         job = program.Attend(qkv, heads, pages, kernels[0], kernels[1], False, pages, result)
         return self.record(program.attend, job)
 
-    def experts(self, x: Buffer, packed: Any, shared: Buffer | None) -> Value:
-        return packed.record(self, x, shared)
+    def experts(
+        self, x: Buffer, packed: Any, shared: Buffer | None, routed_by: Buffer | None = None
+    ) -> Value:
+        return packed.record(self, x, shared, routed_by or x)
+
+    def add(self, x: Buffer, other: Buffer) -> Buffer:
+        _check_width(other, x.width)
+        return self.record(program.normalize, program.Normalize(other, 0, 0.0, normalize.address(), x, ADD))
 
     def select(self, x: Buffer) -> Buffer:
         if not self._has_rows:

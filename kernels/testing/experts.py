@@ -14,6 +14,7 @@ from radixserve.kernels.testing.synthetic import random_matrix, random_mlp
 def route(x: Tensor, experts: Experts) -> Tensor:
     """Each token's weight for every expert, which is 0 for those that it didn't choose."""
     routing, logits = experts.routing, x.double() @ experts.router.double().T
+    logits = logits if experts.router_bias is None else logits + experts.router_bias
     ranking = scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
     if experts.correction_bias is not None:
         ranking = scores + experts.correction_bias
@@ -22,12 +23,16 @@ def route(x: Tensor, experts: Experts) -> Tensor:
         kept = _among_best(groups.topk(2).values.sum(2), routing.top_groups)
         ranking = groups.masked_fill(~kept[..., None], -torch.inf).flatten(1)
     weights = scores * _among_best(ranking, routing.top_k)
-    return weights * routing.scale / (weights.sum(1, keepdim=True) if routing.renormalize else 1)
+    weights = weights * routing.scale / (weights.sum(1, keepdim=True) if routing.renormalize else 1)
+    return weights if experts.scales is None else weights * experts.scales
 
 
-def mix(ops: Operations, x: Tensor, experts: Experts, shared: Tensor | None) -> Tensor:
+def mix(
+    ops: Operations, x: Tensor, experts: Experts, shared: Tensor | None, routed_by: Tensor | None = None
+) -> Tensor:
     results = torch.stack([mlp(ops, x) for mlp in experts.mlps], 1)
-    return (route(x, experts)[..., None] * results).sum(1) + (0 if shared is None else shared)
+    weights = route(x if routed_by is None else routed_by, experts)
+    return (weights[..., None] * results).sum(1) + (0 if shared is None else shared)
 
 
 def random_mixture(

@@ -10,6 +10,8 @@ from torch import Tensor
 from radixserve.kernels.blocks import Layer, mixer_specs, run_layers
 from radixserve.kernels.formats.quantize import quantize
 from radixserve.kernels.interface import (
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
     Activation,
     AttentionSpec,
     Gate,
@@ -34,10 +36,17 @@ def dequantized(weight: Tensor, quantization: Quantization | None = None) -> Ten
 
 def linear(x: Tensor, weight: Projection | Tensor, quantization: Quantization | None = None) -> Tensor:
     projection = Projection.of(weight)
-    first, *others = (x.double() @ dequantized(part, quantization).T for part in projection.parts)
-    if projection.gate:
-        return activate(first, projection.gate) * others[0]
-    return torch.cat([first, *others], -1) + (0 if projection.bias is None else projection.bias)
+    result = torch.cat([x.double() @ dequantized(part, quantization).T for part in projection.parts], -1)
+    result = result if projection.bias is None else result + projection.bias
+    if projection.gate == "relu2":
+        return result.relu().square()
+    if projection.gate is None:
+        return result
+    gate, up = result.chunk(2, -1)
+    if projection.gate == "clamped_swiglu":
+        gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+        return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up + 1)
+    return activate(gate, projection.gate) * up
 
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
@@ -167,6 +176,7 @@ def layer(
         norm_groups=norm_groups,
         experts=lambda *arguments: experts.mix(ops, *arguments),
         select=lambda x: x,
+        add=torch.add,
         add_and_norm=add_and_norm,
     )
     result: Tensor = run_layers(

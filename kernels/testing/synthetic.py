@@ -42,7 +42,8 @@ def random_matrix(outputs: int, inputs: int, generator: torch.Generator) -> Tens
 
 
 def random_mlp(hidden_size: int, width: int, generator: torch.Generator, activation: Activation) -> GatedMLP:
-    gate_up = random_matrix(2 * width, hidden_size, generator).chunk(2)
+    count = 1 if activation == "relu2" else 2
+    gate_up = random_matrix(count * width, hidden_size, generator).chunk(count)
     return GatedMLP(
         Projection(gate_up, gate=activation), Projection.of(random_matrix(hidden_size, width, generator))
     )

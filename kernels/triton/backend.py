@@ -138,6 +138,7 @@ class _Operations:
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._backend.rms_norm(x, norm)
 
+    add = staticmethod(torch.add)
     add_and_norm = staticmethod(add_and_norm)
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, norms: HeadNorms | None) -> Tensor:
@@ -154,9 +155,11 @@ class _Operations:
             attention.attend(queries, output, kv, batch, num_decoded, backend.deterministic)
         return output if rows is None else output.index_select(0, rows)
 
-    def experts(self, x: Tensor, packed: PackedExperts, shared: Tensor | None) -> Tensor:
+    def experts(
+        self, x: Tensor, packed: PackedExperts, shared: Tensor | None, routed_by: Tensor | None = None
+    ) -> Tensor:
         num_real = self._batch.query_starts[-1:] if self._selected is None else None
-        return experts.mix(x, packed, shared, num_real, self._backend.deterministic)
+        return experts.mix(x, packed, shared, num_real, self._backend.deterministic, routed_by)
 
     def select(self, x: Tensor) -> Tensor:
         self._selected = self._rows

@@ -30,6 +30,7 @@ class PackedExperts:
     correction_bias: Tensor | None
     gate_up: PackedMatrix  # every expert's outputs end to end, like the next
     down: PackedMatrix
+    scales: Tensor | None = None
 
 
 def pack(
@@ -37,32 +38,45 @@ def pack(
 ) -> PackedExperts:
     def end_to_end(projections: list[Projection]) -> PackedMatrix:
         parts = tuple(part for projection in projections for part in projection.parts)
-        return matrices.pack(Projection(parts, gate=projections[0].gate), quantization, device, dtype)
+        biases = [each.bias for each in projections if each.bias is not None]
+        whole = Projection(parts, torch.cat(biases) if biases else None, projections[0].gate)
+        return matrices.pack(whole, quantization, device, dtype)
 
-    bias, router_dtype = experts.correction_bias, torch.promote_types(experts.router.dtype, dtype)
+    def widened(vector: Tensor | None) -> Tensor | None:
+        return None if vector is None else vector.to(device, torch.float32, copy=True)
+
+    router_dtype = torch.promote_types(experts.router.dtype, dtype)
     return PackedExperts(
         experts.routing,
-        matrices.pack(Projection.of(experts.router), None, device, router_dtype),
-        None if bias is None else bias.to(device, torch.float32, copy=True),
+        matrices.pack(Projection((experts.router,), experts.router_bias), None, device, router_dtype),
+        widened(experts.correction_bias),
         end_to_end([mlp.gate_up for mlp in experts.mlps]),
         end_to_end([mlp.down for mlp in experts.mlps]),
+        widened(experts.scales),
     )
 
 
 def mix(
-    x: Tensor, experts: PackedExperts, shared: Tensor | None, num_real: Tensor | None, deterministic: bool
+    x: Tensor,
+    experts: PackedExperts,
+    shared: Tensor | None,
+    num_real: Tensor | None,
+    deterministic: bool,
+    routed_by: Tensor | None = None,
 ) -> Tensor:
     """Rows from `num_real` on, if it is given, are padding."""
     routing, (num_tokens, width), result = experts.routing, x.shape, torch.empty_like(x)
     if not num_tokens:
         return result
-    logits = matrices.product(x.to(experts.router.values.dtype), experts.router, torch.float32, deterministic)
+    routed_by = (x if routed_by is None else routed_by).to(experts.router.values.dtype)
+    logits = matrices.product(routed_by, experts.router, torch.float32, deterministic)
     num_choices, padded_experts = num_tokens * routing.top_k, triton.next_power_of_2(routing.num_experts)
     chosen, listed = (x.new_empty(num_choices, dtype=torch.int32) for _ in range(2))
     weights, starts = logits.new_empty(num_choices), chosen.new_empty(routing.num_experts + 1)
     _route[(num_tokens,)](
         logits,
         experts.correction_bias,
+        experts.scales,
         num_real,
         chosen,
         weights,
@@ -79,7 +93,16 @@ def mix(
         tile = product_tile(num_tokens, x.dtype, matrix.shape.bits > 0, deterministic)
         most_tiles = min(num_choices, num_choices // tile.columns + routing.num_experts)
         _expert_product[triton.cdiv(outputs, tile.rows), most_tiles](
-            *(rows, matrix.values, matrix.scales, listed, starts, products, num_choices // len(rows)),
+            *(
+                rows,
+                matrix.values,
+                matrix.scales,
+                matrix.bias,
+                listed,
+                starts,
+                products,
+                num_choices // len(rows),
+            ),
             *(routing.num_experts, padded_experts, matrix.shape, tile.rows, tile.columns, tile.depth),
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
@@ -105,6 +128,7 @@ def _best(values: tl.tensor) -> tl.tensor:
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
+    scales: tl.tensor,
     num_real: tl.tensor,
     chosen: tl.tensor,
     weights: tl.tensor,
@@ -142,6 +166,8 @@ def _route(
         ranks = tl.where(experts == _best(tl.where(ranks < 0, ranking, _RULED_OUT)), rank, ranks)
     if routing.renormalize:
         scores = scores / (tl.sum(tl.where(ranks < 0, 0.0, scores)) + 1e-20)
+    if scales is not None:
+        scores *= tl.load(scales + experts, inside, 0.0)
     if num_real is not None:
         experts = tl.where(token < tl.load(num_real), experts, routing.num_experts)
     tl.store(chosen + token * routing.top_k + ranks, experts, ranks >= 0)
@@ -173,6 +199,7 @@ def _expert_product(
     x: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     listed: tl.tensor,
     starts: tl.tensor,
     result: tl.tensor,
@@ -203,6 +230,8 @@ def _expert_product(
     rows = tl.program_id(0) * block_outputs + tl.arange(0, block_outputs)
     own_rows = expert * outputs + rows % outputs
     sums = sum_products(x, choices // choices_per_row, real[:, None], values, scales, own_rows, shape, depth)
+    if bias is not None:
+        sums += tl.load(bias + own_rows).to(tl.float32)[None, :]
     offsets = choices.to(tl.int64)[:, None] * outputs + rows[None, :]
     tl.store(result + offsets, sums, real[:, None] & (rows[None, :] < outputs))
 

@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixserve.kernels.interface import Activation, Norm
+from radixserve.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Norm
 from radixserve.kernels.triton.tiles import UNFUSED
 
 _GELU_FACTOR = tl.constexpr(2 * math.sqrt(2 / math.pi))
+_ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 @triton.jit
@@ -70,25 +71,31 @@ def add_and_norm(
 
 @triton.jit
 def _gate(
-    gate_up: tl.tensor, result: tl.tensor, width: tl.constexpr, gelu: tl.constexpr, block: tl.constexpr
+    gate_up: tl.tensor, result: tl.tensor, width: tl.constexpr, activation: tl.constexpr, block: tl.constexpr
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * block + tl.arange(0, block)
     inside = columns < width
-    gate = tl.load(gate_up + 2 * token * width + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + (2 * token + 1) * width + columns, inside, 0.0).to(tl.float32)
-    # Both activations are the gate times a sigmoid, as (1 + tanh(y)) / 2 = sigmoid(2y).
-    argument = _GELU_FACTOR * (gate + 0.044715 * gate * gate * gate) if gelu else gate
-    decay = tl.exp(-tl.abs(argument))
-    sigmoid = tl.where(argument < 0, decay, 1.0) / (1 + decay)
-    tl.store(result + token * width + columns, gate * sigmoid * up, inside)
+    if activation == "relu2":
+        x = tl.load(gate_up + token * width + columns, inside, 0.0).to(tl.float32)
+        activated = x * tl.maximum(x, 0.0)
+    else:
+        gate = tl.load(gate_up + 2 * token * width + columns, inside, 0.0).to(tl.float32)
+        up = tl.load(gate_up + (2 * token + 1) * width + columns, inside, 0.0).to(tl.float32)
+        argument = gate
+        if activation == "gelu_tanh":  # also the gate times a sigmoid, as (1 + tanh(y)) / 2 = sigmoid(2y)
+            argument = _GELU_FACTOR * (gate + 0.044715 * gate * gate * gate)
+        if activation == "clamped_swiglu":
+            gate, up = tl.minimum(gate, _LIMIT), tl.maximum(tl.minimum(up, _LIMIT), -_LIMIT) + 1
+            argument = gate * _ALPHA
+        decay = tl.exp(-tl.abs(argument))
+        activated = gate * (tl.where(argument < 0, decay, 1.0) / (1 + decay)) * up
+    tl.store(result + token * width + columns, activated, inside)
 
 
 def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
-    """activation(gate) * up, where each row holds its gates and then its ups."""
-    width, block = gate_up.shape[1] // 2, 1024
+    """activation(gate) * up, where each row holds its gates and then its ups, if it has any."""
+    width, block = gate_up.shape[1] // (1 if activation == "relu2" else 2), 1024
     result = gate_up.new_empty(len(gate_up), width)
-    _gate[len(gate_up), triton.cdiv(width, block)](
-        gate_up, result, width, activation == "gelu_tanh", block, **UNFUSED
-    )
+    _gate[len(gate_up), triton.cdiv(width, block)](gate_up, result, width, activation, block, **UNFUSED)
     return result

@@ -18,10 +18,10 @@ GROUPED = Routing(12, 3, sigmoid=True, scale=2.5, num_groups=4, top_groups=2)
 class Mixture:
     """A layer in which only the experts add anything."""
 
-    def __init__(self, backend, routing, quantization=None, change=None):
+    def __init__(self, backend, routing, quantization=None, change=None, activation="silu"):
         self.backend, self.quantization = backend, quantization
         generator = torch.Generator().manual_seed(0)
-        mixture = experts.random_mixture(routing, HIDDEN_SIZE, WIDTH, generator)
+        mixture = experts.random_mixture(routing, HIDDEN_SIZE, WIDTH, generator, activation)
         mixture = replace(mixture, experts=change(mixture.experts)) if change else mixture
         self.layer = experts.alone_in(
             random_layer(attention_spec(1, 1, 16), HIDDEN_SIZE, 1, generator), mixture
@@ -62,6 +62,19 @@ def test_each_way_of_routing(backend, routing):
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_each_format(typed_backend, quantization):
     Mixture(typed_backend, GROUPED, quantization).check(3)
+
+
+@pytest.mark.parametrize(("activation", "quantization"), [("clamped_swiglu", "int8"), ("relu2", None)])
+def test_biases_scales_and_other_activations(backend, activation, quantization):
+    def biased(projection, spread):
+        return replace(projection, bias=spread * torch.randn(sum(map(len, projection.parts))).bfloat16())
+
+    def change(stored):  # with biases that take many a gate past the limit
+        torch.manual_seed(0)
+        mlps = [replace(mlp, gate_up=biased(mlp.gate_up, 6), down=biased(mlp.down, 1)) for mlp in stored.mlps]
+        return replace(stored, mlps=tuple(mlps), router_bias=torch.randn(5), scales=torch.rand(5) + 0.5)
+
+    Mixture(backend, SOFTMAX, quantization, change, activation).check(5)
 
 
 def test_equal_scores_go_to_the_first_experts_which_then_get_several_tiles(backend):
