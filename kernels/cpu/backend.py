@@ -1,11 +1,13 @@
 """The CPU back end."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from radixserve.kernels.cpu import matmul, norms, pages, rounding, sampling
+from radixserve.kernels.cpu.capture import Result, capture
 from radixserve.kernels.cpu.experts import PackedExperts
 from radixserve.kernels.cpu.functions import round_up
 from radixserve.kernels.cpu.packing import PackedMatrix, Packer
@@ -72,6 +74,9 @@ class CpuBackend:
             return record(form).run(hidden, batch, rows, normed)
 
         return run
+
+    def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
+        return capture(self._pool, self._workspace, function)
 
     def embed(self, token_ids: Tensor, table: PackedMatrix) -> Tensor:
         weights, ids = table.weights, token_ids.tolist()

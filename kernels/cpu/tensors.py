@@ -55,7 +55,7 @@ class Workspace(threading.local):
     """Memory for the length of one call. Each calling thread has its own, which grows as needed."""
 
     def __init__(self) -> None:
-        self._floats = torch.empty(0, dtype=torch.float32)
+        self.floats = torch.empty(0, dtype=torch.float32)
 
     def reserve(self, *sizes: int) -> list[int]:
         """The addresses of separate buffers with room for these numbers of floats."""
@@ -63,7 +63,7 @@ class Workspace(threading.local):
         for size in sizes:
             offsets.append(total)
             total += round_up(size, LANES)
-        if total > self._floats.numel():
-            self._floats = torch.zeros(total, dtype=torch.float32)
-        start = self._floats.data_ptr()
+        if total > self.floats.numel():
+            self.floats = torch.zeros(total, dtype=torch.float32)
+        start = self.floats.data_ptr()
         return [start + 4 * offset for offset in offsets]

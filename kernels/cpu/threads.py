@@ -10,6 +10,7 @@ import ctypes
 import functools
 import os
 import threading
+from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -172,15 +173,27 @@ class ThreadPool:
         self.threads = Threads(self._shared.data_ptr(), size, self._shared[_UPCOMING:].data_ptr())
         self._lead, self._follow = _Lead(_lead.address()), _Follow(_follow.address())
         self._calls = functools.cache(lambda kernel: to_bytes(_Call(self.threads, kernel)))
+        self.recording = threading.local()  # a thread that gives it a list `calls` runs nothing
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def run(self, kernel: int, job: tuple[Any, ...], num_tasks: int = 1) -> None:
         """Run a kernel's tasks without the GIL. A lone task may lead the pool through other kernels."""
+        if hasattr(self.recording, "calls"):
+            self.recording.calls.append((kernel, job, num_tasks))
+        else:
+            self._run(self._calls(kernel), to_bytes(job), num_tasks)
+
+    def bind(self, kernel: int, job: tuple[Any, ...]) -> Callable[[], None]:
+        """A lone task, ready to run many times."""
+        call, packed = self._calls(kernel), to_bytes(job)
+        return lambda: self._run(call, packed, 1)
+
+    def _run(self, call: bytes, job: bytes, num_tasks: int) -> None:
         with self._leading:
             if not self._has_followers:
                 self._start_followers()
-            self._lead(self._calls(kernel), to_bytes(job), num_tasks)
+            self._lead(call, job, num_tasks)
 
     def _reset(self) -> None:
         """Begin with no followers, as the child of a fork also does."""

@@ -13,6 +13,7 @@ from radixserve.engine.runner.platform import Platform
 from radixserve.engine.types.data import TextData, TokenData
 from radixserve.engine.types.settings import parse_settings
 from radixserve.kernels.backends import create_backend
+from tests.engine.device_stand_in import poisoning_capture
 
 _request_ids = map(str, itertools.count())
 
@@ -33,9 +34,9 @@ def triton_platform(max_batch_tokens=64, kv_dtype="float32", deterministic=True,
 
 
 def gpu_style_platform(max_batch_tokens=64):
-    """CPU kernels under a GPU's control flow: padding, static buffers and tokens read a step late."""
+    """CPU kernels under a GPU's control flow: padding, replayed graphs and tokens read a step late."""
     backend = create_backend(torch.device("cpu"), torch.float32, deterministic=True)
-    return Platform(backend, "float16", max_batch_tokens, overlap=True, capture=lambda forward: forward)
+    return Platform(backend, "float16", max_batch_tokens, overlap=True, capture=poisoning_capture(backend))
 
 
 def random_prompt(length, seed=0, vocab_size=400):
