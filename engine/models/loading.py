@@ -29,8 +29,9 @@ def load_model(
     shard: Shard | None,
     weights: Weights | None,
 ) -> LanguageModel:
-    if torch.promote_types(config.dtype, backend.dtype) != backend.dtype:
-        logger.warning("The dtype setting rounds %s weights to %s", config.dtype, backend.dtype)
+    dtype = getattr(torch, backend.precision)
+    if dtype.is_floating_point and torch.promote_types(config.dtype, dtype) != dtype:
+        logger.warning("The dtype setting rounds %s weights to %s", config.dtype, dtype)
     if any(folder.glob("adapter_model.*")):
         logger.warning("The adapter in %s is not applied: merge it into the weights to serve it", folder)
     if config.family:

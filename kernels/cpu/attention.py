@@ -1,194 +1,244 @@
 """Attention over pages.
 
-Every query takes the blocks of its logical positions from left to right, and merges each into a running
-softmax. So prefill, decode, shared prefixes and draft trees differ only in how many queries use a block
-once it has been read, and agree bit for bit.
+Every query takes the blocks of its logical positions from left to right into a running softmax, and merges
+fixed segments of them from left to right. So prefill, decode, shared prefixes, draft trees and any division
+among threads differ only in who uses a block once it has been read, and agree bit for bit.
 """
 
 from typing import NamedTuple
 
-import torch
+from numba import int64
 
+from radixserve.kernels.cpu.atomics import call_kernel
+from radixserve.kernels.cpu.bundles import Bundle, Work, count_tasks, find_task, max_rows, segments_of
 from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
-from radixserve.kernels.cpu.elements import load_first, store_first
-from radixserve.kernels.cpu.functions import round_up
-from radixserve.kernels.cpu.memory import Floats, Ints, Pointer
-from radixserve.kernels.cpu.norms import normalize_row
-from radixserve.kernels.cpu.pages import BLOCK, Block, Cache, find_chunk, read_block, read_token, store_token
-from radixserve.kernels.cpu.plan import Queries, Query, Sequences, share_block, table_of
-from radixserve.kernels.cpu.softmax import Chunks, begin_row, end_row, lay_out, mask, merge, row_floats, score
-from radixserve.kernels.cpu.tensors import address
-from radixserve.kernels.cpu.tiles import STRIP, Rows, multiply_strip
+from radixserve.kernels.cpu.elements import load, store
+from radixserve.kernels.cpu.functions import LOG2_E, round_up
+from radixserve.kernels.cpu.heads import UNLIMITED, Heads, Shape, visible_range
+from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, address_of, cast
+from radixserve.kernels.cpu.pages import BLOCK, Ahead, Cache, Read, find_chunk
+from radixserve.kernels.cpu.plan import share_block, table_of
+from radixserve.kernels.cpu.softmax import (
+    Arithmetic,
+    Block,
+    QueryHead,
+    Softmax,
+    begin,
+    clear,
+    finish,
+    merge,
+    query_floats,
+    state_floats,
+)
+from radixserve.kernels.cpu.tiles import STRIP, Rows, rows_from
 from radixserve.kernels.cpu.vector import LANES
-from radixserve.kernels.interface import AttentionSpec, HeadNorms
-
-BUNDLE_ROWS = 96
-_NO_WINDOW = 2**40
-
-
-class Heads(NamedTuple):
-    """An `AttentionSpec`, with the norms of queries and keys."""
-
-    num_heads: int
-    num_kv_heads: int
-    scale: float
-    soft_cap: float  # 0 for none
-    window: int
-    rope: Floats
-    rotary_dim: int
-    query_norm: Floats
-    key_norm: Floats
-    eps: float
-    strip_kernel: int  # `multiply_strip` for float32
 
 
 class Attention(NamedTuple):
     heads: Heads
     cache: Cache
-    sequences: Sequences
+    arithmetic: Arithmetic
+    work: Work
     qkv: Rows
-    queries: Queries
-    bundle_starts: Ints
-    num_bundles: int
     result: Rows
     scratch: Rows  # a row of `scratch_floats` for each thread
 
 
-def describe_heads(spec: AttentionSpec, norms: HeadNorms | None) -> Heads:
-    if spec.rope is not None and not spec.rope.is_contiguous():
-        raise ValueError("the RoPE table must be contiguous")
-    return Heads(
-        num_heads=spec.num_heads,
-        num_kv_heads=spec.num_kv_heads,
-        scale=spec.scale,
-        soft_cap=spec.soft_cap or 0.0,
-        window=spec.window or _NO_WINDOW,
-        rope=address(spec.rope, torch.float32),
-        rotary_dim=0 if spec.rope is None else spec.rope.shape[1],
-        query_norm=address(norms.query, torch.float32) if norms else 0,
-        key_norm=address(norms.key, torch.float32) if norms else 0,
-        eps=norms.eps if norms else 0.0,
-        strip_kernel=multiply_strip.address("float32"),
+class Task(NamedTuple):
+    """A bundle on one KV head, with its rows in a thread's scratch."""
+
+    index: int
+    bundle: Bundle
+    kv_head: int
+    room: Floats  # for a block
+    starts: Ints
+    stops: Ints
+    queries: Rows
+    states: Rows  # of the current segment
+    merged: Rows  # of those before it
+
+
+@inlined
+def _block_floats(shape: Shape, arithmetic: Arithmetic) -> int:
+    """Room for scores, two rows of scales, keys, values and a spare chunk."""
+    return (arithmetic.max_rows + 2) * BLOCK + (2 * BLOCK + 3 * LANES) * round_up(shape.head_dim, STRIP)
+
+
+def scratch_floats(shape: Shape, arithmetic: Arithmetic) -> int:
+    row_floats = 2 + query_floats(shape.head_dim) + 2 * state_floats(shape.value_dim)
+    return _block_floats(shape, arithmetic) + round_up(max_rows(shape), LANES) * row_floats
+
+
+@kernel(Attention)
+def attend(jobs: Pointer, index: int, worker: int) -> None:
+    job = jobs[0]
+    work, shape, segment = job.work, job.heads.shape, job.work.segment
+    number, kv_head = find_task(work, index)
+    if number >= work.plan.counts[0].bundles:
+        return
+    bundle, room = work.plan.bundles[number], rows_from(job.scratch, worker).data
+    rows = round_up((bundle.last - bundle.first) * bundle.num_heads, LANES)
+    starts = room + _block_floats(shape, job.arithmetic)
+    queries = Rows(starts + 2 * rows, query_floats(shape.head_dim))
+    states = Rows(rows_from(queries, rows).data, state_floats(shape.value_dim))
+    seen = cast(starts, "int32")
+    task = Task(index, bundle, kv_head, room, seen, seen + rows, queries, states, rows_from(states, rows))
+
+    _begin_rows(jobs, task)
+    for first in range(bundle.start - bundle.start % segment, bundle.stop, segment):
+        stop = min(first + segment, bundle.stop)
+        for start in range(max(first, bundle.start - bundle.start % BLOCK), stop, BLOCK):
+            _take_block(jobs, task, start)
+        _end_segment(jobs, task, first)
+
+
+@kernel(Attention)
+def merge_split(jobs: Pointer, task: int, worker: int) -> None:
+    """One head of a split query."""
+    job = jobs[0]
+    plan, size = job.work.plan, state_floats(job.heads.shape.value_dim)
+    index, head = divmod(task, job.heads.shape.num_kv_heads * job.heads.shape.group)
+    index, state = int64(plan.split[index]), rows_from(job.scratch, worker).data
+    first, count = segments_of(job.work, index)
+    begin(state, size, job.heads.sinks, head)
+    for segment in range(first, first + count):
+        merge(state, _saved_state(job, index, head, segment), size)
+    _finish(job, index, head, state)
+
+
+@inlined
+def _saved_state(job: Attention, index: int, head: int, segment: int) -> Floats:
+    plan, (first, count) = job.work.plan, segments_of(job.work, index)
+    number = plan.first_saved[index] + head * count + segment - first
+    return plan.saved + number * state_floats(job.heads.shape.value_dim)
+
+
+@inlined
+def _finish(job: Attention, index: int, head: int, state: Floats) -> None:
+    query, value_dim = job.work.plan.queries[index], job.heads.shape.value_dim
+    gates = rows_from(job.qkv, query.token).data + job.heads.gates + head * value_dim
+    result = rows_from(job.result, query.row).data + head * value_dim
+    finish(state, value_dim, gates, job.heads.gates > 0, result)
+
+
+@inlined
+def _heads_of(task: Task, shape: Shape) -> range:
+    first = task.kv_head * shape.group + task.bundle.first_head
+    return range(first, first + task.bundle.num_heads)
+
+
+@compiled
+def _begin_rows(jobs: Pointer, task: Task) -> None:
+    job, row = jobs[0], 0
+    heads, shape = job.heads, job.heads.shape
+    for index in range(task.bundle.first, task.bundle.last):
+        query = job.work.plan.queries[index]
+        for head in _heads_of(task, shape):
+            task.starts[row], task.stops[row] = visible_range(shape, job.work.sequences, query)
+            source = rows_from(job.qkv, query.token).data + head * shape.head_dim
+            own = QueryHead(source, shape.head_dim, heads.scale * LOG2_E, rows_from(task.queries, row).data)
+            call_kernel(job.arithmetic.query_kernel, address_of(own), 0, 0)
+            clear(rows_from(task.states, row).data, task.states.stride)
+            begin(rows_from(task.merged, row).data, task.states.stride, heads.sinks, head)
+            row += 1
+
+
+@compiled
+def _end_segment(jobs: Pointer, task: Task, start: int) -> None:
+    """Save or merge the states of the segment that begins at `start`, and finish the rows that end in it."""
+    job, row, size = jobs[0], 0, task.states.stride
+    segment, stop = start // job.work.segment, start + job.work.segment
+    for index in range(task.bundle.first, task.bundle.last):
+        for head in _heads_of(task, job.heads.shape):
+            state, merged = rows_from(task.states, row).data, rows_from(task.merged, row).data
+            if task.starts[row] < stop and start < task.stops[row]:
+                if job.work.plan.first_saved[index] >= 0:
+                    saved = _saved_state(job, index, head, segment)
+                    for offset in range(0, size, LANES):
+                        store(saved + offset, load(state + offset))
+                else:
+                    merge(merged, state, size)
+                    if task.stops[row] <= stop:
+                        _finish(job, index, head, merged)
+                clear(state, size)
+            row += 1
+
+
+@compiled
+def _take_block(jobs: Pointer, task: Task, start: int) -> None:
+    """Read the block at `start` once for each run of queries that share it."""
+    job, bundle = jobs[0], task.bundle
+    arithmetic, queries, last = job.arithmetic, job.work.plan.queries, bundle.first
+    while last < bundle.last:
+        first, last = last, last + 1
+        while last < bundle.last and share_block(job.cache, queries[last - 1], queries[last], start):
+            last += 1
+        first_row, last_row = (
+            (first - bundle.first) * bundle.num_heads,
+            (last - bundle.first) * bundle.num_heads,
+        )
+        low, high = _seen_in_block(task, first_row, last_row, start)
+        if low >= high:
+            continue
+        block = _block(job, task, first, low, high, _next_block(jobs, task, last, start))
+        call_kernel(arithmetic.read_kernel, address_of(block), 0, 0)
+        for row in range(first_row, last_row, arithmetic.max_rows):
+            rows = min(arithmetic.max_rows, last_row - row)
+            low, high = _seen_in_block(task, row, row + rows, start)
+            if low < high:
+                softmax = Softmax(
+                    block,
+                    rows_from(task.queries, row),
+                    rows_from(task.states, row),
+                    task.starts + row,
+                    task.stops + row,
+                    task.room,
+                    job.heads.soft_cap,
+                    arithmetic.product_kernel,
+                )
+                call_kernel(arithmetic.softmax_kernel, address_of(softmax), rows, high - start)
+
+
+@inlined
+def _seen_in_block(task: Task, first_row: int, last_row: int, start: int) -> tuple[int, int]:
+    low, high = UNLIMITED, 0
+    for row in range(first_row, last_row):
+        low, high = min(low, task.starts[row]), max(high, task.stops[row])
+    return max(low, start), min(high, start + BLOCK)
+
+
+@inlined
+def _block(job: Attention, task: Task, index: int, start: int, stop: int, ahead: Ahead) -> Block:
+    """Part of a query's history."""
+    query, sequences, shape = job.work.plan.queries[index], job.work.sequences, job.heads.shape
+    scales, panel_floats = (
+        task.room + job.arithmetic.max_rows * BLOCK,
+        BLOCK * round_up(shape.head_dim, STRIP),
     )
-
-
-def scratch_floats(spec: AttentionSpec) -> int:
-    """Room for a `Block`, then the `Softmax` of a bundle."""
-    rows = max(BUNDLE_ROWS, spec.num_heads // spec.num_kv_heads)
-    return 2 * BLOCK * round_up(spec.head_dim, STRIP) + rows * row_floats(spec.head_dim)
-
-
-@kernel(Attention)
-def store_kv(jobs: Pointer, task: int, _: int) -> None:
-    """Normalize and rotate one token's queries and keys in place, and store its keys and values."""
-    job = jobs[0]
-    heads, head_dim, query = job.heads, job.cache.head_dim, job.queries[task]
-    row = job.qkv.data + query.token * job.qkv.stride
-    angles = heads.rope + job.sequences.positions[query.token] * heads.rotary_dim
-    for head in range(heads.num_heads + heads.num_kv_heads):
-        x = row + head * head_dim
-        norm = heads.query_norm if head < heads.num_heads else heads.key_norm
-        if norm:
-            normalize_row(x, head_dim, norm, heads.eps, x, False, 1.0)
-        _rotate(x, angles, heads.rotary_dim // 2)
-    for head in range(heads.num_kv_heads):
-        key = row + (heads.num_heads + head) * head_dim
-        value = key + heads.num_kv_heads * head_dim
-        store_token(job.cache, table_of(job.cache, query), head, query.place, key, value)
-
-
-@compiled
-def _rotate(x: Floats, angles: Floats, half: int) -> None:
-    for start in range(0, half, LANES):
-        left = half - start
-        first, second = load_first(x + start, left, 0.0), load_first(x + half + start, left, 0.0)
-        cosine, sine = load_first(angles + start, left, 0.0), load_first(angles + half + start, left, 0.0)
-        store_first(x + start, left, first * cosine - second * sine)
-        store_first(x + half + start, left, second * cosine + first * sine)
-
-
-@kernel(Attention)
-def attend(jobs: Pointer, task: int, worker: int) -> None:
-    """One bundle of queries against one KV head."""
-    job = jobs[0]
-    heads, cache, head_dim = job.heads, job.cache, job.cache.head_dim
-    bundle, head = divmod(task, heads.num_kv_heads)
-    queries = job.queries + job.bundle_starts[bundle]
-    count = job.bundle_starts[bundle + 1] - job.bundle_starts[bundle]
-    group = heads.num_heads // heads.num_kv_heads
-    room, panel_floats = job.scratch.data + worker * job.scratch.stride, BLOCK * round_up(head_dim, STRIP)
-    block = Block(room, room + panel_floats)
-    softmax = lay_out(room + 2 * panel_floats, count * group, head_dim, heads.strip_kernel)
-
-    for row in range(count * group):
-        source = job.qkv.data + queries[row // group].token * job.qkv.stride
-        begin_row(softmax, row, source + (head * group + row % group) * head_dim, heads.scale)
-
-    oldest, end = _seen_by(queries, count, heads.window)
-    for start in range(oldest - oldest % BLOCK, end, BLOCK):
-        last = 0
-        while last < count:
-            # Queries first to last - 1 share this block.
-            first, last = last, last + 1
-            while last < count and share_block(cache, queries[last - 1], queries[last], start):
-                last += 1
-            low, high = _seen_by(queries + first, last - first, heads.window)
-            low, high = max(low, start), min(high, start + BLOCK)
-            if low >= high:
-                continue
-            _read_history(cache, job.sequences, queries[first], head, low, high, block)
-            ahead = _next_block(jobs, task, last, start, end)
-            rows = (last - first) * group
-            score(softmax, first * group, rows, block, high - start, heads.soft_cap, ahead)
-            for index in range(first, last):
-                seen = queries[index].position + 1 - start
-                if seen < BLOCK or seen > heads.window:
-                    mask(softmax.scores + (index - first) * group * BLOCK, group, seen - heads.window, seen)
-            merge(softmax, first * group, rows, block, high - start, ahead)
-
-    for row in range(count * group):
-        target = job.result.data + queries[row // group].row * job.result.stride
-        end_row(softmax, row, target + (head * group + row % group) * head_dim)
+    keys = scales + 2 * BLOCK
+    tree_start = query.tree_start if query.tree_start <= query.position else UNLIMITED
+    path, spare = sequences.tree_paths + query.token * sequences.path_stride, keys + 2 * panel_floats
+    table = table_of(job.cache, query)
+    read = Read(job.cache, table, task.kv_head, start, stop, tree_start, path, cast(spare, "uint8"), ahead)
+    return Block(read, shape.value_dim, keys, keys + panel_floats, scales, scales + BLOCK)
 
 
 @inlined
-def _seen_by(queries: Queries, count: int, window: int) -> tuple[int, int]:
-    """The range of positions that any of the queries sees."""
-    lowest = highest = queries[0].position
-    for index in range(1, count):
-        lowest, highest = min(lowest, queries[index].position), max(highest, queries[index].position)
-    return max(0, lowest - window + 1), highest + 1
-
-
-@inlined
-def _read_history(
-    cache: Cache, sequences: Sequences, query: Query, head: int, start: int, stop: int, block: Block
-) -> None:
-    table = table_of(cache, query)
-    plain_stop = stop if query.position < query.tree_start else max(start, min(stop, query.tree_start))
-    read_block(cache, table, head, start, plain_stop, block)
-    path = sequences.tree_paths + query.token * sequences.path_stride
-    for position in range(plain_stop, stop):
-        read_token(cache, table, head, query.tree_start + path[position - query.tree_start], position, block)
-
-
-@compiled
-def _next_block(jobs: Pointer, task: int, done: int, start: int, end: int) -> Chunks:
-    """Guess what is read next, once `done` queries of a task have had the block at `start`."""
-    job = jobs[0]
-    bundle, head = divmod(task, job.heads.num_kv_heads)
-    index = job.bundle_starts[bundle] + done
-    if index == job.bundle_starts[bundle + 1]:
-        index, start = index - 1, start + BLOCK
-    if start >= end:
-        bundle, head = divmod(task + 1, job.heads.num_kv_heads)
-        index, start = job.bundle_starts[min(bundle, job.num_bundles - 1)], 0
-    cache, table, last = job.cache, table_of(job.cache, job.queries[index]), job.queries[index].position
-    start = max(start, last - job.heads.window + 1)
-    starts = (
+def _next_block(jobs: Pointer, task: Task, index: int, start: int) -> Ahead:
+    """Guess what is read next, once the queries before `index` have had the block at `start`."""
+    job, head = jobs[0], task.kv_head
+    plan, cache = job.work.plan, job.cache
+    if index == task.bundle.last:
+        index, start = task.bundle.first, start + BLOCK
+    if start >= task.bundle.stop:
+        number, head = find_task(job.work, (task.index + 1) % count_tasks(job.work))
+        bundle = plan.bundles[min(number, plan.counts[0].bundles - 1)]
+        index, start = bundle.first, bundle.start
+    table, last = table_of(cache, plan.queries[index]), plan.queries[index].position
+    start = max(start, last - job.heads.shape.window + 1)
+    return Ahead(
         find_chunk(cache, table, head, min(start, last)),
         find_chunk(cache, table, head, min(start + LANES, last)),
         find_chunk(cache, table, head, min(start + 2 * LANES, last)),
         find_chunk(cache, table, head, min(start + 3 * LANES, last)),
     )
-    return Chunks(starts, cache.chunk_bytes)

@@ -6,12 +6,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from radixserve.kernels.cpu import matmul, norms, pages, rounding, sampling
+from radixserve.kernels.cpu import matmul, norms, pages, recurrent, rounding, sampling, states
 from radixserve.kernels.cpu.capture import Result, capture
 from radixserve.kernels.cpu.experts import PackedExperts
 from radixserve.kernels.cpu.functions import round_up
+from radixserve.kernels.cpu.head_products import PackedHeads
 from radixserve.kernels.cpu.packing import PackedMatrix, Packer
-from radixserve.kernels.cpu.recorder import Form, Program
+from radixserve.kernels.cpu.recorder import Form, Program, describe_batch
 from radixserve.kernels.cpu.tensors import Workspace, address, prefer_huge_pages, rows_of
 from radixserve.kernels.cpu.threads import ThreadPool, shared_pool
 from radixserve.kernels.cpu.tiles import Rows
@@ -31,9 +32,12 @@ from radixserve.kernels.interface import (
     Projection,
     Quantization,
     SamplingState,
+    StatePool,
+    StatePoolSpec,
     Value,
 )
 from radixserve.kernels.moves import move_between
+from radixserve.kernels.states import accepted_as_text, draft_bytes
 
 
 class CpuBackend:
@@ -47,7 +51,8 @@ class CpuBackend:
         torch.set_num_threads(1)
         self.precision = precision
         self._pool = pool or shared_pool()
-        self._packer = Packer(self._pool.threads.size)
+        self._packer = Packer(self._pool.threads.size, precision)
+        self._exact_packer = Packer(self._pool.threads.size, "float32")
         self._workspace = Workspace()
         self._sample = sampling.sample.address()  # compiled now, and not on the first request
 
@@ -56,13 +61,16 @@ class CpuBackend:
     ) -> PackedMatrix:
         return self._packer.pack(Projection.of(weight), quantization)
 
+    def pack_heads(self, weight: Tensor) -> PackedHeads:
+        return PackedHeads(self._exact_packer, weight)
+
     def pack_experts(self, stored: Experts, quantization: Quantization | None = None) -> PackedExperts:
         return PackedExperts(self._packer, stored, quantization)
 
     def fuse(self, function: Fusable) -> LayerStack:
         @functools.cache
         def record(form: Form) -> Program:
-            program = Program(self._pool, self._workspace, function, form)
+            program = Program(self._pool, self._workspace, function, form, self.precision)
             for each in program.recorded.caches:
                 prefer_huge_pages(each.pool.pages)
             return program
@@ -95,11 +103,10 @@ class CpuBackend:
         source, target = rows_of(x, weights.inputs), Rows(result.data_ptr(), weights.outputs)
         num_rows = x.numel() // weights.inputs
         if weights.round_kernel:
-            stride = rounding.rounded_floats(weights.inputs)
-            rounded = Rows(self._workspace.reserve(num_rows * stride)[0], stride)
-            rounding_job = rounding.Rounding(source, num_rows, weights.inputs, rounded)
+            (room,) = self._workspace.reserve(num_rows * rounding.rounded_floats(weights.inputs))
+            rounding_job = rounding.Rounding(source, num_rows, weights.inputs, room)
             self._pool.run(weights.round_kernel, rounding_job, rounding.count_tasks(rounding_job))
-            source = rounded
+            source = Rows(room, weights.rounded_stride)
         job = matmul.Multiplication(source, num_rows, weights, target, matrix.finish)
         self._pool.run(matmul.multiply.address(), job, matmul.count_tasks(job))
         return result
@@ -115,16 +122,22 @@ class CpuBackend:
         self._pool.run(norms.normalize.address(), job, norms.count_tasks(job))
         return result
 
-    def page_bytes(self, spec: PoolSpec) -> int:
-        return pages.page_bytes(spec)
+    def page_bytes(self, spec: PoolSpec | StatePoolSpec) -> int:
+        return pages.page_bytes(spec) if isinstance(spec, PoolSpec) else states.page_bytes(spec)
+
+    draft_bytes = staticmethod(draft_bytes)
+
+    def accept_drafts(self, pool: StatePool, pages: Tensor, rows: Tensor) -> None:
+        drafts, pool, batch = accepted_as_text(pool, pages, rows)
+        recurrent.replay(self._pool, drafts, pool, describe_batch(batch))
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
         def function(ops: Operations, x: Value, _: object) -> Value:
             return ops.attend(x, spec, cache, None)
 
-        return Program(self._pool, self._workspace, function, Form(qkv.shape[1])).run(qkv, batch)
+        return self.fuse(function)(qkv, batch)
 
-    def copy_pages(self, pool: KVPool, sources: Tensor, targets: Tensor) -> None:
+    def copy_pages(self, pool: KVPool | StatePool, sources: Tensor, targets: Tensor) -> None:
         for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
             pool.pages[target] = pool.pages[source]
 

@@ -31,6 +31,8 @@ VECTOR_BYTES = {
     "float16": 32,
     "bfloat16": 32,
     "bfloat16_pairs": 32,
+    "bfloat16x2": 64,
+    "int16x2": 64,
     "int8": 16,
     "int8_pairs": 32,
     "int4_pairs": 16,

@@ -6,7 +6,7 @@ from radixserve.kernels.cpu.compiler import inlined
 from radixserve.kernels.cpu.vector import Vector, bits_of, from_bits, minimum, multiply_add, where
 
 LOG2_E = math.log2(math.e)
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
 
 
 @inlined
@@ -22,8 +22,8 @@ def round_up(count: int, size: int) -> int:
 @inlined
 def exp2(x: Vector) -> Vector:
     """2 ** x for x up to 127, within 3e-7. It is exactly 1 at 0, and 0 below -64, so never subnormal."""
-    shifted = x + _ROUNDER
-    fraction = x - (shifted - _ROUNDER)
+    shifted = x + ROUNDER
+    fraction = x - (shifted - ROUNDER)
     power = multiply_add(fraction, 0.00132647234, 0.00967151833)
     power = multiply_add(fraction, power, 0.055507338)
     power = multiply_add(fraction, power, 0.24022242)

@@ -1,13 +1,12 @@
-"""Integer products, for quantized weights.
+"""Products of int16, whose sums are exact.
 
-Activations are rounded to int16 with a scale for each group of a row, which loses far less than the
-weights already have. Processors multiply such numbers two pairs to a lane, so a step of the depth covers
-two inputs: a vector of weights is [16 columns, 2], and in `int4_pairs` columns i and i + 8 share bytes.
+Processors multiply such numbers two pairs to a lane, so a step of the depth covers two inputs: a vector of
+weights is [16 columns, 2], and in `int4_pairs` columns i and i + 8 share bytes.
 """
 
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -18,11 +17,17 @@ from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, WORDS_IR, sh
 from radixserve.kernels.formats.quantize import GROUP_SIZE
 
 GROUP_STEPS = GROUP_SIZE // 2
-_PAIRS = ir.VectorType(INT16, 2 * LANES)
+PAIRS_IR = ir.VectorType(INT16, 2 * LANES)
+
+binding.initialize_native_asmparser()
 
 
 def emit_load_pairs(builder: Any, element: str, pointer: Any, index: int = 0) -> Any:
-    """Emit the load of the vector of pairs `index` vectors past a pointer, widened to int16."""
+    """Emit the load of the vector of pairs `index` vectors past a pointer, widened to 16 bits."""
+    if element in ("int16x2", "bfloat16x2"):
+        return builder.load(
+            builder.gep(builder.bitcast(pointer, PAIRS_IR.as_pointer()), [INT32(index)]), align=1
+        )
     count = 2 * LANES if element == "int8_pairs" else LANES
     vectors = builder.bitcast(pointer, ir.VectorType(INT8, count).as_pointer())
     widened = ir.VectorType(INT16, count)
@@ -35,8 +40,11 @@ def emit_load_pairs(builder: Any, element: str, pointer: Any, index: int = 0) ->
 
 def emit_multiply_add_pairs(builder: Any, factors: Any, pairs: Any, sums: Any) -> Any:
     """Emit sums + the dot product of each pair of int16. `factors` and the int32 sums pose as floats."""
-    factors, sums = builder.bitcast(factors, _PAIRS), builder.bitcast(sums, WORDS_IR)
-    if "avx512bw" in CPU_FEATURES:
+    factors, sums = builder.bitcast(factors, PAIRS_IR), builder.bitcast(sums, WORDS_IR)
+    if "avx512vnni" in CPU_FEATURES:  # in assembly, as LLVM would split it in two for some processors
+        signature = ir.FunctionType(WORDS_IR, [WORDS_IR, PAIRS_IR, PAIRS_IR])
+        sums = builder.asm(signature, "vpdpwssd $3, $2, $0", "=v,0,v,v", [sums, factors, pairs], True)
+    elif "avx512bw" in CPU_FEATURES:
         sums = _x86(builder, "llvm.x86.avx512.pmaddw.d.512", factors, pairs, sums)
     elif "avx2" in CPU_FEATURES:
         halves = zip(*(_halves(builder, vector) for vector in (factors, pairs, sums)), strict=True)
@@ -47,6 +55,19 @@ def emit_multiply_add_pairs(builder: Any, factors: Any, pairs: Any, sums: Any) -
             a, b = (shuffle(builder, both, both, range(member, 2 * LANES, 2)) for both in (factors, pairs))
             sums = builder.add(sums, builder.mul(builder.sext(a, WORDS_IR), builder.sext(b, WORDS_IR)))
     return builder.bitcast(sums, FLOATS_IR)
+
+
+def emit_multiply_high(builder: Any, a: Any, b: Any) -> Any:
+    """Emit a * b / 2 ** 15 for vectors of int16, rounded."""
+    if "avx512bw" in CPU_FEATURES:
+        return call_external(builder, "llvm.x86.avx512.pmul.hr.sw.512", PAIRS_IR, a, b)
+    if "avx2" in CPU_FEATURES:
+        halves = zip(_halves(builder, a), _halves(builder, b), strict=True)
+        low, high = (call_external(builder, "llvm.x86.avx2.pmul.hr.sw", x.type, x, y) for x, y in halves)
+        return shuffle(builder, low, high, range(2 * LANES))
+    wide = ir.VectorType(INT32, 2 * LANES)
+    product = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
+    return builder.trunc(builder.ashr(builder.add(product, wide(2**14)), wide(15)), PAIRS_IR)
 
 
 def _halves(builder: Any, vector: Any) -> list[Any]:
@@ -60,14 +81,17 @@ def _x86(builder: Any, name: str, factors: Any, pairs: Any, sums: Any) -> Any:
 
 
 def _load_member(_: Any, pointer: Any, member: Any) -> Any:
-    """The first or second of each pair of codes. A vector of floats has only the one."""
+    """The first or second of each pair. A vector of floats has only the one."""
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        if not pointer.element.startswith("int"):
+        if pointer.element in ("float32", "float16", "bfloat16_pairs"):
             return emit_load(builder, pointer.element, values[0])
         pairs = emit_load_pairs(builder, pointer.element, values[0])
         first, second = (shuffle(builder, pairs, pairs, range(start, 2 * LANES, 2)) for start in range(2))
-        return builder.sitofp(builder.select(values[1], second, first), FLOATS_IR)
+        member = builder.select(values[1], second, first)
+        if pointer.element == "bfloat16x2":
+            return builder.bitcast(builder.shl(builder.zext(member, WORDS_IR), WORDS_IR(16)), FLOATS_IR)
+        return builder.sitofp(member, FLOATS_IR)
 
     return FLOATS(pointer, types.boolean), emit
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from radixserve.kernels.cpu.atomics import call_kernel
 from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
-from radixserve.kernels.cpu.elements import is_quantized, load, load_first, store, store_first
+from radixserve.kernels.cpu.elements import load, load_first, store, store_first
 from radixserve.kernels.cpu.functions import ceil_divide, sigmoid
 from radixserve.kernels.cpu.integers import load_member
 from radixserve.kernels.cpu.memory import (
@@ -38,10 +38,10 @@ from radixserve.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT
 # What becomes of a product. The gated ones take each strip as a panel of gates and a panel of values.
 ASSIGN, ADD, RELU2, SILU_GATED, GELU_GATED, CLAMPED_GATED = range(6)
 
-_BLOCK_ROWS = 96  # this many rows of activations stay in the cache while the strips pass by
-_BLOCK_FLOATS = _BLOCK_ROWS * STRIP
+BLOCK_ROWS = 96  # this many rows of activations stay in the cache while the strips pass by
+_BLOCK_FLOATS = BLOCK_ROWS * STRIP
 _NEAR_BYTES = 512
-_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 class Weights(NamedTuple):
@@ -50,18 +50,21 @@ class Weights(NamedTuple):
     data: Stored
     plane_stride: int  # in bytes, like the next
     round_stride: int
-    scales: Halves  # [strips, groups, STRIP]
+    scales: Halves  # [strips, groups, STRIP], if quantized
+    column_scales: Floats  # for products in 16 bits
     num_strips: int
     inputs: int
-    depth: int  # steps: one for each input, or if quantized for each pair, in whole groups
+    depth: int  # steps: one for each input, or if they are rounded for each pair, in whole groups
     outputs: int  # half of the columns, if gated
     bias: Floats
-    strip_kernel: int  # `multiply_strip`, compiled for the element of the data
-    round_kernel: int  # `round_rows` if quantized, else 0
+    block_rows: int  # at most, in a task
+    strip_kernel: int  # `multiply_strip` or `multiply_pairs`, compiled for the element of the data
+    round_kernel: int  # or 0, if it takes float32
+    rounded_stride: int
 
 
 class Multiplication(NamedTuple):
-    x: Rows  # already rounded, if the weights are quantized
+    x: Rows  # already rounded, if the weights take them so
     num_rows: int
     weights: Weights
     result: Rows
@@ -77,11 +80,21 @@ class Lookup(NamedTuple):
 
 @inlined
 def count_tasks(job: Multiplication) -> int:
-    return ceil_divide(job.num_rows, _BLOCK_ROWS) * job.weights.num_strips
+    return ceil_divide(job.num_rows, job.weights.block_rows) * job.weights.num_strips
 
 
 @inlined
-def _strip(weights: Weights, index: int) -> Strip:
+def block_of(job: Multiplication, task: int, multiple: int) -> tuple[int, Rows, Rows, int]:
+    """A task's strip, its rows of x and of the result, and their number. Blocks are about equal."""
+    block, index = divmod(task, job.weights.num_strips)
+    num_blocks = ceil_divide(job.num_rows, job.weights.block_rows)
+    block_rows = ceil_divide(job.num_rows, num_blocks * multiple) * multiple
+    first = block * block_rows
+    return index, rows_from(job.x, first), rows_from(job.result, first), min(block_rows, job.num_rows - first)
+
+
+@inlined
+def strip_of(weights: Weights, index: int) -> Strip:
     data = add_bytes(weights.data, index * ceil_divide(weights.depth, ROUND) * weights.round_stride)
     scales = weights.scales + index * ceil_divide(weights.inputs, GROUP_SIZE) * STRIP
     return Strip(data, PLANES * weights.plane_stride, weights.plane_stride, weights.round_stride, scales)
@@ -90,33 +103,41 @@ def _strip(weights: Weights, index: int) -> Strip:
 @kernel(Multiplication)
 def multiply(jobs: Pointer, task: int, worker: int) -> None:
     """One block of rows times one strip."""
-    x, num_rows, weights, result, finish, scale = jobs[0]
-    block, index = divmod(task, weights.num_strips)
-    block_rows = ceil_divide(num_rows, ceil_divide(num_rows, _BLOCK_ROWS) * TILE_ROWS) * TILE_ROWS
-    first = block * block_rows
-    height = min(block_rows, num_rows - first)
-    x, result = rows_from(x, first), rows_from(result, first)
-
+    job, weights = jobs[0], jobs[0].weights
+    if weights.column_scales:
+        call_kernel(weights.strip_kernel, address_of(job), task, worker)
+        return
+    index, x, result, height = block_of(job, task, TILE_ROWS)
     sums = on_stack(_BLOCK_FLOATS)
-    width = LANES if finish >= SILU_GATED else STRIP
-    for row in range(height):
-        for column in range(index * width, (index + 1) * width, LANES):
-            prefetch_to_write(result.data + row * result.stride + column)
-    for column in range(0, STRIP, LANES):
-        bias = load(weights.bias + index * STRIP + column) if weights.bias else broadcast(0.0)
-        for row in range(height):
-            store(sums + row * STRIP + column, bias)
+    prefetch_results(result, height, index, job.finish)
+    start_sums(sums, height, weights, index)
     # A lone tile fetches just ahead of itself. Several take turns to fetch the next strip.
-    strip, num_tiles = _strip(weights, index), ceil_divide(height, TILE_ROWS)
-    start = strip.data + _NEAR_BYTES if num_tiles == 1 else _strip(weights, index + 1).data
+    strip, num_tiles = strip_of(weights, index), ceil_divide(height, TILE_ROWS)
+    start = strip.data + _NEAR_BYTES if num_tiles == 1 else strip_of(weights, index + 1).data
     ahead = Prefetch(start, strip.plane_stride, ceil_divide(strip.round_stride, num_tiles))
     product = Product(x, strip, weights.depth, Rows(sums, STRIP), ahead)
     call_kernel(weights.strip_kernel, address_of(product), height, worker)
-    _finish(sums, height, result, index, weights.outputs, finish, scale)
+    finish_rows(sums, height, result, index, weights.outputs, job.finish, job.scale)
+
+
+@inlined
+def prefetch_results(result: Rows, height: int, strip: int, finish: int) -> None:
+    width = LANES if finish >= SILU_GATED else STRIP
+    for row in range(height):
+        prefetch_to_write(result.data + row * result.stride + strip * width)
+        prefetch_to_write(result.data + row * result.stride + strip * width + (width - LANES))
+
+
+@inlined
+def start_sums(sums: Floats, height: int, weights: Weights, strip: int) -> None:
+    for column in range(0, STRIP, LANES):
+        bias = load(weights.bias + strip * STRIP + column) if weights.bias else broadcast(0.0)
+        for row in range(height):
+            store(sums + row * STRIP + column, bias)
 
 
 @compiled
-def _finish(
+def finish_rows(
     sums: Floats, height: int, result: Rows, strip: int, outputs: int, finish: int, scale: float
 ) -> None:
     for row in range(height):
@@ -125,7 +146,7 @@ def _finish(
             gate = steepened = load(source)
             up = load(source + LANES)
             if finish == GELU_GATED:
-                steepened = gate * multiply_add(gate * gate, 0.044715 * _GELU_SLOPE, _GELU_SLOPE)
+                steepened = gate * multiply_add(gate * gate, 0.044715 * GELU_SLOPE, GELU_SLOPE)
             elif finish == CLAMPED_GATED:
                 gate, up = (
                     minimum(SWIGLU_LIMIT, gate),
@@ -149,12 +170,14 @@ def _finish(
 def look_up(jobs: Pointer, token: int, _: int) -> None:
     """One row of the matrix, which is one lane of a panel."""
     token_ids, weights, result = jobs[0]
-    strip, column = _strip(weights, token_ids[token] // STRIP), token_ids[token] % STRIP
+    strip, column = strip_of(weights, token_ids[token] // STRIP), token_ids[token] % STRIP
     panel = add_bytes(strip.data, column // LANES * strip.panel_stride)
     for index in range(weights.inputs):
-        step = index // 2 if is_quantized(panel) else index
+        step = index // 2 if weights.round_kernel else index
         vector = add_bytes(panel, step // ROUND * strip.round_stride + step_offset(strip, step % ROUND))
         values = load_member(vector, index % 2 == 1)
-        if is_quantized(panel):
+        if weights.scales:
             values *= load(strip.scales + index // GROUP_SIZE * STRIP + column // LANES * LANES)
+        elif weights.column_scales:
+            values *= weights.column_scales[token_ids[token]]
         result[token * weights.inputs + index] = lane(values, column % LANES)

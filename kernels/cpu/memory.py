@@ -39,6 +39,8 @@ _CARRIERS = {
     "float16": "uint16",
     "bfloat16": "uint16",
     "bfloat16_pairs": "uint16",
+    "bfloat16x2": "uint16",
+    "int16x2": "int16",
     "int8_pairs": "int8",
     "int4_pairs": "int8",
 }
@@ -152,14 +154,17 @@ on_stack = intrinsic(prefer_literal=True)(_on_stack)
 address_of = intrinsic(_address_of)
 
 
-def _prefetch(write: bool) -> Any:
+def emit_prefetch(builder: Any, pointer: Any, write: bool = False) -> None:
     """Start fetching a cache line. Any address is safe."""
-
-    def emit(builder: Any, pointer: Any) -> None:
-        line, keep_near, data = builder.bitcast(pointer, INT8.as_pointer()), INT32(3), INT32(1)
-        call_external(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT32(int(write)), keep_near, data)
-
-    return instruction(types.void, None)(emit)
+    line, keep_near, data = builder.bitcast(pointer, INT8.as_pointer()), INT32(3), INT32(1)
+    call_external(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT32(int(write)), keep_near, data)
 
 
-prefetch, prefetch_to_write = _prefetch(write=False), _prefetch(write=True)
+@instruction(types.void, None)
+def prefetch(builder: Any, pointer: Any) -> None:
+    emit_prefetch(builder, pointer)
+
+
+@instruction(types.void, None)
+def prefetch_to_write(builder: Any, pointer: Any) -> None:
+    emit_prefetch(builder, pointer, write=True)

@@ -1,6 +1,7 @@
 """Copy a checkpoint's matrices into panels."""
 
 import functools
+import math
 import mmap
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,18 +10,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from radixserve.kernels.cpu import matmul, pair_matmul, rounding
 from radixserve.kernels.cpu.elements import VECTOR_BYTES
 from radixserve.kernels.cpu.functions import ceil_divide, round_up
 from radixserve.kernels.cpu.integers import GROUP_STEPS
 from radixserve.kernels.cpu.matmul import ASSIGN, CLAMPED_GATED, GELU_GATED, RELU2, SILU_GATED, Weights
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS
 from radixserve.kernels.cpu.numa import interleave
-from radixserve.kernels.cpu.rounding import round_rows
 from radixserve.kernels.cpu.tensors import prefer_huge_pages
 from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, multiply_strip
 from radixserve.kernels.cpu.vector import LANES
-from radixserve.kernels.formats.quantize import GROUP_SIZE, quantize
-from radixserve.kernels.interface import Projection, Quantization
+from radixserve.kernels.formats.quantize import BITS, GROUP_SIZE, quantize
+from radixserve.kernels.interface import Precision, Projection, Quantization
 
 _ELEMENTS = {torch.bfloat16: "bfloat16_pairs", torch.float16: "float16", torch.float32: "float32"}
 _SLICE_WEIGHTS = 2**17  # packed at a time, so temporaries are small and stay in the cache
@@ -46,25 +47,25 @@ class PackedMatrix:
 class Packer:
     """Packs matrices side by side in large mappings, so that huge pages can back even the small ones."""
 
-    def __init__(self, num_threads: int) -> None:
-        self._num_threads = num_threads
+    def __init__(self, num_threads: int, precision: Precision) -> None:
+        self._num_threads, self._precision = num_threads, precision
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, projection: Projection, quantization: Quantization | None) -> PackedMatrix:
         parts, bias = projection.parts, projection.bias
         is_gated = _FINISHES[projection.gate] >= SILU_GATED
         columns, read = sum(map(len, parts)), _read_gated_rows if is_gated else _read_rows
-        element = _element(parts, quantization)
+        element = _element(parts, quantization, self._precision)
         inputs, num_strips = parts[0].shape[1], ceil_divide(columns, STRIP)
-        num_groups = ceil_divide(inputs, GROUP_SIZE) if quantization else 0
-        depth = num_groups * GROUP_STEPS if quantization else inputs
+        in_16_bits, num_groups = self._precision != "float32", ceil_divide(inputs, GROUP_SIZE)
+        depth = num_groups * GROUP_STEPS if quantization or in_16_bits else inputs
         round_bytes = PLANE_STEPS * VECTOR_BYTES[element]
         strip_bytes = ceil_divide(depth, ROUND) * round_bytes
         plane_bytes = round_up(num_strips * strip_bytes, _CACHE_WAY) + _CACHE_WAY // STREAMS
         planes = self._allocate(2 * PLANES * plane_bytes).view(2, PLANES, plane_bytes)
         strips = planes[..., : num_strips * strip_bytes].unflatten(2, (num_strips, -1, round_bytes))
-        scales = self._allocate(num_strips * num_groups * STRIP * 2).view(torch.float16)
-        scales = scales.view(num_strips, num_groups, STRIP)
+        scales = self._allocate_if(bool(quantization), torch.float16, num_strips, num_groups, STRIP)
+        column_scales = self._allocate_if(in_16_bits, torch.float32, num_strips, STRIP)
         slice_strips = ceil_divide(_SLICE_WEIGHTS, inputs * STRIP)
 
         def pack_slice(start: int) -> None:
@@ -75,6 +76,14 @@ class Packer:
                     codes, row_scales = quantize(rows, quantization)
                     scales[start:stop] = row_scales.unflatten(0, (-1, STRIP)).mT
                     rows = codes.flatten(1)
+                    if in_16_bits:
+                        # A group's scale is applied in int16 too, as the value of its lowest code.
+                        lengths = torch.linalg.vector_norm(codes.float(), dim=2)
+                        lengths = lengths.clamp(min=2 ** (BITS[quantization] - 1)) * row_scales
+                        column_scales[start:stop] = _int16_scales(lengths).view(-1, STRIP)
+                elif in_16_bits:
+                    rows, row_scales = _to_16_bits(rows, self._precision)
+                    column_scales[start:stop] = row_scales.view(-1, STRIP)
                 _write_strips(rows, element, strips[:, :, start:stop])
 
         with ThreadPoolExecutor(self._num_threads) as threads:
@@ -86,15 +95,23 @@ class Packer:
             plane_stride=plane_bytes,
             round_stride=round_bytes,
             scales=scales.data_ptr(),
+            column_scales=column_scales.data_ptr(),
             num_strips=num_strips,
             inputs=inputs,
             depth=depth,
-            round_kernel=round_rows.address() if quantization else 0,
             outputs=columns // 2 if is_gated else columns,
             bias=0 if bias is None else bias.data_ptr(),
-            strip_kernel=multiply_strip.address(element),
+            **_kernels(element, inputs, in_16_bits),
         )
-        return PackedMatrix(weights, element, _FINISHES[projection.gate], (planes, scales, bias))
+        return PackedMatrix(
+            weights, element, _FINISHES[projection.gate], (planes, scales, column_scales, bias)
+        )
+
+    def _allocate_if(self, needed: bool, dtype: torch.dtype, *shape: int) -> Tensor:
+        """Otherwise an empty tensor, whose address is 0."""
+        if not needed:
+            return torch.empty(0)
+        return self._allocate(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
     def _allocate(self, size: int) -> Tensor:
         """A mapping takes memory only where it is written, and lasts as long as any tensor in it."""
@@ -108,13 +125,52 @@ class Packer:
         return free[:size]
 
 
-def _element(parts: Sequence[Tensor], quantization: Quantization | None) -> str:
+def _element(parts: Sequence[Tensor], quantization: Quantization | None, precision: Precision) -> str:
     for part in parts:
         if part.dtype not in _ELEMENTS:
             raise ValueError(f"weights must be bfloat16, float16 or float32, not {part.dtype}")
     if quantization:
         return f"{quantization}_pairs"
+    if precision != "float32":
+        return f"{precision}x2"
     return _ELEMENTS[functools.reduce(torch.promote_types, (part.dtype for part in parts))]
+
+
+def _kernels(element: str, inputs: int, in_16_bits: bool) -> dict[str, int]:
+    """The fields of `Weights` that say how to multiply by them."""
+    if in_16_bits:
+        rounded = "bfloat16" if element == "bfloat16x2" else "int16"
+        return {
+            "block_rows": pair_matmul.BLOCK_ROWS,
+            "strip_kernel": pair_matmul.multiply_pairs.address(element),
+            "round_kernel": rounding.round_pieces.address(rounded),
+            "rounded_stride": rounding.PIECE_FLOATS,
+        }
+    return {
+        "block_rows": matmul.BLOCK_ROWS,
+        "strip_kernel": multiply_strip.address(element),
+        "round_kernel": rounding.round_groups.address() if element.startswith("int") else 0,
+        "rounded_stride": rounding.grouped_floats(inputs),
+    }
+
+
+def _to_16_bits(rows: Tensor, precision: Precision) -> tuple[Tensor, Tensor]:
+    """The rows, padded to whole groups, and the scale of each."""
+    if padding := -rows.shape[1] % GROUP_SIZE:
+        rows = torch.nn.functional.pad(rows, (0, padding))
+    if precision == "bfloat16":
+        return rows.bfloat16(), torch.ones(len(rows))
+    rows = rows.to(torch.float32, copy=True)
+    scales = _int16_scales(torch.linalg.vector_norm(rows.unflatten(1, (-1, GROUP_SIZE)), dim=2))
+    return rows.mul_(1 / scales).round_().to(torch.int16), scales
+
+
+def _int16_scales(group_norms: Tensor) -> Tensor:
+    """Powers of two, by which all but the smallest of a 16-bit checkpoint's weights stay exact."""
+    groups = rounding.PIECE_SIZE // GROUP_SIZE
+    padded = torch.nn.functional.pad(group_norms, (0, -group_norms.shape[1] % groups))
+    largest = torch.linalg.vector_norm(padded.unflatten(1, (-1, groups)), dim=2).amax(1, keepdim=True)
+    return (largest.clamp(min=1e-18) / rounding.LARGEST_WEIGHT_NORM).log2().ceil().exp2()
 
 
 def _read_rows(parts: Sequence[Tensor], start: int, stop: int) -> Tensor:
@@ -141,6 +197,8 @@ def _write_strips(rows: Tensor, element: str, strips: Tensor) -> None:
     low, high = panels.chunk(2, 2)
     if element == "int8_pairs":
         panels = panels.view(torch.int16)
+    elif element.endswith("x2"):
+        panels = panels.view(torch.int32)
     elif element == "int4_pairs":
         panels = ((low & 15) | (high << 4)).view(torch.int16)
     elif element == "bfloat16_pairs":

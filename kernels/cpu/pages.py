@@ -2,7 +2,7 @@
 
 A page is [layers, KV heads, chunks of 16 tokens]. A chunk holds its keys as one panel [head_dim, 16], then
 its values as [16, head_dim], with head_dim padded to whole vectors. With int8, float32 scales for the 16
-keys and the 16 values follow.
+keys and the 16 values follow. A latent pool has only the keys and their scales.
 """
 
 from typing import NamedTuple
@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from radixserve.kernels.cpu.compiler import compiled, inlined
-from radixserve.kernels.cpu.elements import VECTOR_BYTES, is_quantized, load, load_first, store, vector_bytes
+from radixserve.kernels.cpu.elements import VECTOR_BYTES, is_quantized, load, load_first, store
 from radixserve.kernels.cpu.functions import round_up
-from radixserve.kernels.cpu.memory import Bytes, Floats, Ints, Pointer, Stored, cast, prefetch
+from radixserve.kernels.cpu.lanes import SQUARE, transpose
+from radixserve.kernels.cpu.memory import CACHE_LINE, Bytes, Floats, Ints, Pointer, Stored, cast, on_stack
 from radixserve.kernels.cpu.tensors import address
-from radixserve.kernels.cpu.vector import LANES, broadcast, lane, largest_lane, maximum
+from radixserve.kernels.cpu.vector import LANES, Vector, broadcast, largest_lane, maximum
 from radixserve.kernels.interface import AttentionSpec, KVPool, LayerCache, PoolSpec
 
 BLOCK = 64  # the positions that attention takes at a time
@@ -30,20 +31,45 @@ class Cache(NamedTuple):
     head_bytes: int
     chunk_bytes: int
     head_dim: int
+    latent_dim: int
     block_tables: Ints
     table_stride: int
 
 
-class Block(NamedTuple):
-    """The KV of BLOCK positions as float32 panels."""
+class Chunk(NamedTuple):
+    keys: Stored
+    values: Stored
+    key_scales: Floats
+    value_scales: Floats
 
-    keys: Floats  # [BLOCK / 16, head_dim, 16]
-    values: Floats  # [head_dim / 16, BLOCK, 16]
+
+class Ahead(NamedTuple):
+    """The chunks of the block that is read next, to fetch meanwhile."""
+
+    first: Bytes
+    second: Bytes
+    third: Bytes
+    fourth: Bytes
+
+
+class Read(NamedTuple):
+    """Positions `start` to `stop` - 1 of a query's history, which lie in one block."""
+
+    cache: Cache
+    table: Ints
+    head: int
+    start: int
+    stop: int
+    tree_start: int
+    path: Ints
+    spare: Bytes  # room for a chunk of float32
+    ahead: Ahead
 
 
 def _chunk_bytes(spec: PoolSpec) -> int:
-    scale_bytes = 2 * VECTOR_BYTES["float32"] if spec.dtype == "int8" else 0
-    return 2 * round_up(spec.head_dim, LANES) * VECTOR_BYTES[spec.dtype] + scale_bytes
+    scale_bytes = VECTOR_BYTES["float32"] if spec.dtype == "int8" else 0
+    half = round_up(spec.head_dim, LANES) * VECTOR_BYTES[spec.dtype] + scale_bytes
+    return half if spec.latent else 2 * half
 
 
 def page_bytes(spec: PoolSpec) -> int:
@@ -55,18 +81,18 @@ def token_views(pool: KVPool) -> list[Tensor]:
     spec, padded_dim = pool.spec, round_up(pool.spec.head_dim, LANES)
     dtype, size = getattr(torch, spec.dtype), padded_dim * VECTOR_BYTES[spec.dtype]
     chunks = pool.pages.unflatten(1, (-1, spec.page_size // LANES, _chunk_bytes(spec))).transpose(1, 2)
-    views = [
-        chunks[..., :size].view(dtype).unflatten(3, (padded_dim, LANES)).movedim(4, 2),
-        chunks[..., size : 2 * size].view(dtype).unflatten(3, (LANES, padded_dim)).movedim(3, 2),
-    ]
+    keys, values, scales = chunks.tensor_split([size, size if spec.latent else 2 * size], 3)
+    views = [keys.view(dtype).unflatten(3, (padded_dim, LANES)).movedim(4, 2)]
+    if not spec.latent:
+        views.append(values.view(dtype).unflatten(3, (LANES, padded_dim)).movedim(3, 2))
     if spec.dtype == "int8":
-        views.append(chunks[..., 2 * size :].view(torch.float32).unflatten(3, (2, LANES)).movedim(4, 2))
+        views.append(scales.view(torch.float32).unflatten(3, (-1, LANES)).movedim(4, 2))
     return views
 
 
 def describe_cache(cache: LayerCache, heads: AttentionSpec) -> Cache:
     pool, spec = cache.pool, cache.pool.spec
-    if (spec.num_kv_heads, spec.head_dim) != (heads.num_kv_heads, heads.head_dim):
+    if spec != heads.pool_spec(spec.num_layers, spec.page_size, spec.dtype):
         raise ValueError(f"{heads.num_kv_heads} KV heads of size {heads.head_dim} don't fit the pool: {spec}")
     if pool.pages.shape[1] != page_bytes(spec):
         raise ValueError(f"pages must have {page_bytes(spec)} bytes, not {pool.pages.shape[1]}")
@@ -78,6 +104,7 @@ def describe_cache(cache: LayerCache, heads: AttentionSpec) -> Cache:
         head_bytes=head_bytes,
         chunk_bytes=_chunk_bytes(spec),
         head_dim=spec.head_dim,
+        latent_dim=heads.latent_dim,
         block_tables=address(pool.block_tables, torch.int32),
         table_stride=pool.block_tables.stride(0),
     )
@@ -92,77 +119,83 @@ def find_chunk(cache: Cache, table: Ints, head: int, index: int) -> Bytes:
 
 
 @inlined
-def _open_chunk(cache: Cache, table: Ints, head: int, index: int) -> tuple[Pointer, Pointer, Floats]:
-    """A chunk's keys, values and scales."""
-    keys = cast(find_chunk(cache, table, head, index), cache.pages)
-    size = round_up(cache.head_dim, LANES) * LANES
-    return keys, keys + size, cast(keys + 2 * size, "float32")
+def _parts(cache: Cache, start: Bytes) -> Chunk:
+    keys, size = cast(start, cache.pages), round_up(cache.head_dim, LANES) * LANES
+    if cache.latent_dim:
+        return Chunk(keys, keys, cast(keys + size, "float32"), cast(keys + size, "float32"))
+    scales = cast(keys + 2 * size, "float32")
+    return Chunk(keys, keys + size, scales, scales + LANES)
 
 
 @compiled
 def store_token(cache: Cache, table: Ints, head: int, index: int, key: Floats, value: Floats) -> None:
-    keys, values, scales = _open_chunk(cache, table, head, index)
-    token = index % LANES
-    row = values + token * round_up(cache.head_dim, LANES)
-    # The key is rounded in the value's place, and spread over its panel from there.
-    _round(key, cache.head_dim, row, scales + token)
-    for element in range(cache.head_dim):
-        keys[element * LANES + token] = row[element]
-    _round(value, cache.head_dim, row, scales + LANES + token)
-
-
-@compiled
-def _round(source: Floats, size: int, target: Pointer, scale: Floats) -> None:
-    divisor = broadcast(1.0)
-    if is_quantized(target):
-        extremes = broadcast(1e-30)
-        for start in range(0, size, LANES):
-            vector = load_first(source + start, size - start, 0.0)
-            extremes = maximum(maximum(vector, 0.0 - vector), extremes)
-        scale[0] = largest_lane(extremes) / 127
-        divisor = broadcast(scale[0])
+    chunk, token, size = _parts(cache, find_chunk(cache, table, head, index)), index % LANES, cache.head_dim
+    rounded = cast(on_stack(LANES), cache.pages)
+    scale = _store_scale(cache, key, chunk.key_scales + token)
     for start in range(0, size, LANES):
-        store(target + start, load_first(source + start, size - start, 0.0) / divisor)
+        store(rounded, load_first(key + start, size - start, 0.0) / scale)
+        for element in range(LANES):
+            chunk.keys[(start + element) * LANES + token] = rounded[element]
+    if not cache.latent_dim:
+        row = chunk.values + token * round_up(size, LANES)
+        scale = _store_scale(cache, value, chunk.value_scales + token)
+        for start in range(0, size, LANES):
+            store(row + start, load_first(value + start, size - start, 0.0) / scale)
+
+
+@inlined
+def _store_scale(cache: Cache, head: Floats, scale: Floats) -> Vector:
+    if not is_quantized(cache.pages):
+        return broadcast(1.0)
+    extremes = broadcast(1e-30)
+    for start in range(0, cache.head_dim, LANES):
+        vector = load_first(head + start, cache.head_dim - start, 0.0)
+        extremes = maximum(maximum(vector, 0.0 - vector), extremes)
+    scale[0] = largest_lane(extremes) / 127
+    return broadcast(scale[0])
+
+
+@inlined
+def open_chunk(read: Read, first: int) -> Chunk:
+    """The 16 positions from `first` on. Those outside the range that is read may hold anything."""
+    cache = read.cache
+    start = find_chunk(cache, read.table, read.head, first)
+    if read.tree_start < min(first + LANES, read.stop):
+        start = _gather_path(read, first, start)
+    keys, values, key_scales, value_scales = _parts(cache, start)
+    if cache.latent_dim:
+        values = cast(read.spare + cache.chunk_bytes, keys)
+        _transpose_keys(keys, round_up(cache.latent_dim, LANES), values)
+    return Chunk(keys, values, key_scales, value_scales)
 
 
 @compiled
-def read_block(cache: Cache, table: Ints, head: int, start: int, stop: int, block: Block) -> None:
-    """Widen positions start to stop - 1 of one block.
-
-    Earlier values become zero, as their pages may be gone. Keys outside the range may be anything, since
-    their scores are masked, and later values are left alone, since they are never read.
-    """
-    head_dim, row_size = cache.head_dim, round_up(cache.head_dim, LANES)
-    first = start - start % BLOCK
-    for token in range(start - first):
-        for element in range(0, head_dim, LANES):
-            store(block.values + element * BLOCK + token * LANES, 0.0)
-    for chunk in range(start - start % LANES, stop, LANES):
-        keys, values, scales = _open_chunk(cache, table, head, chunk)
-        panel = block.keys + (chunk - first) * head_dim
-        scale = load(scales) if is_quantized(keys) else broadcast(1.0)
-        following = find_chunk(cache, table, head, min(chunk + LANES, stop - 1))
-        for element in range(head_dim):
-            prefetch(following + element * 2 * vector_bytes(keys))
-            store(panel + element * LANES, load(keys + element * LANES) * scale)
-        tokens = range(max(start - chunk, 0), min(stop - chunk, LANES))
-        for element in range(0, head_dim, LANES):
-            panel = block.values + element * BLOCK + (chunk - first) * LANES
-            for token in tokens:
-                scale = broadcast(scales[LANES + token]) if is_quantized(values) else broadcast(1.0)
-                store(panel + token * LANES, load(values + token * row_size + element) * scale)
+def _gather_path(read: Read, first: int, stored: Bytes) -> Bytes:
+    """A copy of a chunk, with a tree node's ancestors at their positions."""
+    cache, size = read.cache, round_up(read.cache.head_dim, LANES)
+    for offset in range(0, cache.chunk_bytes, CACHE_LINE):
+        store(cast(read.spare + offset, "float32"), load(cast(stored + offset, "float32")))
+    target = _parts(cache, read.spare)
+    for position in range(max(first, read.start, read.tree_start), min(first + LANES, read.stop)):
+        index = read.tree_start + read.path[position - read.tree_start]
+        source = _parts(cache, find_chunk(cache, read.table, read.head, index))
+        token, place = index % LANES, position % LANES
+        for element in range(size):
+            target.keys[element * LANES + place] = source.keys[element * LANES + token]
+        for element in range(0, 0 if cache.latent_dim else size, LANES):
+            store(target.values + place * size + element, load(source.values + token * size + element))
+        if is_quantized(cache.pages):
+            target.key_scales[place] = source.key_scales[token]
+            target.value_scales[place] = source.value_scales[token]
+    return read.spare
 
 
 @compiled
-def read_token(cache: Cache, table: Ints, head: int, index: int, position: int, block: Block) -> None:
-    """Widen the token stored at `index` into the place of `position` in its block."""
-    keys, values, scales = _open_chunk(cache, table, head, index)
-    token, place = index % LANES, position % BLOCK
-    column = block.keys + (place - place % LANES) * cache.head_dim + place % LANES
-    scale = load(scales) if is_quantized(keys) else broadcast(1.0)
-    for element in range(cache.head_dim):
-        column[element * LANES] = lane(load(keys + element * LANES) * scale, token)
-    row = values + token * round_up(cache.head_dim, LANES)
-    scale = broadcast(scales[LANES + token]) if is_quantized(values) else broadcast(1.0)
-    for element in range(0, cache.head_dim, LANES):
-        store(block.values + element * BLOCK + place * LANES, load(row + element) * scale)
+def _transpose_keys(keys: Pointer, size: int, values: Pointer) -> None:
+    square = on_stack(SQUARE)
+    for start in range(0, size, LANES):
+        for element in range(LANES):
+            store(square + element * LANES, load(keys + (start + element) * LANES))
+        transpose(square)
+        for token in range(LANES):
+            store(values + token * size + start, load(square + token * LANES))

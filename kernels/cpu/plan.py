@@ -1,13 +1,14 @@
-"""Sort a batch's queries into bundles that read the same pages."""
+"""List a batch's queries, and sort them so that neighbours read the same pages."""
 
 from typing import Annotated, Any, NamedTuple
 
 from numba import int64
 
 from radixserve.kernels.cpu.compiler import compiled, inlined
-from radixserve.kernels.cpu.functions import ceil_divide
 from radixserve.kernels.cpu.memory import Ints
 from radixserve.kernels.cpu.pages import BLOCK, Cache
+
+SAME_SEQUENCE = 2**30  # stands for the positions that two of its queries have in common
 
 
 class Sequences(NamedTuple):
@@ -20,7 +21,10 @@ class Sequences(NamedTuple):
     slots: Ints
     tree_starts: Ints  # kv_lens, if there is no tree
     tree_paths: Ints
+    rope_positions: Ints
+    last_visible: Ints
     path_stride: int
+    rope_stride: int
 
 
 class Query(NamedTuple):
@@ -83,25 +87,35 @@ def share_block(cache: Cache, first: Query, second: Query, start: int) -> bool:
 
 
 @inlined
+def _common_pages(cache: Cache, first: Query, second: Query) -> tuple[int, int]:
+    """How many leading pages two queries have in common, and how many both have."""
+    page, count = 0, (min(first.place, second.place) >> cache.page_shift) + 1
+    while page < count and table_of(cache, first)[page] == table_of(cache, second)[page]:
+        page += 1
+    return page, count
+
+
+@inlined
 def _comes_before(cache: Cache, first: Query, second: Query) -> bool:
     """The order of a dictionary, with pages for letters, which makes neighbours of common prefixes."""
     if first.slot != second.slot:
-        for page in range((min(first.place, second.place) >> cache.page_shift) + 1):
-            ours, theirs = table_of(cache, first)[page], table_of(cache, second)[page]
-            if ours != theirs:
-                return bool(ours < theirs)
+        page, count = _common_pages(cache, first, second)
+        if page < count:
+            return bool(table_of(cache, first)[page] < table_of(cache, second)[page])
     return first.token < second.token
 
 
 @compiled
-def bundle_queries(cache: Cache, queries: Queries, count: int, largest: int, starts: Ints) -> int:
-    """Sort the queries, write where each bundle of at most `largest` starts and ends, and count bundles.
+def sort_queries(cache: Cache, queries: Queries, count: int, shared: Ints) -> None:
+    """Sort the queries, and write how many positions each has in common with the one before it.
 
-    Bundles only save reading: attention checks block by block what their queries really share.
+    That only guides the bundling: attention checks block by block what queries really share.
     """
     for unsorted in range(1, count):
         query = queries[unsorted]
         low, high = 0, unsorted
+        if not _comes_before(cache, query, queries[unsorted - 1]):
+            continue
         while low < high:
             middle = (low + high) // 2
             if _comes_before(cache, query, queries[middle]):
@@ -111,17 +125,9 @@ def bundle_queries(cache: Cache, queries: Queries, count: int, largest: int, sta
         for index in range(unsorted, low, -1):
             queries[index] = queries[index - 1]
         queries[low] = query
-
-    num_bundles = start = 0
-    for stop in range(1, count + 1):
-        if stop < count:
-            last, query = queries[stop - 1], queries[stop]
-            if last.slot == query.slot or share_block(cache, last, query, 0):
-                continue
-        size = ceil_divide(stop - start, ceil_divide(stop - start, largest))
-        for first in range(start, stop, size):
-            starts[num_bundles] = first
-            num_bundles += 1
-        start = stop
-    starts[num_bundles] = count
-    return num_bundles
+    for index in range(1, count):
+        last, query = queries[index - 1], queries[index]
+        if last.slot == query.slot:
+            shared[index] = SAME_SEQUENCE
+        else:
+            shared[index] = (_common_pages(cache, last, query)[0] << cache.page_shift) // BLOCK * BLOCK

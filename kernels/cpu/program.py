@@ -10,14 +10,11 @@ from numba import int64
 
 from radixserve.kernels.cpu import matmul, norms, rounding
 from radixserve.kernels.cpu.atomics import call_kernel
-from radixserve.kernels.cpu.attention import BUNDLE_ROWS, Attention, Heads
 from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
-from radixserve.kernels.cpu.functions import ceil_divide
 from radixserve.kernels.cpu.matmul import ASSIGN, Multiplication, Weights
-from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, address_of
+from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, address_of, cast
 from radixserve.kernels.cpu.norms import Normalization
-from radixserve.kernels.cpu.pages import Cache
-from radixserve.kernels.cpu.plan import Queries, Sequences, bundle_queries, list_queries, select_queries
+from radixserve.kernels.cpu.plan import Sequences
 from radixserve.kernels.cpu.rounding import Rounding
 from radixserve.kernels.cpu.threads import Threads, Upcoming, run_tasks
 from radixserve.kernels.cpu.tiles import Rows
@@ -44,6 +41,7 @@ class Buffer(NamedTuple):
     stride: int
     width: int
     selected: int  # whether it has a row for each of `Step.rows`, or for each token
+    column: int = 0  # where in each row it starts
 
 
 class Step(NamedTuple):
@@ -53,9 +51,7 @@ class Step(NamedTuple):
     sequences: Sequences
     rows: Ints
     num_rows: int
-    queries: Queries  # room for all of them, and then for the selected ones
-    bundle_starts: Ints
-    num_bundles: Ints  # one number, which attention leaves for the layers after it
+    plan: Floats  # room for how attention divides its work
     scratch: Rows
 
 
@@ -84,7 +80,7 @@ def run_program(runs: Pointer, _task: int, _worker: int) -> None:
 
 @inlined
 def locate(step: Step, buffer: Buffer) -> Rows:
-    return Rows(step.bases[buffer.base] + buffer.offset * step.capacity, buffer.stride)
+    return Rows(step.bases[buffer.base] + buffer.offset * step.capacity + buffer.column, buffer.stride)
 
 
 @inlined
@@ -101,7 +97,7 @@ def count_rows(step: Step, buffer: Buffer) -> int:
 class Linear(NamedTuple):
     x: Buffer
     weights: Weights
-    rounded: Buffer  # room for the input of a quantized matrix
+    rounded: Buffer  # room for the rounded input
     multiply_kernel: int
     result: Buffer
     finish: int
@@ -122,9 +118,9 @@ def round_for(threads: Threads, weights: Weights, x: Rows, count: int, room: Row
     """The rows as a product with these weights takes them."""
     if not weights.round_kernel:
         return x
-    job = Rounding(x, count, weights.inputs, room)
+    job = Rounding(x, count, weights.inputs, cast(room.data, "uint8"))
     run_tasks(threads, weights.round_kernel, address_of(job), rounding.count_tasks(job))
-    return room
+    return Rows(room.data, weights.rounded_stride)
 
 
 class Normalize(NamedTuple):
@@ -160,58 +156,3 @@ def select(jobs: Pointer, steps: Pointer, _: int) -> None:
             source, target = x.data + step.rows[row] * x.stride, result.data + row * result.stride
             for column in range(job.x.width):
                 target[column] = source[column]
-
-
-class Attend(NamedTuple):
-    qkv: Buffer
-    heads: Heads
-    cache: Cache
-    store_kernel: int
-    attend_kernel: int
-    is_first: int  # and so bundles the queries for every layer
-    widest: Cache  # of the layer with the widest window, whose block tables tell best what is shared
-    result: Buffer
-
-
-@kernel(Attend, Step)
-def attend(jobs: Pointer, steps: Pointer, _: int) -> None:
-    job, step = jobs[0], steps[0]
-    queries = step.queries
-    if job.is_first:
-        _bundle(step, job.heads, job.widest, queries, list_queries(step.sequences, queries))
-    run_tasks(step.threads, job.store_kernel, address_of(_attention(step, job, queries)), count_tokens(step))
-    if job.result.selected:
-        count, queries = list_queries(step.sequences, queries), queries + step.capacity
-        _bundle(
-            step,
-            job.heads,
-            job.cache,
-            queries,
-            select_queries(step.queries, count, step.rows, step.num_rows, queries),
-        )
-    num_tasks = step.num_bundles[0] * job.heads.num_kv_heads
-    run_tasks(step.threads, job.attend_kernel, address_of(_attention(step, job, queries)), num_tasks)
-
-
-@compiled
-def _bundle(step: Step, heads: Heads, cache: Cache, queries: Queries, count: int) -> None:
-    """Make bundles as large as the cache allows, but enough of them for every thread."""
-    fitting = BUNDLE_ROWS * heads.num_kv_heads // heads.num_heads
-    largest = max(1, min(fitting, ceil_divide(count * heads.num_kv_heads, step.threads.size)))
-    step.num_bundles[0] = bundle_queries(cache, queries, count, largest, step.bundle_starts)
-
-
-@inlined
-def _attention(step: Step, job: Attend, queries: Queries) -> Attention:
-    qkv, result, num_bundles = locate(step, job.qkv), locate(step, job.result), int64(step.num_bundles[0])
-    return Attention(
-        job.heads,
-        job.cache,
-        step.sequences,
-        qkv,
-        queries,
-        step.bundle_starts,
-        num_bundles,
-        result,
-        step.scratch,
-    )

@@ -7,23 +7,35 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from radixserve.kernels.cpu import attention, matmul, program
+from radixserve.kernels.cpu import attention, attention_layer, matmul, program, recurrent, rowwise, states
+from radixserve.kernels.cpu.bundles import plan_floats
 from radixserve.kernels.cpu.compiler import Kernel
 from radixserve.kernels.cpu.functions import round_up
+from radixserve.kernels.cpu.heads import describe_heads
 from radixserve.kernels.cpu.matmul import ADD, ASSIGN
 from radixserve.kernels.cpu.norms import normalize
 from radixserve.kernels.cpu.packing import PackedMatrix
 from radixserve.kernels.cpu.pages import describe_cache
-from radixserve.kernels.cpu.plan import Query, Sequences
+from radixserve.kernels.cpu.plan import Sequences
 from radixserve.kernels.cpu.program import EXCHANGE, HIDDEN, NORMED, RESULT, WORKSPACE, Bases, Buffer, Step
 from radixserve.kernels.cpu.rounding import rounded_floats
 from radixserve.kernels.cpu.tensors import Workspace, address, struct_array
 from radixserve.kernels.cpu.threads import ThreadPool, Upcoming
 from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import LANES
-from radixserve.kernels.interface import AttentionSpec, Batch, Fusable, HeadNorms, LayerCache, Norm, Value
-
-_QUERY_FLOATS = 2 * len(Query._fields)
+from radixserve.kernels.interface import (
+    AttentionSpec,
+    Batch,
+    Fusable,
+    Gate,
+    HeadNorms,
+    LayerCache,
+    Norm,
+    Precision,
+    Recurrence,
+    Value,
+)
+from radixserve.kernels.states import prepared_width
 
 
 class Form(NamedTuple):
@@ -37,8 +49,8 @@ class Form(NamedTuple):
 class Recorder:
     """`Operations` whose values are buffers. The latest job's result can still be sent elsewhere."""
 
-    def __init__(self, has_rows: bool) -> None:
-        self._has_rows, self._is_selected = has_rows, False
+    def __init__(self, has_rows: bool, precision: Precision) -> None:
+        self._has_rows, self._is_selected, self._precision = has_rows, False, precision
         self.kernels: list[Kernel] = []
         self.jobs: list[Any] = []
         self.stops: list[tuple[int, Callable[[Tensor], Tensor], Buffer]] = []
@@ -60,15 +72,33 @@ class Recorder:
         job = program.Normalize(x, weight, eps, normalize.address(), self.allocate(x.width, x))
         return self.record(program.normalize, job)
 
-    def attend(self, qkv: Buffer, spec: AttentionSpec, cache: LayerCache, norms: HeadNorms | None) -> Buffer:
-        _check_width(qkv, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+    def linear_heads(self, x: Buffer, matrices: Any) -> Value:
+        return matrices.record(self, x)
+
+    def join(self, first: Buffer, second: Buffer) -> Buffer:
+        result, start = self.allocate(first.width + second.width, first), 0
+        for part in (first, second):
+            target, start = self.columns(result, start, start + part.width), start + part.width
+            self.record(program.normalize, program.Normalize(part, 0, 0.0, normalize.address(), target))
+        return result
+
+    def attend(
+        self,
+        qkv: Buffer,
+        spec: AttentionSpec,
+        cache: LayerCache,
+        norms: HeadNorms | None,
+        sinks: Tensor | None = None,
+    ) -> Buffer:
+        _check_width(qkv, sum(spec.qkv_widths))
         self.caches.append(cache)
-        self.scratch_floats = max(self.scratch_floats, attention.scratch_floats(spec))
-        heads, pages = attention.describe_heads(spec, norms), describe_cache(cache, spec)
-        kernels = [kernel.address(cache.pool.spec.dtype) for kernel in (attention.store_kv, attention.attend)]
-        result = self.allocate(spec.num_heads * spec.head_dim, qkv)._replace(selected=self._is_selected)
-        job = program.Attend(qkv, heads, pages, kernels[0], kernels[1], False, pages, result)
-        return self.record(program.attend, job)
+        heads, pages = describe_heads(spec, norms, sinks), describe_cache(cache, spec)
+        result = self.allocate(spec.num_heads * spec.value_dim, qkv)._replace(selected=self._is_selected)
+        job = attention_layer.describe_layer(
+            qkv, heads, pages, cache.pool.spec.dtype, self._precision, result
+        )
+        self.scratch_floats = max(self.scratch_floats, attention.scratch_floats(heads.shape, job.arithmetic))
+        return self.record(attention_layer.attend_layer, job)
 
     def experts(
         self, x: Buffer, packed: Any, shared: Buffer | None, routed_by: Buffer | None = None
@@ -78,6 +108,31 @@ class Recorder:
     def add(self, x: Buffer, other: Buffer) -> Buffer:
         _check_width(other, x.width)
         return self.record(program.normalize, program.Normalize(other, 0, 0.0, normalize.address(), x, ADD))
+
+    def recur(self, x: Buffer, recurrence: Recurrence, cache: LayerCache) -> Buffer:
+        spec = recurrence.spec
+        _check_width(x, spec.input_width)
+        self.caches.append(cache)
+        self.scratch_floats = max(self.scratch_floats, spec.key_dim * states.BLOCK)
+        result, prepared = self.allocate(spec.output_width, x), self.allocate(prepared_width(spec), x)
+        return self.record(recurrent.recur, recurrent.describe(x, recurrence, cache, prepared, result))
+
+    def columns(self, x: Buffer, start: int, stop: int) -> Buffer:
+        _check_width(x, max(x.width, stop))
+        return x._replace(column=x.column + start, width=stop - start)
+
+    def gate(self, x: Buffer, gates: Buffer, activation: Gate) -> Buffer:
+        _check_width(gates, 1 if gates.width == 1 else x.width)
+        result, code = self.allocate(x.width, x), rowwise.ACTIVATIONS.index(activation)
+        return self.record(
+            rowwise.for_each_row, rowwise.RowWise(rowwise.gate.address(), x, result, gates, code)
+        )
+
+    def norm_groups(self, x: Buffer, norm: Norm, size: int) -> Buffer:
+        _check_width(x, len(norm.weight) // size * size)
+        job = rowwise.RowWise(rowwise.norm_groups.address(), x, self.allocate(x.width, x), x)
+        weight = address(norm.weight, torch.float32)
+        return self.record(rowwise.for_each_row, job._replace(weight=weight, eps=norm.eps, group_size=size))
 
     def select(self, x: Buffer) -> Buffer:
         if not self._has_rows:
@@ -91,7 +146,7 @@ class Recorder:
         """The job that makes the update adds it too."""
         _check_width(update, hidden.width)
         last = self.jobs[-1]
-        if update_norm or update.base != WORKSPACE or update != last.result or last.finish != ASSIGN:
+        if update_norm or update.base != WORKSPACE or update != last.result or not _can_add(last):
             self.rms_norm(update, update_norm)
         self.jobs[-1] = self.jobs[-1]._replace(result=hidden, finish=ADD, scale=scale)
         self._used_floats = 0  # the block has ended, and its buffers with it
@@ -117,8 +172,9 @@ class Recorder:
         return result
 
     def redirect(self, x: Buffer, base: int) -> Buffer:
-        """Have the last job, whose result is `x`, write to one of the call's tensors."""
-        assert x == self.jobs[-1].result
+        """Have the job that makes `x` write to one of the call's tensors."""
+        if x != self.jobs[-1].result:
+            x = self.rms_norm(x, None)
         self.jobs[-1] = self.jobs[-1]._replace(result=(result := _given(base, x.width, x.selected)))
         return result
 
@@ -126,17 +182,17 @@ class Recorder:
 class Program:
     """A function as recorded for one form of its arguments. The function keeps the weights alive."""
 
-    def __init__(self, pool: ThreadPool, workspace: Workspace, function: Fusable, form: Form) -> None:
+    def __init__(
+        self, pool: ThreadPool, workspace: Workspace, function: Fusable, form: Form, precision: Precision
+    ) -> None:
         self._pool, self._workspace = pool, workspace
-        self.recorded = recorded = Recorder(form.has_rows)
+        self.recorded = recorded = Recorder(form.has_rows, precision)
         normed = _given(NORMED, form.normed_width) if form.normed_width else None
         result = function(recorded, _given(HIDDEN, form.width), normed)
         self._result: Buffer = recorded.redirect(result, RESULT) if result.base == WORKSPACE else result
 
         jobs = recorded.jobs
-        if layers := [index for index, job in enumerate(jobs) if isinstance(job, program.Attend)]:
-            widest = max((jobs[index] for index in layers), key=lambda job: job.heads.window)
-            jobs[layers[0]] = jobs[layers[0]]._replace(is_first=True, widest=widest.cache)
+        attention_layer.share_plans(jobs)
         self._jobs, offsets = struct_array(jobs)
         kernels = [kernel.address() for kernel in recorded.kernels]
         self._instructions, _ = struct_array(
@@ -158,21 +214,24 @@ class Program:
         result, capacity = hidden, max(num_tokens, num_rows)
         if self._result.base == RESULT:
             result = hidden.new_zeros(num_rows if self._result.selected else num_tokens, self._result.width)
-        exchange = hidden.new_empty(capacity, recorded.stops[0][2].width) if recorded.stops else None
-        plan_sizes = 2 * capacity * _QUERY_FLOATS, capacity + 1, 1
-        queries, bundle_starts, num_bundles, scratch, room = self._workspace.reserve(
-            *plan_sizes, pool.threads.size * recorded.scratch_floats, capacity * recorded.row_floats
+        widths = [buffer.width for _, _, buffer in recorded.stops]
+        exchange = hidden.new_empty(capacity * max(widths)) if widths else None
+        plan, scratch, room = self._workspace.reserve(
+            plan_floats(capacity, pool.threads.size),
+            pool.threads.size * recorded.scratch_floats,
+            capacity * recorded.row_floats,
         )
         bases = Bases(room, *[address(each, torch.float32) for each in (hidden, normed, result, exchange)])
         step = Step(
-            *(pool.threads, bases, capacity, _describe_batch(batch), address(rows, torch.int32), num_rows),
-            *(queries, bundle_starts, num_bundles, Rows(scratch, recorded.scratch_floats)),
+            *(pool.threads, bases, capacity, describe_batch(batch), address(rows, torch.int32), num_rows),
+            *(plan, Rows(scratch, recorded.scratch_floats)),
         )
         start, code = 0, (step, self._instructions.data_ptr(), self._jobs.data_ptr())
         for stop, function, buffer in recorded.stops:
             pool.run(self._kernel, program.Run(*code, start, stop))
             assert exchange is not None
-            start, part = stop, exchange[: num_rows if buffer.selected else num_tokens]
+            count = num_rows if buffer.selected else num_tokens
+            start, part = stop, exchange[: count * buffer.width].view(count, buffer.width)
             part.copy_(function(part))
         pool.run(self._kernel, program.Run(*code, start, len(recorded.jobs)))
         return result
@@ -188,12 +247,17 @@ def _upcoming_matrices(jobs: list[Any]) -> list[Upcoming]:
     return list(accumulate(own[:0:-1], lambda later, this: this or later, initial=first))[::-1]
 
 
-def _describe_batch(batch: Batch) -> Sequences:
+def describe_batch(batch: Batch) -> Sequences:
     tree = batch.tree
     starts, paths = (tree.starts, tree.paths) if tree else (batch.kv_lens, None)
     indices = (batch.positions, batch.query_starts, batch.kv_lens, batch.slots, starts, paths)
-    addresses = [address(each, torch.int32) for each in indices]
-    return Sequences._make([batch.kv_lens.numel(), *addresses, tree.paths.stride(0) if tree else 0])
+    addresses = [address(each, torch.int32) for each in (*indices, batch.rope_positions, batch.last_visible)]
+    strides = [0 if each is None else each.stride(0) for each in (paths, batch.rope_positions)]
+    return Sequences._make([batch.kv_lens.numel(), *addresses, *strides])
+
+
+def _can_add(job: Any) -> bool:
+    return getattr(job, "finish", None) == ASSIGN
 
 
 def _given(base: int, width: int, selected: int = False) -> Buffer:

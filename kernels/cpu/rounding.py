@@ -1,29 +1,56 @@
-"""Round activations for integer products."""
+"""Round activations to 16 bits. How a row is rounded never depends on the other rows.
 
+For products in float32 with quantized weights, each group of a row is int16 with a scale of its own.
+
+For products in 16 bits, rows are cut into pieces, and laid out as [piece, row]. A piece holds its pairs,
+their scale, and the distance to the row's next piece. In int16, the scale keeps a piece's Euclidean norm
+under 2 ** 16, as that of the weights is under 2 ** 15, so no dot product of the two can overflow an int32.
+"""
+
+import math
 from typing import NamedTuple
 
 from radixserve.kernels.cpu.compiler import inlined, kernel
-from radixserve.kernels.cpu.elements import load_first, store
-from radixserve.kernels.cpu.functions import ceil_divide
+from radixserve.kernels.cpu.elements import is_quantized, load_first, store
+from radixserve.kernels.cpu.functions import ceil_divide, round_up
 from radixserve.kernels.cpu.integers import GROUP_STEPS
-from radixserve.kernels.cpu.memory import Pointer, cast
+from radixserve.kernels.cpu.memory import Floats, Pointer, Stored, cast
 from radixserve.kernels.cpu.tiles import Rows
-from radixserve.kernels.cpu.vector import LANES, lane, largest_lane, maximum
+from radixserve.kernels.cpu.vector import (
+    LANES,
+    broadcast,
+    lane,
+    largest_lane,
+    maximum,
+    multiply_add,
+    sum_lanes,
+)
 from radixserve.kernels.formats.quantize import GROUP_SIZE
 
-_TASK_ROWS = 8
+PIECE_SIZE = 256
+PIECE_STEPS = PIECE_SIZE // 2
+PIECE_FLOATS = PIECE_STEPS + LANES  # an odd number of cache lines
+# Rounding each number of a piece adds at most 8 to its norm.
+LARGEST_WEIGHT_NORM = 2**15 - 32
+_LARGEST_NORM = 2**16 - 32
 _LARGEST_CODE = 32767
+_SMALLEST_SCALE = 1e-18  # the square of a smaller one could vanish
+_TASK_ROWS = 8
 
 
 class Rounding(NamedTuple):
     x: Rows
     num_rows: int
     size: int
-    result: Rows  # of `rounded_floats`
+    result: Stored  # with room for `rounded_floats` a row
 
 
 def rounded_floats(size: int) -> int:
-    """The room that a rounded row takes."""
+    """The room that a rounded row takes, in either form."""
+    return ceil_divide(size, PIECE_SIZE) * PIECE_FLOATS
+
+
+def grouped_floats(size: int) -> int:
     return ceil_divide(size, GROUP_SIZE) * (GROUP_STEPS + 1)
 
 
@@ -33,11 +60,14 @@ def count_tasks(job: Rounding) -> int:
 
 
 @kernel(Rounding)
-def round_rows(jobs: Pointer, task: int, _: int) -> None:
+def round_groups(jobs: Pointer, task: int, _: int) -> None:
     x, num_rows, size, result = jobs[0]
     num_groups = ceil_divide(size, GROUP_SIZE)
     for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, num_rows)):
-        source, target = x.data + row * x.stride, result.data + row * result.stride
+        source, target = (
+            x.data + row * x.stride,
+            cast(result, "float32") + row * num_groups * (GROUP_STEPS + 1),
+        )
         for group in range(num_groups):
             start = group * GROUP_SIZE
             low = load_first(source + start, size - start, 0.0)
@@ -48,3 +78,37 @@ def round_rows(jobs: Pointer, task: int, _: int) -> None:
             codes, inverse = cast(target, "int16") + start, _LARGEST_CODE / extreme
             store(codes, low * inverse)
             store(codes + LANES, high * inverse)
+
+
+@kernel(Rounding)
+def round_pieces(jobs: Pointer, task: int, _: int) -> None:
+    """To the element that it was compiled for: int16 or bfloat16."""
+    x, num_rows, size, result = jobs[0]
+    for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, num_rows)):
+        piece = cast(result, "float32") + row * PIECE_FLOATS
+        for start in range(0, size, PIECE_SIZE):
+            source, count = x.data + row * x.stride + start, min(PIECE_SIZE, size - start)
+            piece[PIECE_STEPS] = _scale_of(source, count) if is_quantized(result) else 1.0
+            inverse = broadcast(1 / piece[PIECE_STEPS])
+            for offset in range(0, round_up(count, GROUP_SIZE), LANES):
+                store(
+                    cast(piece, result) + offset, load_first(source + offset, count - offset, 0.0) * inverse
+                )
+            cast(piece + PIECE_STEPS, "int64")[1] = num_rows * PIECE_FLOATS
+            piece += num_rows * PIECE_FLOATS
+
+
+@inlined
+def _scale_of(source: Floats, count: int) -> float:
+    """NaN if any number is."""
+    squares = largest = broadcast(0.0)
+    for offset in range(0, count, LANES):
+        vector = load_first(source + offset, count - offset, 0.0)
+        squares, largest = multiply_add(vector, vector, squares), maximum(vector * vector, largest)
+    squared = maximum(largest_lane(largest) * _LARGEST_CODE**-2.0, sum_lanes(squares) * _LARGEST_NORM**-2.0)
+    return float(lane(maximum(_SMALLEST_SCALE, math.sqrt(lane(squared, 0))), 0))
+
+
+@inlined
+def next_piece(rows: Rows) -> Rows:
+    return Rows(rows.data + cast(rows.data + PIECE_STEPS, "int64")[1], rows.stride)

@@ -1,163 +1,164 @@
-"""The running softmax of attention, which takes in one block of positions at a time.
+"""The running softmax of attention, for rows that are each one head of one query.
 
-A block that a row can't see leaves it exactly as it was.
+A row's state is its weighted values, a vector of total weights to be summed over its lanes, and a vector with
+the highest score in every lane. Scores are powers of 2. Positions that a row can't see leave it as it was.
 """
 
 from typing import NamedTuple
 
-from radixserve.kernels.cpu.atomics import call_kernel
 from radixserve.kernels.cpu.compiler import compiled, inlined
-from radixserve.kernels.cpu.elements import load, load_first, store, store_first, vector_bytes
-from radixserve.kernels.cpu.functions import LOG2_E, ceil_divide, exp2, round_up, tanh
-from radixserve.kernels.cpu.memory import STREAMS, Bytes, Floats, address_of, cast
-from radixserve.kernels.cpu.pages import BLOCK, Block
-from radixserve.kernels.cpu.tiles import PLANE_STEPS, ROUND, STRIP, TILE_ROWS, Prefetch, Product, Rows, Strip
+from radixserve.kernels.cpu.elements import load, load_first, store, store_first
+from radixserve.kernels.cpu.functions import LOG2_E, exp2, round_up, sigmoid, tanh
+from radixserve.kernels.cpu.memory import Floats, Ints
+from radixserve.kernels.cpu.pages import BLOCK, Read
+from radixserve.kernels.cpu.tiles import STRIP, Rows, rows_from
 from radixserve.kernels.cpu.vector import (
     LANES,
     broadcast,
     lanes_between,
     largest_lane,
     maximum,
+    multiply_add,
     sum_lanes,
     true_lanes,
     where,
 )
 
+TOTALS, HIGHEST = -2 * LANES, -LANES  # from the end of a state
 _UNSEEN = -1e30  # the highest score before any is seen; finite, so that differences are defined
 _HIDDEN = -3e38
 
 
+class Block(NamedTuple):
+    """The KV of BLOCK positions, as panels that are ready to be multiplied."""
+
+    read: Read
+    value_dim: int
+    keys: Floats  # [BLOCK / 16, depth, 16]
+    values: Floats  # [value_dim / 16, depth, 16]
+    key_scales: Floats  # [BLOCK], of integers
+    value_scales: Floats
+
+
 class Softmax(NamedTuple):
-    """The state of some rows, each one head of one query."""
+    """Some rows that take in a block."""
 
-    queries: Floats  # [rows, padded]; scaled so that scores are powers of 2
-    outputs: Floats  # [rows, padded]
-    scores: Floats  # [rows, BLOCK]
-    highest: Floats  # [rows, LANES], the same in every lane
-    totals: Floats  # [rows, LANES], to be summed over lanes
+    block: Block
+    queries: Rows
+    states: Rows
+    starts: Ints  # of the positions that each row sees
+    stops: Ints
+    scores: Floats  # room for [rows, BLOCK]
+    soft_cap: float
+    product_kernel: int
+
+
+class Arithmetic(NamedTuple):
+    """The kernels of one precision."""
+
+    query_kernel: int  # turns a `QueryHead` into a row of `Softmax.queries`
+    read_kernel: int  # fills a `Block`
+    softmax_kernel: int  # takes a `Softmax`, its number of rows, and how far into the block they see
+    product_kernel: int
+    max_rows: int  # of a `Softmax`
+    segment: int  # a row starts afresh at multiples of this position, so that threads can share its work
+
+
+class QueryHead(NamedTuple):
+    source: Floats
     head_dim: int
-    padded: int
-    strip_kernel: int  # `multiply_strip` for float32
-
-
-class Chunks(NamedTuple):
-    """The KV to fetch while a block is multiplied."""
-
-    starts: tuple[Bytes, ...]  # one for each 16 positions of a block
-    size: int
-
-
-def row_floats(head_dim: int) -> int:
-    """The room that a row takes."""
-    return 2 * round_up(head_dim, STRIP) + BLOCK + 2 * LANES
+    scale: float  # that makes scores powers of 2
+    target: Floats  # of `query_floats`
 
 
 @inlined
-def lay_out(room: Floats, rows: int, head_dim: int, strip_kernel: int) -> Softmax:
-    padded = round_up(head_dim, STRIP)
-    scores = room + 2 * rows * padded
-    highest = scores + rows * BLOCK
-    totals = highest + rows * LANES
-    return Softmax(room, room + rows * padded, scores, highest, totals, head_dim, padded, strip_kernel)
+def query_floats(head_dim: int) -> int:
+    return round_up(head_dim, STRIP) + LANES
 
 
 @inlined
-def begin_row(softmax: Softmax, row: int, query: Floats, scale: float) -> None:
-    for start in range(0, softmax.padded, LANES):
-        vector = load_first(query + start, softmax.head_dim - start, 0.0)
-        store(softmax.queries + row * softmax.padded + start, vector * (scale * LOG2_E))
-        store(softmax.outputs + row * softmax.padded + start, 0.0)
-    store(softmax.highest + row * LANES, _UNSEEN)
-    store(softmax.totals + row * LANES, 0.0)
+def state_floats(value_dim: int) -> int:
+    return round_up(value_dim, STRIP) + 2 * LANES
 
 
 @inlined
-def end_row(softmax: Softmax, row: int, result: Floats) -> None:
-    scale = 1.0 / broadcast(sum_lanes(load(softmax.totals + row * LANES)))
-    for start in range(0, softmax.head_dim, LANES):
-        vector = load(softmax.outputs + row * softmax.padded + start)
-        store_first(result + start, softmax.head_dim - start, vector * scale)
+def clear(state: Floats, size: int) -> None:
+    for start in range(0, size + HIGHEST, LANES):
+        store(state + start, 0.0)
+    store(state + size + HIGHEST, _UNSEEN)
+
+
+@inlined
+def begin(state: Floats, size: int, sinks: Floats, head: int) -> None:
+    """The state before a row's first position."""
+    clear(state, size)
+    if sinks:
+        state[size + TOTALS] = 1.0
+        store(state + size + HIGHEST, sinks[head] * LOG2_E)
+
+
+@inlined
+def merge(state: Floats, later: Floats, size: int) -> None:
+    """Add the state of later positions."""
+    ours, theirs = load(state + size + HIGHEST), load(later + size + HIGHEST)
+    highest = maximum(ours, theirs)
+    ours, theirs = exp2(ours - highest), exp2(theirs - highest)
+    for start in range(0, size + HIGHEST, LANES):
+        store(state + start, multiply_add(load(later + start), theirs, load(state + start) * ours))
+    store(state + size + HIGHEST, highest)
 
 
 @compiled
-def score(
-    softmax: Softmax, first: int, rows: int, block: Block, size: int, cap: float, ahead: Chunks
-) -> None:
-    """Score the first `size` keys of a block for `rows` rows from `first` on. Their scores start at row 0."""
-    scores, head_dim = softmax.scores, softmax.head_dim
-    for offset in range(0, rows * BLOCK, LANES):
-        store(scores + offset, 0.0)
-    queries = Rows(softmax.queries + first * softmax.padded, softmax.padded)
-    for column in range(0, size, STRIP):
-        keys = _strip(block.keys + column * head_dim, head_dim)
-        fetch = _fetch(ahead, column // STRIP, rows, head_dim)
-        product = Product(queries, keys, head_dim, Rows(scores + column, BLOCK), fetch)
-        call_kernel(softmax.strip_kernel, address_of(product), rows, 0)
-    if cap:
-        cap *= LOG2_E
-        for offset in range(0, rows * BLOCK, LANES):
-            store(scores + offset, tanh(load(scores + offset) * (1 / cap)) * cap)
+def finish(state: Floats, value_dim: int, gates: Floats, is_gated: bool, result: Floats) -> None:
+    scale = 1.0 / broadcast(sum_lanes(load(state + state_floats(value_dim) + TOTALS)))
+    for start in range(0, value_dim, LANES):
+        vector = load(state + start) * scale
+        if is_gated:
+            vector *= sigmoid(load_first(gates + start, value_dim - start, 0.0))
+        store_first(result + start, value_dim - start, vector)
 
 
 @inlined
-def mask(scores: Floats, rows: int, start: int, stop: int) -> None:
-    """Hide every score outside columns start to stop - 1, whatever it holds."""
-    for column in range(0, BLOCK, LANES):
-        visible = lanes_between(max(start, 0) - column, stop - column)
-        for row in range(rows):
-            place = scores + row * BLOCK + column
-            store(place, where(visible, load(place), _HIDDEN))
-
-
-@compiled
-def merge(softmax: Softmax, first: int, rows: int, block: Block, size: int, ahead: Chunks) -> None:
-    """Weigh the first `size` values of a block by the scores, and add them to the rows."""
+def weigh(softmax: Softmax, rows: int) -> None:
+    """Turn the scores into weights, and add those to the rows' totals."""
+    scores, states = softmax.scores, softmax.states
+    _cap_and_mask(softmax, rows)
     for row in range(rows):
-        _raise_highest(softmax, first + row, softmax.scores + row * BLOCK)
+        _raise_highest(rows_from(states, row).data, states.stride, scores + row * BLOCK)
     for row in range(rows):
-        highest = load(softmax.highest + (first + row) * LANES)
-        totals = softmax.totals + (first + row) * LANES
-        total = load(totals)
+        end = rows_from(states, row + 1).data
+        highest, total = load(end + HIGHEST), load(end + TOTALS)
         for column in range(0, BLOCK, LANES):
-            place = softmax.scores + row * BLOCK + column
+            place = scores + row * BLOCK + column
             weights = exp2(load(place) - highest)
             store(place, weights)
             total += weights
-        store(totals, total)
-    for column in range(0, softmax.padded, STRIP):
-        values = _strip(block.values + column * BLOCK, BLOCK)
-        outputs = Rows(softmax.outputs + first * softmax.padded + column, softmax.padded)
-        fetch = _fetch(ahead, 2 + column // STRIP % 2, rows, BLOCK)
-        product = Product(Rows(softmax.scores, BLOCK), values, size, outputs, fetch)
-        call_kernel(softmax.strip_kernel, address_of(product), rows, 0)
+        store(end + TOTALS, total)
 
 
 @inlined
-def _raise_highest(softmax: Softmax, row: int, scores: Floats) -> None:
+def _raise_highest(state: Floats, size: int, scores: Floats) -> None:
     """If a row has a new highest score, shrink what came before to its scale."""
-    highest = previous = load(softmax.highest + row * LANES)
+    highest = previous = load(state + size + HIGHEST)
     for column in range(0, BLOCK, LANES):
         highest = maximum(load(scores + column), highest)
     if true_lanes(highest > previous):
         highest = broadcast(largest_lane(highest))
         shrink = exp2(previous - highest)
-        store(softmax.highest + row * LANES, highest)
-        store(softmax.totals + row * LANES, load(softmax.totals + row * LANES) * shrink)
-        for column in range(0, softmax.padded, LANES):
-            output = softmax.outputs + row * softmax.padded + column
-            store(output, load(output) * shrink)
+        store(state + size + HIGHEST, highest)
+        for column in range(0, size + HIGHEST, LANES):
+            store(state + column, load(state + column) * shrink)
 
 
 @inlined
-def _strip(panels: Floats, depth: int) -> Strip:
-    """Two contiguous panels of `depth` vectors."""
-    size, unused_scales = vector_bytes(panels), cast(panels, "float16")
-    return Strip(cast(panels, "uint8"), depth * size, PLANE_STEPS * size, ROUND * size, unused_scales)
-
-
-@inlined
-def _fetch(ahead: Chunks, chunk: int, rows: int, depth: int) -> Prefetch:
-    """Spread the fetch of one chunk over one product."""
-    stream_bytes = ahead.size // STREAMS
-    step = ceil_divide(stream_bytes * ROUND, depth * ceil_divide(rows, TILE_ROWS))
-    return Prefetch(ahead.starts[chunk], stream_bytes, step)
+def _cap_and_mask(softmax: Softmax, rows: int) -> None:
+    """Apply the soft cap, and hide the scores of positions that a row doesn't see, whatever they hold."""
+    scores, cap, first = softmax.scores, softmax.soft_cap * LOG2_E, softmax.block.read.start // BLOCK * BLOCK
+    for offset in range(0, rows * BLOCK if cap else 0, LANES):
+        store(scores + offset, tanh(load(scores + offset) * (1 / cap)) * cap)
+    for row in range(rows):
+        start, stop = softmax.starts[row] - first, softmax.stops[row] - first
+        if start > 0 or stop < BLOCK:
+            for column in range(0, BLOCK, LANES):
+                place = scores + row * BLOCK + column
+                store(place, where(lanes_between(start - column, stop - column), load(place), _HIDDEN))

@@ -115,6 +115,11 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 multiply_add = instruction(FLOATS, FLOATS, FLOATS, FLOATS)(emit_multiply_add)
 
 
+@instruction(FLOATS, FLOATS)
+def square_root(builder: Any, vector: Any) -> Any:
+    return call_external(builder, f"llvm.sqrt.v{LANES}f32", FLOATS_IR, vector)
+
+
 @instruction(FLOATS, MASK, FLOATS, FLOATS)
 def where(builder: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
     return builder.select(mask, chosen, otherwise)

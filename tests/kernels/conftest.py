@@ -7,15 +7,15 @@ from tests.kernels.harness import TRITON_DEVICE
 
 TRITON_DTYPES = ["float32", "float16", *(["bfloat16"] if TRITON_DEVICE.type == "cuda" else [])]
 # The interpreter is slow, so most cases run in one type: on a GPU, the one that models use.
-MAIN = ["cpu", "triton-bfloat16" if TRITON_DEVICE.type == "cuda" else "triton-float32"]
-EVERY = ["cpu", *(f"triton-{dtype}" for dtype in TRITON_DTYPES)]
+MAIN = ["cpu", "cpu-int16", "triton-bfloat16" if TRITON_DEVICE.type == "cuda" else "triton-float32"]
+EVERY = ["cpu", "cpu-int16", "cpu-bfloat16", *(f"triton-{dtype}" for dtype in TRITON_DTYPES)]
 
 
 def build(name, deterministic=False):
-    if name == "cpu":
+    if name.startswith("cpu"):
         from radixserve.kernels.cpu.backend import CpuBackend
 
-        return CpuBackend()
+        return CpuBackend(precision=name.partition("-")[2] or "float32")
 
     pytest.importorskip("triton")
     from radixserve.kernels.triton.backend import TritonBackend

@@ -28,7 +28,7 @@ def activations(backend, *shape):
 def assert_close(backend, actual, expected, kv_dtype="float32", quantization=None):
     assert actual.shape == expected.shape
     assert reference.relative_error(actual, expected) < reference.tolerance(
-        backend.dtype, kv_dtype, quantization
+        backend.precision, kv_dtype, quantization
     )
 
 

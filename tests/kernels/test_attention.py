@@ -45,7 +45,7 @@ def test_options(backend, options):
 
 
 def test_scores_too_large_to_exponentiate(backend):
-    sequences = Sequences(backend, replace(attention_spec(2, 1, rotary_dim=0), scale=8.0), [100])
+    sequences = Sequences(backend, replace(attention_spec(2, 1, rotary_dim=0), scale=8.0), [100], "float16")
     sequences.check([Chunk(0, 0, 99)])
     sequences.check([Chunk(0, 99, 100)], num_generation=1)
 
@@ -53,7 +53,8 @@ def test_scores_too_large_to_exponentiate(backend):
 def test_a_token_attends_to_its_own_value_as_stored(backend):
     sequences = Sequences(backend, attention_spec(1, 1), [1], "float16")
     stored = sequences.qkv[0][:, -32:].half().to(backend.dtype)
-    assert torch.equal(sequences.attend([Chunk(0, 0, 1)]), stored)
+    rounding = 2**-15 * stored.norm() if backend.precision == "int16" else 0
+    assert (sequences.attend([Chunk(0, 0, 1)]) - stored).abs().max() <= rounding
 
 
 def test_int8_stores_heads_of_zeros(backend):

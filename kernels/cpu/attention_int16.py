@@ -1,0 +1,231 @@
+"""Attention's arithmetic in int16.
+
+Each query, key and value is scaled to a Euclidean norm just under 2 ** 15, and a row's weights in a block to
+such a sum, so no dot product overflows an int32. No scale depends on another token, or on another row.
+
+A word of the keys holds two neighbouring elements. One of the values or weights holds positions 16 apart.
+"""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from radixserve.kernels.cpu.compiler import CPU_FEATURES, inlined, kernel
+from radixserve.kernels.cpu.elements import emit_load, is_quantized, load, load_first, store, vector_bytes
+from radixserve.kernels.cpu.functions import ROUNDER, ceil_divide, round_up
+from radixserve.kernels.cpu.instructions import INT64
+from radixserve.kernels.cpu.integers import emit_load_pairs, emit_multiply_add_pairs
+from radixserve.kernels.cpu.lanes import SQUARE, row_sums
+from radixserve.kernels.cpu.memory import Bytes, Floats, Pointer, cast, on_stack, prefetch
+from radixserve.kernels.cpu.pages import BLOCK, Chunk, open_chunk
+from radixserve.kernels.cpu.softmax import Arithmetic, Block, QueryHead, Softmax, weigh
+from radixserve.kernels.cpu.tiles import Rows, rows_from
+from radixserve.kernels.cpu.vector import (
+    FLOATS_IR,
+    LANES,
+    Vector,
+    bits_of,
+    broadcast,
+    from_bits,
+    lanes_between,
+    maximum,
+    multiply_add,
+    splat,
+    square_root,
+    sum_lanes,
+    to_floats,
+    where,
+)
+from radixserve.kernels.interface import KVDtype
+
+_LARGEST = 32700.0  # leaves room for what rounding adds
+_PANELS = BLOCK // LANES  # that a tile takes at once
+_VALUE_STEPS = BLOCK // 2
+_TILE_ROWS = 4 if "avx512f" in CPU_FEATURES else 1
+_WEIGHT_FLOATS = LANES * _VALUE_STEPS
+
+
+def arithmetic(kv_dtype: KVDtype) -> Arithmetic:
+    kernels = round_query.address(), round_block.address(kv_dtype), take_integers.address()
+    return Arithmetic(*kernels, product_kernel=0, max_rows=LANES, segment=8 * BLOCK)
+
+
+@inlined
+def _scale_of(squared_norms: Vector) -> Vector:
+    """NaN where the norm is."""
+    return maximum(1e-18, square_root(squared_norms) * (1 / _LARGEST))
+
+
+@inlined
+def _pairs(low: Vector, high: Vector) -> Vector:
+    """Of two vectors that `ROUNDER` was added to."""
+    return from_bits((bits_of(low) & 0xFFFF) ^ (bits_of(high) << 16))
+
+
+@kernel(QueryHead)
+def round_query(heads: Pointer, _task: int, _worker: int) -> None:
+    """The scale comes first, in every lane."""
+    source, head_dim, factor, target = heads[0]
+    squares = broadcast(0.0)
+    for start in range(0, head_dim, LANES):
+        vector = load_first(source + start, head_dim - start, 0.0)
+        squares = multiply_add(vector, vector, squares)
+    scale = _scale_of(broadcast(sum_lanes(squares)))
+    store(target, scale * factor)
+    inverse = 1.0 / scale
+    for start in range(0, head_dim, LANES):
+        store(
+            cast(target + LANES, "int16") + start, load_first(source + start, head_dim - start, 0.0) * inverse
+        )
+
+
+@kernel(Block)
+def round_block(blocks: Pointer, _task: int, _worker: int) -> None:
+    """Values outside the range get a scale of zero, and so their integers may be anything."""
+    block = blocks[0]
+    read, first = block.read, block.read.start // BLOCK * BLOCK
+    for index in range(_PANELS):
+        start, key_scales, value_scales = first + index * LANES, broadcast(0.0), broadcast(0.0)
+        if read.start < start + LANES and start < read.stop:
+            chunk, ahead = open_chunk(read, start), read.ahead[index]
+            key_scales = _round_keys(block, chunk, index, ahead)
+            value_scales = _round_values(block, chunk, index, ahead + read.cache.chunk_bytes // 2)
+            if is_quantized(chunk.keys):
+                key_scales *= load(chunk.key_scales)
+                value_scales *= load(chunk.value_scales)
+        store(block.key_scales + index * LANES, key_scales)
+        is_read = lanes_between(read.start - start, read.stop - start)
+        store(block.value_scales + index * LANES, where(is_read, value_scales, 0.0))
+
+
+@inlined
+def _round_keys(block: Block, chunk: Chunk, index: int, ahead: Bytes) -> Vector:
+    steps, keys = ceil_divide(block.read.cache.head_dim, 2), chunk.keys
+    even = odd = broadcast(0.0)
+    for step in range(steps):
+        prefetch(ahead + step * vector_bytes(keys))
+        low, high = load(keys + 2 * step * LANES), load(keys + (2 * step + 1) * LANES)
+        even, odd = multiply_add(low, low, even), multiply_add(high, high, odd)
+    scales, panel = _scale_of(even + odd), block.keys + index * steps * LANES
+    inverse = 1.0 / scales
+    for step in range(steps):
+        prefetch(ahead + (steps + step) * vector_bytes(keys))
+        low, high = load(keys + 2 * step * LANES), load(keys + (2 * step + 1) * LANES)
+        words = _pairs(multiply_add(low, inverse, ROUNDER), multiply_add(high, inverse, ROUNDER))
+        store(panel + step * LANES, words)
+    return scales
+
+
+@inlined
+def _round_values(block: Block, chunk: Chunk, index: int, ahead: Bytes) -> Vector:
+    size, square, values = round_up(block.value_dim, LANES), on_stack(SQUARE), chunk.values
+    for token in range(LANES):
+        squares = broadcast(0.0)
+        for element in range(token * size, (token + 1) * size, LANES):
+            prefetch(ahead + element // LANES * vector_bytes(values))
+            vector = load(values + element)
+            squares = multiply_add(vector, vector, squares)
+        store(square + token * LANES, squares)
+    scales = _scale_of(row_sums(square))
+    store(square, 1.0 / scales)
+    for element in range(0, size, LANES):
+        panel = block.values + element * _VALUE_STEPS + index // 2 * SQUARE
+        for token in range(LANES):
+            place = panel + token * LANES
+            rounded = multiply_add(load(values + token * size + element), square[token], ROUNDER)
+            store(place, _pairs(load(place), rounded) if index % 2 else rounded)
+    return scales
+
+
+@kernel(Softmax)
+def take_integers(jobs: Pointer, rows: int, size: int) -> None:
+    softmax = jobs[0]
+    block, scores, queries = softmax.block, softmax.scores, softmax.queries
+    steps = ceil_divide(block.read.cache.head_dim, 2)
+    _multiply(Rows(queries.data + LANES, queries.stride), rows, block.keys, steps, steps, scores)
+    for row in range(rows):
+        scale = load(rows_from(queries, row).data)
+        for column in range(0, BLOCK, LANES):
+            place = scores + row * BLOCK + column
+            store(place, to_floats(bits_of(load(place))) * load(block.key_scales + column) * scale)
+    weigh(softmax, rows)
+
+    weights, scales = Rows(on_stack(_WEIGHT_FLOATS), _VALUE_STEPS), on_stack(LANES)
+    _round_weights(scores, rows, block.value_scales, weights, scales)
+    steps = LANES if size <= 2 * LANES else 2 * LANES
+    for first in range(0, block.value_dim, BLOCK):
+        _multiply(weights, rows, block.values + first * _VALUE_STEPS, _VALUE_STEPS, steps, scores)
+        for row in range(rows):
+            state = rows_from(softmax.states, row).data + first
+            for column in range(0, BLOCK, LANES):
+                if first + column < block.value_dim:
+                    sums = to_floats(bits_of(load(scores + row * BLOCK + column)))
+                    store(state + column, multiply_add(sums, scales[row], load(state + column)))
+
+
+@inlined
+def _round_weights(weights: Floats, rows: int, value_scales: Floats, result: Rows, scales: Floats) -> None:
+    """The values' scales go into the weights."""
+    square = on_stack(SQUARE)
+    for row in range(LANES):
+        total = broadcast(0.0)
+        for column in range(0, BLOCK if row < rows else 0, LANES):
+            total = multiply_add(load(weights + row * BLOCK + column), load(value_scales + column), total)
+        store(square + row * LANES, total)
+    store(scales, maximum(1e-30, row_sums(square) * (1 / _LARGEST)))
+    store(square, 1.0 / load(scales))
+    for row in range(rows):
+        for column in range(0, BLOCK, 2 * LANES):
+            place, inverse = weights + row * BLOCK + column, square[row]
+            low = load(place) * load(value_scales + column)
+            high = load(place + LANES) * load(value_scales + column + LANES)
+            words = _pairs(multiply_add(low, inverse, ROUNDER), multiply_add(high, inverse, ROUNDER))
+            store(rows_from(result, row).data + column // 2, words)
+
+
+def _tile(height: int) -> Any:
+    """An instruction that writes the int32 products of `height` rows and four panels of pairs."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        x, x_stride, panels, depth, steps, result = values
+
+        def move(pointer: Any, stride: Any, times: int, offset: Any) -> Any:
+            return builder.gep(pointer, [builder.add(builder.mul(stride, INT64(times)), offset)])
+
+        sums = [cgutils.alloca_once_value(builder, FLOATS_IR(0.0)) for _ in range(height * _PANELS)]
+        with cgutils.for_range(builder, steps) as loop:
+            offset = builder.mul(loop.index, INT64(LANES))
+            places = [move(panels, depth, panel * LANES, offset) for panel in range(_PANELS)]
+            vectors = [emit_load_pairs(builder, "int16x2", place) for place in places]
+            for row in range(height):
+                factor = splat(builder, builder.load(move(x, x_stride, row, loop.index)))
+                for held, vector in zip(sums[row * _PANELS :], vectors, strict=False):
+                    builder.store(emit_multiply_add_pairs(builder, factor, vector, builder.load(held)), held)
+        for index, held in enumerate(sums):
+            place = builder.gep(builder.bitcast(result, FLOATS_IR.as_pointer()), [INT64(index)])
+            builder.store(emit_load(builder, "float32", held), place, align=1)
+
+    def define(_: Any, x: Any, x_stride: Any, panels: Any, depth: Any, steps: Any, result: Any) -> Any:
+        return types.void(x, types.int64, panels, types.int64, types.int64, result), emit
+
+    return intrinsic(define)
+
+
+_TALL_TILE, _SHORT_TILE = _tile(_TILE_ROWS), _tile(1)
+
+
+@inlined
+def _multiply(x: Rows, rows: int, panels: Floats, depth: int, steps: int, result: Floats) -> None:
+    """The first `steps` of panels that have `depth`. The sums are exact, whatever the tile."""
+    row = 0
+    while row < rows:
+        source, target = rows_from(x, row).data, result + row * BLOCK
+        # Rows past the last have room, and it is cheaper to compute a few of them than to run short tiles.
+        if rows - row > 1:
+            _TALL_TILE(source, x.stride, panels, depth, steps, target)
+            row += _TILE_ROWS
+        else:
+            _SHORT_TILE(source, x.stride, panels, depth, steps, target)
+            row += 1

@@ -1,0 +1,36 @@
+"""Operations across the lanes of 16 vectors at once, which cost far less than on one vector at a time."""
+
+from typing import Any
+
+from numba import types
+
+from radixserve.kernels.cpu.elements import emit_load
+from radixserve.kernels.cpu.instructions import INT32, instruction
+from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, shuffle
+
+SQUARE = LANES * LANES  # the floats that each of these takes
+
+
+def _load_square(builder: Any, square: Any) -> list[Any]:
+    return [emit_load(builder, "float32", square, row) for row in range(LANES)]
+
+
+@instruction(types.void, None)
+def transpose(builder: Any, square: Any) -> None:
+    rows, half = _load_square(builder, square), LANES // 2
+    zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
+    for _ in range(half.bit_length()):
+        rows = [shuffle(builder, rows[row], rows[row + half], lanes) for row in range(half) for lanes in zips]
+    vectors = builder.bitcast(square, FLOATS_IR.as_pointer())
+    for index, row in enumerate(rows):
+        builder.store(row, builder.gep(vectors, [INT32(index)]), align=1)
+
+
+@instruction(FLOATS, None)
+def row_sums(builder: Any, square: Any) -> Any:
+    """Lane i is the sum of row i, which is added up in the same order as every other row."""
+    rows, evens, odds = _load_square(builder, square), range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
+    while len(rows) > 1:
+        pairs = zip(rows[::2], rows[1::2], strict=True)
+        rows = [builder.fadd(shuffle(builder, *pair, evens), shuffle(builder, *pair, odds)) for pair in pairs]
+    return rows[0]

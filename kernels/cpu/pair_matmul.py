@@ -1,0 +1,73 @@
+"""Multiply activations that are rounded to 16 bits by packed weights.
+
+A task takes the depth a piece at a time, so its part of the strip stays in the nearest cache while the rows
+pass by, however deep the matrix is. A row's pieces are added from first to last, whatever the tile.
+"""
+
+from radixserve.kernels.cpu.compiler import inlined, kernel
+from radixserve.kernels.cpu.elements import vector_bytes
+from radixserve.kernels.cpu.integers import GROUP_STEPS
+from radixserve.kernels.cpu.matmul import (
+    Multiplication,
+    block_of,
+    finish_rows,
+    prefetch_results,
+    start_sums,
+    strip_of,
+)
+from radixserve.kernels.cpu.memory import Pointer, add_bytes, cast, on_stack, prefetch
+from radixserve.kernels.cpu.pair_tiles import HEIGHTS, Tile, multiply_tile
+from radixserve.kernels.cpu.rounding import PIECE_STEPS, next_piece
+from radixserve.kernels.cpu.tiles import PLANE_STEPS, ROUND, STRIP, Prefetch, Strip, rows_from
+from radixserve.kernels.cpu.vector import LANES
+
+BLOCK_ROWS = 264
+_BLOCK_FLOATS = BLOCK_ROWS * STRIP
+_ROW_MULTIPLE = 4  # lower tiles can't keep the multipliers busy
+_NEAR_BYTES = 512
+
+
+@inlined
+def _tile_height(rows_left: int) -> int:
+    for height in HEIGHTS:
+        if height <= rows_left and not (height == 12 and rows_left == 16):  # 8 and 8 are faster
+            return height
+    return 1
+
+
+@kernel(Multiplication)
+def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
+    """One block of rows times one strip."""
+    job, weights = jobs[0], jobs[0].weights
+    index, x, result, num_rows = block_of(job, task, _ROW_MULTIPLE)
+    whole, column_scales = strip_of(weights, index), weights.column_scales + index * STRIP
+    round_bytes, sums = PLANE_STEPS * vector_bytes(whole.data), on_stack(_BLOCK_FLOATS)
+    prefetch(column_scales + STRIP)
+    prefetch(column_scales + STRIP + LANES)
+    # A lone tile fetches just ahead of itself. Several take turns to fetch the next piece.
+    distance = _NEAR_BYTES if _tile_height(num_rows) == num_rows else PIECE_STEPS // ROUND * round_bytes
+    row_step = round_bytes / num_rows
+    for start in range(0, weights.depth, PIECE_STEPS):
+        steps = min(PIECE_STEPS, weights.depth - start)
+        data, scales = (
+            add_bytes(whole.data, start // ROUND * round_bytes),
+            whole.scales + start // GROUP_STEPS * STRIP,
+        )
+        strip = Strip(data, whole.panel_stride, whole.plane_stride, round_bytes, scales)
+        is_last, row = start + steps == weights.depth, 0
+        while row < num_rows:
+            height, own = _tile_height(num_rows - row), sums + row * STRIP
+            if start == 0:
+                start_sums(own, height, weights, index)
+            if is_last:
+                prefetch_results(rows_from(result, row), height, index, job.finish)
+            first = cast(data, "uint8") + distance + int(row * row_step * (steps // ROUND))
+            ahead = Prefetch(first, strip.plane_stride, int(height * row_step + 0.99))
+            groups = steps // GROUP_STEPS
+            multiply_tile(Tile(rows_from(x, row).data, height, strip, groups, column_scales, own, ahead))
+            if is_last:
+                finish_rows(
+                    own, height, rows_from(result, row), index, weights.outputs, job.finish, job.scale
+                )
+            row += height
+        x = next_piece(x)

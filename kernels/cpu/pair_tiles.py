@@ -1,0 +1,162 @@
+"""The inner loops of products in 16 bits, which take two inputs to a lane and so run at twice float32's rate.
+
+Weights lie as in `tiles`, with a vector of [16 columns, 2] for each step. A tile multiplies some rows of one
+piece of the activations by a strip. Quantized weights are scaled to int16 on their way from memory.
+"""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from radixserve.kernels.cpu.compiler import CPU_FEATURES
+from radixserve.kernels.cpu.elements import VECTOR_BYTES, emit_load
+from radixserve.kernels.cpu.instructions import INT8, INT32, INT64, call_external
+from radixserve.kernels.cpu.integers import (
+    GROUP_STEPS,
+    PAIRS_IR,
+    emit_load_pairs,
+    emit_multiply_add_pairs,
+    emit_multiply_high,
+)
+from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Floats, emit_prefetch
+from radixserve.kernels.cpu.rounding import PIECE_FLOATS, PIECE_STEPS
+from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, Prefetch, Strip
+from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, WORDS_IR, emit_multiply_add, shuffle, splat
+
+# The tallest keeps its sums in 24 of AVX-512's 32 registers, or in 8 of AVX2's 16.
+HEIGHTS = (12, 8, 4, 3, 2, 1) if "avx512f" in CPU_FEATURES else (2, 1)
+_CODE_BITS = {"int8_pairs": 8, "int4_pairs": 4}
+
+
+class Tile(NamedTuple):
+    """sums += x @ strip, for the groups of one piece."""
+
+    x: Floats  # [height, PIECE_FLOATS]
+    height: int  # one of `HEIGHTS`
+    strip: Strip  # from the piece's first step on
+    num_groups: int
+    column_scales: Floats  # [STRIP]
+    sums: Floats  # [height, STRIP]
+    ahead: Prefetch
+
+
+def _emit_bfloat16_step(builder: Any, factors: Any, pairs: Any, sums: Any) -> Any:
+    factors, pairs = (builder.bitcast(vector, WORDS_IR) for vector in (factors, pairs))
+    if "avx512bf16" in CPU_FEATURES:
+        signature = ir.FunctionType(FLOATS_IR, [FLOATS_IR, WORDS_IR, WORDS_IR])
+        return builder.asm(signature, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [sums, factors, pairs], True)
+    for widen, operand in ((builder.and_, -(2**16)), (builder.shl, 16)):  # in that instruction's order
+        a, b = (builder.bitcast(widen(vector, WORDS_IR(operand)), FLOATS_IR) for vector in (factors, pairs))
+        sums = emit_multiply_add(builder, a, b, sums)
+    return sums
+
+
+class _TileEmitter:
+    """LLVM wouldn't unroll this far by itself."""
+
+    def __init__(self, builder: Any, element: str, tile: Tile, height: int) -> None:
+        self.builder, self.element, self.tile, self.height = builder, element, tile, height
+        self.round_bytes = PLANE_STEPS * VECTOR_BYTES[element]
+        self.column_scales = [emit_load(builder, "float32", tile.column_scales, panel) for panel in range(2)]
+        self.sums = [cgutils.alloca_once_value(builder, FLOATS_IR(0.0)) for _ in range(2 * height)]
+
+    def emit(self) -> None:
+        builder, rounds = self.builder, INT64(GROUP_STEPS // ROUND)
+        with cgutils.for_range(builder, self.tile.num_groups) as group:
+            multipliers = self._multipliers(group.index) if self.element in _CODE_BITS else None
+            with cgutils.for_range(builder, rounds) as within:
+                self._round(builder.add(builder.mul(group.index, rounds), within.index), multipliers)
+        self._add_to_sums()
+
+    def _at(self, pointer: Any, *terms: tuple[Any, Any]) -> Any:
+        """A pointer moved by a sum of products, in bytes."""
+        moved = self.builder.bitcast(pointer, INT8.as_pointer())
+        for factors in terms:
+            offset = self.builder.mul(*(INT64(each) if isinstance(each, int) else each for each in factors))
+            moved = self.builder.gep(moved, [offset])
+        return self.builder.bitcast(moved, pointer.type)
+
+    def _factor(self, row: int, *terms: tuple[Any, Any]) -> Any:
+        return splat(self.builder, self.builder.load(self._at(self.tile.x, (row, 4 * PIECE_FLOATS), *terms)))
+
+    def _multipliers(self, group: Any) -> list[Any]:
+        """For each panel, the int16 that the lowest code of this group stands for, negated, in pairs."""
+        builder, scales = self.builder, self._at(self.tile.strip.scales, (group, 2 * STRIP))
+        emit_prefetch(builder, self._at(scales, (PIECE_STEPS // GROUP_STEPS, 2 * STRIP)))
+        multipliers = []
+        for panel, column_scales in enumerate(self.column_scales):
+            ratio = builder.fdiv(FLOATS_IR(2.0 ** (_CODE_BITS[self.element] - 1)), column_scales)
+            exact = builder.fmul(emit_load(builder, "float16", scales, panel), ratio)
+            rounded = builder.fptosi(
+                call_external(builder, f"llvm.rint.v{LANES}f32", FLOATS_IR, exact), WORDS_IR
+            )
+            halves = builder.bitcast(rounded, PAIRS_IR)
+            multipliers.append(shuffle(builder, halves, halves, (lane & -2 for lane in range(2 * LANES))))
+        return multipliers
+
+    def _round(self, index: Any, multipliers: list[Any] | None) -> None:
+        builder, strip = self.builder, self.tile.strip
+        add = _emit_bfloat16_step if self.element == "bfloat16x2" else emit_multiply_add_pairs
+        sums = [builder.load(place) for place in self.sums]
+        for step in range(ROUND):
+            self._prefetch(index, step)
+            vectors = []
+            for panel in range(2):
+                stream = panel * PLANES + step // PLANE_STEPS
+                plane = self._at(strip.data, (stream, strip.plane_stride), (index, self.round_bytes))
+                vector = emit_load_pairs(builder, self.element, plane, step % PLANE_STEPS)
+                if multipliers:
+                    fraction = builder.shl(vector, PAIRS_IR(16 - _CODE_BITS[self.element]))
+                    vector = emit_multiply_high(builder, fraction, multipliers[panel])
+                vectors.append(vector)
+            for row in range(self.height):
+                factor = self._factor(row, (index, 4 * ROUND), (step, 4))
+                for place, vector in enumerate(vectors, 2 * row):
+                    sums[place] = add(builder, factor, vector, sums[place])
+        for place, vector in zip(self.sums, sums, strict=True):
+            builder.store(vector, place)
+
+    def _prefetch(self, index: Any, step: int) -> None:
+        """A round has as many steps as there are streams. It also fetches its share of the next rows."""
+        ahead = self.tile.ahead
+        line = self._at(ahead.start, (step % STREAMS, self.tile.strip.plane_stride), (index, ahead.step))
+        for offset in range(0, self.round_bytes if self.height < 8 else 1, CACHE_LINE):
+            emit_prefetch(self.builder, self._at(line, (offset, 1)))
+        share = 4 * PIECE_FLOATS * self.height * ROUND // PIECE_STEPS
+        if self.height >= 8 and step * CACHE_LINE < share:
+            rows = self._at(self.tile.x, (self.height, 4 * PIECE_FLOATS), (index, share), (step, CACHE_LINE))
+            emit_prefetch(self.builder, rows)
+
+    def _add_to_sums(self) -> None:
+        builder = self.builder
+        totals = builder.bitcast(self.tile.sums, FLOATS_IR.as_pointer())
+        for place, held in enumerate(self.sums):
+            partial, total = builder.load(held), builder.gep(totals, [INT32(place)])
+            if self.element == "bfloat16x2":
+                partial = builder.fadd(partial, builder.load(total))
+            else:
+                partial = builder.sitofp(builder.bitcast(partial, WORDS_IR), FLOATS_IR)
+                partial = builder.fmul(partial, self.column_scales[place % 2])
+                row_scale = self._factor(place // 2, (PIECE_STEPS, 4))
+                partial = emit_multiply_add(builder, partial, row_scale, builder.load(total))
+            builder.store(partial, total)
+
+
+def _multiply_tile(_: Any, tile_type: Any) -> Any:
+    element = tile_type[Tile._fields.index("strip")][0].element
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        tile = Tile._make(cgutils.unpack_tuple(builder, values[0]))
+        strip, ahead = (cgutils.unpack_tuple(builder, each) for each in (tile.strip, tile.ahead))
+        tile = tile._replace(strip=Strip._make(strip), ahead=Prefetch._make(ahead))
+        for height in HEIGHTS:
+            with builder.if_then(builder.icmp_signed("==", tile.height, INT64(height))):
+                _TileEmitter(builder, element, tile, height).emit()
+
+    return types.void(tile_type), emit
+
+
+multiply_tile = intrinsic(_multiply_tile)
