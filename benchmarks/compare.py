@@ -10,7 +10,7 @@ from pathlib import Path
 
 from comparison.chart import write_chart
 from comparison.results import load_results, save_results
-from comparison.rows import ROWS
+from comparison.rows import PEERS, ROWS
 from comparison.sections import SECTIONS, Comparison
 from comparison.tables import find_failures, to_markdown
 from comparison.workspace import Workspace
@@ -28,6 +28,7 @@ def parse_options() -> argparse.Namespace:
     add(
         "--sections", nargs="*", choices=SECTIONS, default=SECTIONS, help="with none, only redraw the results"
     )
+    add("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     add("--rounds", type=int, default=3)
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a further setting for radixserve")
     add("--transformers-dtype", choices=("float32", "bfloat16"), help="default: its faster one on this CPU")
@@ -38,7 +39,7 @@ def parse_options() -> argparse.Namespace:
         "--gguf-dir",
         type=Path,
         default=BUILD / "gguf",
-        help="holds MODELNAME-f16.gguf and MODELNAME-q8_0.gguf",
+        help="holds MODELNAME-FORMAT.gguf",
     )
     options = parser.parse_args()
     if options.rounds < 1:
@@ -64,7 +65,7 @@ def compare(options: argparse.Namespace) -> int:
         options.model, options.peers_venv, options.transformers_venv, options.gguf_dir, BUILD / "logs"
     )
     comparison = Comparison(
-        workspace, results, options.rounds, options.set, options.transformers_dtype, publish
+        workspace, results, options.peers, options.rounds, options.set, options.transformers_dtype, publish
     )
     publish()  # an output that can't be written shows now, and not after minutes of timing
     for name in dict.fromkeys(options.rows):

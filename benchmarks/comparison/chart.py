@@ -20,7 +20,7 @@ def write_chart(path: Path, results: Results) -> None:
     panels = list(in_row_order(results.peer))
     num_columns = min(2, len(panels))
     num_rows = math.ceil(len(panels) / num_columns)
-    figure = Figure(figsize=(10, 0.6 + 1.5 * num_rows), layout="constrained")
+    figure = Figure(figsize=(10, 0.6 + 1.8 * num_rows), layout="constrained")
     hardware = panels[0][1].environment.hardware
     figure.suptitle(
         f"{Path(results.model).name}: output tokens per second\n{hardware}", fontsize=11, parse_math=False
@@ -35,8 +35,8 @@ def write_chart(path: Path, results: Results) -> None:
             for each in summaries
         ]
         draw_bars(axes, bars)
-        axes.set_ylim(bottom=2.7 if results.transformers else 1.7)  # bars are equally thick in every panel
-        ratio = pairing.summary[1].ratio
-        outcome = "failed" if ratio is None else f"{ratio:.2f}\N{MULTIPLICATION SIGN} {row.peer}"
+        axes.set_ylim(bottom=3.7 if results.transformers else 2.7)  # bars are equally thick in every panel
+        best = pairing.best_other
+        outcome = "failed" if best.ratio is None else f"{best.ratio:.2f}\N{MULTIPLICATION SIGN} {best.server}"
         axes.set_title(f"{row.bits}-bit {row.workload}: {outcome}", loc="left", fontsize=10, weight="bold")
     figure.savefig(path, dpi=130)

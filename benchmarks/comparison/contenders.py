@@ -22,11 +22,12 @@ from radixserve.handler.cli.bench.workloads import (
 )
 
 from .processes import ProcessTree, find_free_ports
-from .rows import LLAMA, Row
+from .rows import LLAMA, PEERS, Row
 from .workspace import PEERS_FOLDER, Workspace
 
 OURS, TRANSFORMERS, BARE_ENGINE = "radixserve", "transformers serve", "bare engine"
 _START_TIMEOUT_SECONDS = 900
+_LEAST_CONTEXT = 512  # for the passages whose accuracy is measured
 Arguments = list[str | Path]
 
 
@@ -72,21 +73,26 @@ def start_ours(
     return start_server(server, [*command, *options], log_folder)
 
 
-def start_peer(workspace: Workspace, row: Row) -> AbstractContextManager[HttpContender]:
+def start_peer(workspace: Workspace, peer: str, row: Row) -> AbstractContextManager[HttpContender]:
+    """With the fastest settings that we found for it."""
+    workload, weight_format = STANDARD_WORKLOADS[row.workload], row.gguf_format
+    if PEERS[peer] == LLAMA:
+        context = max(
+            workload.prefix_tokens + workload.unique_tokens + workload.output_tokens, _LEAST_CONTEXT
+        )
+        options = [f"--clients={workload.clients}", f"--context={context}", "--flash-attention"]
+    else:
+        options = [f"--cache-gigabytes={workspace.peer_cache_gigabytes()}"]
+    return serve_peer(workspace, peer, weight_format, options)
+
+
+def serve_peer(
+    workspace: Workspace, peer: str, weight_format: str, options: Sequence[str]
+) -> AbstractContextManager[HttpContender]:
     port = find_free_ports(1)
-    command: Arguments = [
-        workspace.peers_python,
-        PEERS_FOLDER / "serve_peer.py",
-        "llama" if row.peer == LLAMA else "openvino",
-    ]
-    options: Arguments = [
-        workspace.gguf(row.gguf_format),
-        str(port),
-        f"--cache-gigabytes={workspace.peer_cache_gigabytes()}",
-    ]
-    return start_server(
-        Server(row.peer, f"http://127.0.0.1:{port}/v1"), [*command, *options], workspace.log_folder
-    )
+    script: Arguments = [workspace.peers_python, PEERS_FOLDER / "serve_peer.py"]
+    command = [*script, workspace.gguf(weight_format), str(port), peer, *options]
+    return start_server(Server(PEERS[peer], f"http://127.0.0.1:{port}/v1"), command, workspace.log_folder)
 
 
 def start_transformers(workspace: Workspace, row: Row, dtype: str) -> AbstractContextManager[HttpContender]:

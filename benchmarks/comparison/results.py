@@ -1,6 +1,7 @@
 """The JSON file of results. Each entry says where it was measured, since entries are replaced one by one."""
 
 import platform
+import statistics
 import subprocess
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -26,15 +27,26 @@ class Environment(msgspec.Struct):
 
 
 class Pairing(msgspec.Struct):
-    """Ours and one other, in alternation."""
+    """Ours and others, in alternation."""
 
     environment: Environment
     runs: list[Run]
-    summary: list[Summary]  # ours, then the other's with the ratio
+    summary: list[Summary]  # ours, then the others' with their ratios
+    limits: list[float] = []  # for each round, the seconds that the workload would take at the ceilings
 
     @classmethod
-    def of(cls, environment: Environment, runs: list[Run]) -> "Pairing":
-        return cls(environment, runs, summarize(runs))
+    def of(cls, environment: Environment, runs: list[Run], limits: list[float]) -> "Pairing":
+        return cls(environment, runs, summarize(runs), limits)
+
+    @property
+    def best_other(self) -> Summary:
+        return min(self.summary[1:], key=lambda other: other.ratio or 0)
+
+    @property
+    def share_of_limit(self) -> float | None:
+        ours = [run for run in self.runs if run.server == self.summary[0].server]
+        shares = [limit / run.seconds for limit, run in zip(self.limits, ours, strict=False) if run.seconds]
+        return statistics.median(shares) if shares else None
 
 
 class Startup(msgspec.Struct):

@@ -1,4 +1,4 @@
-"""The rows of the CPU table, and what each must reach with SmolLM2-135M on two AVX2 cores."""
+"""The rows of the CPU table, and what each must reach with SmolLM2-135M on two cores."""
 
 from dataclasses import dataclass
 
@@ -8,15 +8,17 @@ FRONT_DOOR_TARGET = 0.9  # speed through TorchServe, over the bare engine's
 STARTUP_TARGET = 0.5  # start to first token, over that of `transformers serve`
 MEMORY_ALLOWANCE = 700_000_000  # bytes, beyond the weights and the KV pages in use
 
+LIMIT_TARGET = 0.9  # a row at this share of its limit has met its target, whatever the ratio
+
 LLAMA, OPENVINO = "llama.cpp", "OpenVINO GenAI"
+PEERS = {"llama": LLAMA, "openvino": OPENVINO}
 
 
 @dataclass(frozen=True)
 class Row:
     bits: int
     workload: str
-    peer: str
-    target: float  # our throughput over the peer's
+    target: float  # our throughput over the best peer's
 
     @property
     def name(self) -> str:
@@ -39,11 +41,11 @@ class Row:
 ROWS = {
     row.name: row
     for row in (
-        Row(16, "single", LLAMA, 1.4),
-        Row(16, "batch", OPENVINO, 1.3),
-        Row(16, "prefix", OPENVINO, 1.4),
-        Row(16, "prefill", OPENVINO, 1.0),
-        Row(8, "single", LLAMA, 1.5),
-        Row(8, "batch", OPENVINO, 1.4),
+        Row(16, "single", 1.55),
+        Row(16, "batch", 1.45),
+        Row(16, "prefix", 2.0),
+        Row(16, "prefill", 1.15),
+        Row(8, "single", 2.0),
+        Row(8, "batch", 1.7),
     )
 }

@@ -2,9 +2,10 @@
 
 import json
 import sys
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from radixserve.handler.cli.bench.client import get
@@ -13,8 +14,9 @@ from radixserve.handler.cli.bench.report import format_number
 
 from . import contenders
 from .contenders import BareEngine, HttpContender
+from .limits import limit_seconds
 from .results import Environment, Memory, MemoryUse, Pairing, Results, Startup, describe_environment
-from .rows import LLAMA, ROWS, Row
+from .rows import ROWS, Row
 from .workspace import Workspace, find_versions
 
 SECTIONS = ("peer", "transformers", "engine", "memory", "startup")
@@ -24,13 +26,14 @@ SECTIONS = ("peer", "transformers", "engine", "memory", "startup")
 class Comparison:
     workspace: Workspace
     results: Results
+    peers: Sequence[str]
     rounds: int
     extra_settings: list[str]
     transformers_dtype: str | None  # None leaves it to the row
     on_result: Callable[[], None]
 
     def measure_row(self, row: Row, sections: Collection[str]) -> None:
-        """Pair one fresh server of ours with each of the others in turn, so that only two are ever loaded."""
+        """Pair one fresh server of ours with each section's others in turn, so that few are loaded at once."""
         wanted = set(sections) - {"startup"} - ({"transformers"} if row.bits != 16 else set())
         if not wanted:
             return
@@ -41,21 +44,22 @@ class Comparison:
                 results.memory[row.name] = _measure_memory(ours, row, describe_environment(settings, {}))
                 self.on_result()
             if "peer" in wanted:
-                package = "llama-cpp-python" if row.peer == LLAMA else "openvino-genai"
-                environment = describe_environment(settings, find_versions(workspace.peers_python, [package]))
+                versions = find_versions(workspace.peers_python, ["llama-cpp-python", "openvino-genai"])
+                peers = [contenders.start_peer(workspace, peer, row) for peer in self.peers]
+                limit = partial(limit_seconds, workspace.checkpoint, row)
                 results.peer[row.name] = self._pair(
-                    row, ours, contenders.start_peer(workspace, row), environment
+                    row, ours, peers, describe_environment(settings, versions), limit
                 )
                 self.on_result()
             if "engine" in wanted:
                 engine = contenders.start_bare_engine(workspace, settings)
-                results.engine[row.name] = self._pair(row, ours, engine, describe_environment(settings, {}))
+                results.engine[row.name] = self._pair(row, ours, [engine], describe_environment(settings, {}))
                 self.on_result()
             if "transformers" in wanted:
                 dtype = self.transformers_dtype or row.transformers_dtype
                 other = contenders.start_transformers(workspace, row, dtype)
                 results.transformers[row.name] = self._pair(
-                    row, ours, other, self._transformers_environment(dtype)
+                    row, ours, [other], self._transformers_environment(dtype)
                 )
                 self.on_result()
 
@@ -87,19 +91,23 @@ class Comparison:
         self,
         row: Row,
         ours: HttpContender,
-        start_other: AbstractContextManager[HttpContender | BareEngine],
+        starts: Sequence[AbstractContextManager[HttpContender | BareEngine]],
         environment: Environment,
+        measure_limit: Callable[[], float] | None = None,
     ) -> Pairing:
-        runs = []
-        with start_other as other:
+        runs, limits = [], []
+        with ExitStack() as stack:
+            others = list(map(stack.enter_context, starts))
             for round_number in range(1, self.rounds + 1):
-                for contender in ours, other:
+                if measure_limit:
+                    limits.append(measure_limit())
+                for contender in ours, *others:
                     runs.append(run := contender.run(row.workload, round_number))
                     outcome = (
-                        run.errors or f"{format_number(run.tokens_per_second)} tokens/s, {run.seconds:.1f} s"
+                        run.errors or f"{format_number(run.tokens_per_second)} tokens/s, {run.seconds:.2f} s"
                     )
                     _say(f"{row.name}, round {round_number} of {self.rounds}, {run.server}: {outcome}")
-        return Pairing.of(environment, runs)
+        return Pairing.of(environment, runs, limits)
 
 
 def _measure_memory(ours: HttpContender, row: Row, environment: Environment) -> MemoryUse:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import TypeVar
 
 from radixserve.handler.cli.bench.metrics import Summary
@@ -13,7 +14,7 @@ from radixserve.handler.cli.bench.report import (
 )
 
 from .results import Pairing, Results
-from .rows import FRONT_DOOR_TARGET, MEMORY_ALLOWANCE, ROWS, STARTUP_TARGET, Row
+from .rows import FRONT_DOOR_TARGET, LIMIT_TARGET, MEMORY_ALLOWANCE, PEERS, ROWS, STARTUP_TARGET, Row
 
 Entry = TypeVar("Entry")
 
@@ -22,7 +23,7 @@ def to_markdown(results: Results) -> str:
     parts = [
         f"# {results.model}",
         "Speeds are output tokens per second, prefill included. A ratio is the median of the rounds' ratios. "
-        "The targets are set for SmolLM2-135M on two AVX2 cores.",
+        "The targets are set for SmolLM2-135M on two cores.",
         _peer_table(results),
         _latency_table(results),
         _transformers_table(results),
@@ -45,13 +46,33 @@ def in_row_order(entries: Mapping[str, Entry]) -> Iterator[tuple[Row, Entry]]:
 
 
 def _peer_table(results: Results) -> str:
+    def line(row: Row, pairing: Pairing) -> list[str]:
+        speeds = {summary.server: _speed(summary) for summary in pairing.summary}
+        share = pairing.share_of_limit
+        return [
+            *_names(row),
+            _speed(pairing.summary[0]),
+            *(speeds.get(peer, "-") for peer in PEERS.values()),
+            _ratio(pairing),
+            "-" if share is None else f"{share:.0%}",
+            f"{row.target}x",
+            _verdict(pairing, row.target),
+        ]
+
     return _table(
-        "Against the fastest peer",
-        ["Weights", "Workload", "Peer", "radixserve", "The peer", "Ratio", "Target", "Met"],
-        (
-            [*_names(row), row.peer, *_speeds(pairing), f"{row.target:.1f}x", _verdict(pairing, row.target)]
-            for row, pairing in in_row_order(results.peer)
-        ),
+        "Against the peers",
+        [
+            "Weights",
+            "Workload",
+            "radixserve",
+            *PEERS.values(),
+            "Over the best",
+            "Of the limit",
+            "Target",
+            "Met",
+        ],
+        starmap(line, in_row_order(results.peer)),
+        note=f"A row at {LIMIT_TARGET:.0%} of its limit has met its target, whatever the ratio.",
     )
 
 
@@ -171,19 +192,23 @@ def _names(row: Row) -> list[str]:
 
 def _speeds(pairing: Pairing) -> list[str]:
     """Both sides' speeds, then the ratio."""
-    cells = [
-        format_throughput(summary) + (f" ({format_number(summary.seconds)} s)" if summary.seconds else "")
-        for summary in pairing.summary
-    ]
-    ratio = pairing.summary[1].ratio
-    return [*cells, "-" if ratio is None else f"**{ratio:.2f}x**"]
+    return [*map(_speed, pairing.summary), _ratio(pairing)]
+
+
+def _speed(summary: Summary) -> str:
+    return format_throughput(summary) + (f" ({format_number(summary.seconds)} s)" if summary.seconds else "")
+
+
+def _ratio(pairing: Pairing) -> str:
+    ratio = pairing.best_other.ratio
+    return "-" if ratio is None else f"**{ratio:.2f}x**"
 
 
 def _verdict(pairing: Pairing, target: float) -> str:
-    ratio = pairing.summary[1].ratio
+    ratio = pairing.best_other.ratio
     if ratio is None or any(summary.failed_rounds for summary in pairing.summary):
         return "failed"
-    return _yes_or_no(ratio >= target)
+    return _yes_or_no(ratio >= target or (pairing.share_of_limit or 0) >= LIMIT_TARGET)
 
 
 def _yes_or_no(met: bool) -> str:

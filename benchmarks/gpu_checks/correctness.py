@@ -19,7 +19,7 @@ from .models import build_engine
 from .plan import SMALL
 from .report import Figure
 from .rig import Rig
-from .workload import random_job, step, submit
+from .workload import GREEDY, SAMPLED, random_job, step, submit
 
 
 def kernels(rig: Rig) -> Iterator[Figure]:
@@ -103,7 +103,8 @@ def graphs(rig: Rig) -> Iterator[Figure]:
 def synchronisation(rig: Rig) -> Iterator[Figure]:
     """Waiting for the tokens of the step before is by an event, which torch doesn't count."""
     engine, num_steps = build_engine(rig, SMALL), rig.sizes.steady_steps
-    submit(engine, [random_job(engine.vocab_size, length, num_steps + 2) for length in (3, 4, 5)])
+    for length, params in enumerate([GREEDY, SAMPLED, replace(SAMPLED, logprobs=2)], start=3):
+        submit(engine, [random_job(engine.vocab_size, length, num_steps + 2)], params)
     step(engine)
     places = _synchronising_calls(rig, lambda: [step(engine) for _ in range(num_steps)])
     if not rig.tiny and not _synchronising_calls(rig, rig.random(1).item):

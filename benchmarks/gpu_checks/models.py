@@ -15,7 +15,7 @@ from radixserve.engine.runner.platform import Platform
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.triton.backend import TritonBackend
 
-from .plan import LARGE, SMALL
+from .plan import EXPERTS, LARGE, SMALL
 from .rig import Rig
 
 _FIELDS = (
@@ -27,9 +27,15 @@ _FIELDS = (
     "num_key_value_heads",
     "head_dim",
 )
-_SHAPES = {SMALL: (151936, 1024, 3072, 28, 16, 8, 128), LARGE: (128256, 4096, 14336, 32, 32, 8, 128)}
+_SHAPES = {
+    SMALL: (151936, 1024, 3072, 28, 16, 8, 128),
+    LARGE: (128256, 4096, 14336, 32, 32, 8, 128),
+    EXPERTS: (151936, 2048, 6144, 48, 32, 4, 128),
+}
 _TINY_SHAPE = (64, 32, 32, 1, 1, 1, 16)
-_FAMILIES = {SMALL: "qwen3", LARGE: "llama"}
+_FAMILIES = {SMALL: "qwen3", LARGE: "llama", EXPERTS: "qwen3_moe"}
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+_TINY_EXPERTS = dict(zip(_EXPERTS, (2, 1, 32), strict=True))
 _CONTEXT_LENGTH = 4096
 _WEIGHT_DEVIATION = 0.02  # transformers' own
 
@@ -38,6 +44,7 @@ def model_config(rig: Rig, name: str) -> Any:
     return AutoConfig.for_model(
         _FAMILIES[name],
         **dict(zip(_FIELDS, _TINY_SHAPE if rig.tiny else _SHAPES[name], strict=True)),
+        **((_TINY_EXPERTS if rig.tiny else _EXPERTS) if name == EXPERTS else {}),
         tie_word_embeddings=name == SMALL,
         max_position_embeddings=_CONTEXT_LENGTH,
         dtype=rig.dtype_name,
@@ -61,18 +68,19 @@ class RandomWeights:
         }
 
 
-def build_engine(rig: Rig, name: str, deterministic: bool = False) -> Engine:
+def build_engine(rig: Rig, name: str, **changes: Any) -> Engine:
     """On a GPU it starts as a server's does, self-check included."""
     config, platform = model_config(rig, name), None
-    if rig.tiny:
-        backend = TritonBackend(rig.device, rig.dtype, deterministic)
-        platform = Platform(backend, "float16", 64, overlap=True, capture=lambda forward: forward)
     settings = Settings(
         model=str(_model_folder(rig.scratch / name, config)),
         device=str(rig.device),
         kv_cache_tokens=_CONTEXT_LENGTH if rig.tiny else None,
-        deterministic=deterministic,
+        **changes,
     )
+    if rig.tiny:
+        backend = TritonBackend(rig.device, rig.dtype, settings.deterministic)
+        kv_dtype = rig.dtype_name if settings.kv_dtype == "auto" else settings.kv_dtype
+        platform = Platform(backend, kv_dtype, 64, overlap=True, capture=lambda forward: forward)
     torch.manual_seed(0)
     return Engine(settings, platform, RandomWeights(rig, has_head=not config.tie_word_embeddings))
 

@@ -1,18 +1,12 @@
-"""The whole engine's speed."""
+"""The whole engine's speed on many requests."""
 
-import statistics
 from collections.abc import Iterable, Iterator
 
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from radixserve.engine.core.engine import Engine
-
-from .attention import READ_BANDWIDTH
-from .models import build_engine, model_config
-from .plan import LARGE
 from .report import Figure
 from .rig import Rig
-from .workload import count_new_tokens, offline_jobs, random_job, run, step, submit, warm_up_jobs
+from .workload import SAMPLED, count_new_tokens, offline_jobs, run, warm_engine
 
 
 def offline_time(model: str) -> str:
@@ -20,19 +14,8 @@ def offline_time(model: str) -> str:
     return f"Offline {model}, time"
 
 
-def one_stream(rig: Rig) -> Iterator[Figure]:
-    engine, config = _warm_engine(rig, LARGE), model_config(rig, LARGE)
-    rate = statistics.median(_decode_rate(rig, engine) for _ in range(rig.sizes.rounds))
-    yield Figure(f"One stream {LARGE}", rate, "tokens/s", note="after the first token")
-    # A token reads one row of the embedding table, and all of every other matrix.
-    table_bytes = config.vocab_size * config.hidden_size * rig.dtype.itemsize
-    limit = rig.earlier(READ_BANDWIDTH) * 1e9 / (engine.stats()["weight_bytes"] - table_bytes)
-    note = f"reading the weights allows {limit:.0f} tokens/s"
-    yield Figure(f"One stream {LARGE}, of the limit", 100 * rate / limit, "%", at_least=85, note=note)
-
-
 def offline(rig: Rig, model: str) -> Iterator[Figure]:
-    engine = _warm_engine(rig, model)
+    engine = warm_engine(rig, model)
     jobs = offline_jobs(rig, engine.vocab_size)
     seconds, stats, graphs = run(rig, engine, jobs), engine.stats(), engine.runner.forward.graphs
     note = f"{len(jobs)} requests, {stats['preemptions']} preemptions, {len(graphs or ())} graphs"
@@ -40,8 +23,20 @@ def offline(rig: Rig, model: str) -> Iterator[Figure]:
     yield Figure(f"Offline {model}, output", count_new_tokens(jobs) / seconds, "tokens/s")
 
 
+def sampling(rig: Rig, model: str) -> Iterator[Figure]:
+    usual_seconds, engine = rig.earlier(offline_time(model)), warm_engine(rig, model, SAMPLED)
+    share = 100 * usual_seconds / run(rig, engine, offline_jobs(rig, engine.vocab_size), SAMPLED)
+    yield Figure(f"Offline {model}, sampled and penalised, of the greedy rate", share, "%", at_least=90)
+
+
+def fp8_kv(rig: Rig, model: str) -> Iterator[Figure]:
+    usual_seconds, engine = rig.earlier(offline_time(model)), warm_engine(rig, model, kv_dtype="fp8")
+    speedup = usual_seconds / run(rig, engine, offline_jobs(rig, engine.vocab_size))
+    yield Figure(f"Offline {model}, FP8 KV over 16 bits", speedup, "x")
+
+
 def deterministic(rig: Rig, model: str) -> Iterator[Figure]:
-    usual_seconds, engine = rig.earlier(offline_time(model)), _warm_engine(rig, model, deterministic=True)
+    usual_seconds, engine = rig.earlier(offline_time(model)), warm_engine(rig, model, deterministic=True)
     seconds = run(rig, engine, offline_jobs(rig, engine.vocab_size))
     cost = 100 * (seconds / usual_seconds - 1)
     yield Figure(f"Offline {model}, time added by deterministic", cost, "%", at_most=20)
@@ -49,7 +44,7 @@ def deterministic(rig: Rig, model: str) -> Iterator[Figure]:
 
 def busy(rig: Rig, model: str) -> Iterator[Figure]:
     """Profiling slows the host, so the device's time in this run is set against the unprofiled run."""
-    usual_seconds, engine = rig.earlier(offline_time(model)), _warm_engine(rig, model)
+    usual_seconds, engine = rig.earlier(offline_time(model)), warm_engine(rig, model)
     with profile(activities=[ProfilerActivity.CPU if rig.tiny else ProfilerActivity.CUDA]) as profiled:
         seconds = run(rig, engine, offline_jobs(rig, engine.vocab_size))
     # The raw events: building torch's own tables of this many would take minutes.
@@ -69,18 +64,3 @@ def _covered_length(spans: Iterable[tuple[int, int]]) -> int:
         covered += max(0, end - max(start, reached))
         reached = max(reached, end)
     return covered
-
-
-def _warm_engine(rig: Rig, model: str, deterministic: bool = False) -> Engine:
-    engine = build_engine(rig, model, deterministic)
-    run(rig, engine, warm_up_jobs(rig, engine.vocab_size))
-    return engine
-
-
-def _decode_rate(rig: Rig, engine: Engine) -> float:
-    job = random_job(engine.vocab_size, *rig.sizes.stream_tokens)
-    submit(engine, [job])
-    usages = []
-    while engine.has_work:
-        usages += [output.usage for output in step(engine) if output.usage]
-    return (usages[0].completion_tokens - 1) / usages[0].decode_seconds

@@ -1,8 +1,9 @@
-"""Greedy requests of random token ids, and running them through an engine."""
+"""Requests of random token ids, and running them through an engine."""
 
 import random
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from radixserve.engine.core.engine import Engine
@@ -10,7 +11,12 @@ from radixserve.engine.types.data import TokenData
 from radixserve.engine.types.outputs import RequestStreamOutput
 from radixserve.engine.types.params import SamplingParams
 
+from .models import build_engine
 from .rig import Rig
+
+GREEDY = SamplingParams(temperature=0, ignore_eos=True)
+# Qwen2.5's generation config, which most of its users never change.
+SAMPLED = SamplingParams(temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.05, ignore_eos=True)
 
 
 class Job(NamedTuple):
@@ -34,9 +40,15 @@ def warm_up_jobs(rig: Rig, vocab_size: int) -> list[Job]:
     return [random_job(vocab_size, rig.sizes.request_tokens[0], 1 if rig.tiny else 8)]
 
 
-def submit(engine: Engine, jobs: Sequence[Job]) -> None:
+def warm_engine(rig: Rig, model: str, params: SamplingParams = GREEDY, **settings: Any) -> Engine:
+    engine = build_engine(rig, model, **settings)
+    run(rig, engine, warm_up_jobs(rig, engine.vocab_size), params)
+    return engine
+
+
+def submit(engine: Engine, jobs: Sequence[Job], params: SamplingParams = GREEDY) -> None:
     for job in jobs:
-        params = SamplingParams(temperature=0, max_tokens=job.num_new_tokens, ignore_eos=True)
+        params = replace(params, max_tokens=job.num_new_tokens)
         engine.add(engine.prepare(uuid4().hex, [TokenData(job.prompt)], params))
 
 
@@ -47,10 +59,10 @@ def step(engine: Engine) -> list[RequestStreamOutput]:
     return outputs
 
 
-def run(rig: Rig, engine: Engine, jobs: Sequence[Job]) -> float:
+def run(rig: Rig, engine: Engine, jobs: Sequence[Job], params: SamplingParams = GREEDY) -> float:
     """Seconds from the first request's arrival to the last one's end."""
     started, num_generated = rig.clock(), 0
-    submit(engine, jobs)
+    submit(engine, jobs, params)
     while engine.has_work:
         num_generated += sum(output.usage.completion_tokens for output in step(engine) if output.usage)
     seconds = rig.clock() - started

@@ -7,7 +7,7 @@ tokenizing or detokenizing, which favours the peer. It runs in the peers' own en
 
 import argparse
 import asyncio
-import itertools
+import io
 import json
 import os
 import queue
@@ -20,73 +20,22 @@ from typing import Any
 import numpy as np
 from aiohttp import web
 
-THREADS = len(os.sched_getaffinity(0))
-Emit = Callable[[list[int] | None], object]  # new token ids, or None at the end
-Inbox = queue.Queue[tuple[list[int], int, Emit]]
+Inbox = queue.Queue[tuple[list[int], int, Callable[[list[int] | None], object]]]
 
 
-def run_openvino(options: argparse.Namespace, inbox: Inbox) -> None:
-    os.environ["CI"] = "true"  # turns OpenVINO's telemetry off
-    import openvino
-    import openvino_genai as genai
-
-    scheduling = genai.SchedulerConfig()
-    scheduling.cache_size = options.cache_gigabytes
-    scheduling.enable_prefix_caching = True
-    scheduling.max_num_batched_tokens = 512
-    properties = {"INFERENCE_NUM_THREADS": THREADS}
-    pipeline = genai.ContinuousBatchingPipeline(str(options.model), scheduling, "CPU", properties)
-    request_ids = itertools.count()
-    live: list[tuple[Any, Emit]] = []
-    while True:
-        while not live or not inbox.empty():
-            prompt, count, emit = inbox.get()
-            config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True, apply_chat_template=False)
-            tensor = openvino.Tensor(np.array([prompt], dtype=np.int64))
-            live.append((pipeline.add_request(next(request_ids), tensor, config), emit))
-        pipeline.step()
-        for handle, emit in live[:]:
-            while handle.can_read():
-                for output in handle.read().values():
-                    if output.generated_ids:
-                        emit(list(output.generated_ids))
-            if handle.get_status() != genai.GenerationStatus.RUNNING:
-                emit(None)
-                live.remove((handle, emit))
-
-
-def run_llama(options: argparse.Namespace, inbox: Inbox) -> None:
-    """One request at a time: this package does not batch, so use it for one-client workloads."""
-    from llama_cpp import Llama
-
-    engine = Llama(
-        str(options.model),
-        n_ctx=4096,
-        n_threads=THREADS,
-        n_threads_batch=THREADS,
-        flash_attn=True,
-        verbose=False,
-    )
-    while True:
-        prompt, count, emit = inbox.get()
-        for token in itertools.islice(engine.generate(prompt, temp=0), count):
-            emit([token])
-        emit(None)
-
-
-ENGINES = {"openvino": run_openvino, "llama": run_llama}
-
-
-def run_engine(options: argparse.Namespace, inbox: Inbox) -> None:
+def run_engine(engine: Any, inbox: Inbox) -> None:
     """Take the server down with a failed engine, so that no client waits on it for ever."""
     try:
-        ENGINES[options.engine](options, inbox)
+        while True:
+            while not engine.is_busy() or not inbox.empty():
+                engine.add(*inbox.get())
+            engine.step()
     except Exception:
         traceback.print_exc()
         os._exit(1)
 
 
-def make_app(model_name: str, inbox: Inbox) -> web.Application:
+def make_app(model_name: str, engine: Any, inbox: Inbox) -> web.Application:
     async def list_models(request: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [{"id": model_name, "object": "model"}]})
 
@@ -111,21 +60,44 @@ def make_app(model_name: str, inbox: Inbox) -> web.Application:
         await reply.write(b"data: [DONE]\n\n")
         return reply
 
+    async def score(request: web.Request) -> web.Response:
+        """Token ids in, and a .npy file of logits out. Only for an idle engine."""
+        np.save(file := io.BytesIO(), engine.score(await request.json()))
+        return web.Response(body=file.getvalue())
+
     app = web.Application()
-    app.add_routes([web.get("/v1/models", list_models), web.post("/v1/completions", complete)])
+    app.add_routes(
+        [
+            web.get("/v1/models", list_models),
+            web.post("/v1/completions", complete),
+            web.post("/v1/score", score),
+        ]
+    )
     return app
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("engine", choices=ENGINES)
     parser.add_argument("model", type=Path, help="a GGUF file")
     parser.add_argument("port", type=int)
-    parser.add_argument("--cache-gigabytes", type=int, default=1, help="the size of OpenVINO's KV cache")
+    engines = parser.add_subparsers(dest="engine", required=True)
+    engines.add_parser("openvino").add_argument("--cache-gigabytes", type=int, default=1)
+    llama = engines.add_parser("llama")
+    llama.add_argument("--clients", type=int, default=1)
+    llama.add_argument("--context", type=int, default=4096, help="the tokens that each client has room for")
+    llama.add_argument("--flash-attention", action="store_true")
+    llama.add_argument(
+        "--unified-kv", action="store_true", help="one buffer, in which clients share a prefix"
+    )
     options = parser.parse_args()
-    inbox: Inbox = queue.Queue()
-    threading.Thread(target=run_engine, args=(options, inbox), daemon=True).start()
-    web.run_app(make_app(options.model.stem, inbox), host="127.0.0.1", port=options.port)
+    # Each brings a threading runtime of its own, so only one is imported.
+    if options.engine == "llama":
+        from llama_engine import LlamaEngine as Engine
+    else:
+        from openvino_engine import OpenvinoEngine as Engine
+    engine, inbox = Engine(options), Inbox()
+    threading.Thread(target=run_engine, args=(engine, inbox), daemon=True).start()
+    web.run_app(make_app(options.model.stem, engine, inbox), host="127.0.0.1", port=options.port)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,107 @@
+"""What this processor can do at best: its rate of reading memory, and of a bare loop of multiply-adds."""
+
+import functools
+import time
+from typing import Any, NamedTuple
+
+import torch
+from numba import types
+from numba.core import cgutils
+
+from radixserve.kernels.cpu.compiler import CPU_FEATURES, Kernel, kernel
+from radixserve.kernels.cpu.elements import emit_load, load, store
+from radixserve.kernels.cpu.instructions import INT32, instruction
+from radixserve.kernels.cpu.integers import PAIRS_IR, emit_multiply_add_pairs
+from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Floats, Pointer, prefetch
+from radixserve.kernels.cpu.tensors import prefer_huge_pages
+from radixserve.kernels.cpu.threads import shared_pool
+from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, broadcast, emit_multiply_add
+
+_READ_BYTES = 2**30
+_TASKS = 64
+_LOOPS = 400_000
+_CHAINS = 24 if "avx512f" in CPU_FEATURES else 6  # independent sums, which fill the registers
+_TRIES = 5
+
+
+class Span(NamedTuple):
+    start: Floats
+    task_floats: int
+
+
+@kernel(Span)
+def read(spans: Pointer, task: int, _: int) -> None:
+    start, task_floats = spans[0]
+    start, stride = start + task * task_floats, task_floats // STREAMS - LANES * STREAMS
+    total = broadcast(0.0)
+    for offset in range(0, stride, LANES):
+        for stream in range(STREAMS):
+            prefetch(start + stream * stride + offset + 2 * CACHE_LINE)
+        part = load(start + offset)
+        for stream in range(1, STREAMS):
+            part += load(start + stream * stride + offset)
+        total += part
+    store(start, total)
+
+
+def _bare_loop(in_pairs: bool) -> Any:
+    def emit(builder: Any, start: Any) -> None:
+        factor = emit_load(builder, "float32", start)
+        add = emit_multiply_add_pairs if in_pairs else emit_multiply_add
+        firsts = [emit_load(builder, "float32", start, index) for index in range(_CHAINS)]
+        sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
+        with cgutils.for_range(builder, INT32(_LOOPS)):
+            for held in sums:
+                other = builder.bitcast(builder.load(held), PAIRS_IR) if in_pairs else factor
+                builder.store(add(builder, factor, other, builder.load(held)), held)
+        for index, held in enumerate(sums):
+            place = builder.gep(builder.bitcast(start, FLOATS_IR.as_pointer()), [INT32(index)])
+            builder.store(builder.load(held), place, align=1)
+
+    return instruction(types.void, None)(emit)
+
+
+_LOOP_FLOATS, _LOOP_PAIRS = _bare_loop(in_pairs=False), _bare_loop(in_pairs=True)
+
+
+@kernel(Span)
+def multiply_floats(spans: Pointer, task: int, _: int) -> None:
+    _LOOP_FLOATS(spans[0].start + task * spans[0].task_floats)
+
+
+@kernel(Span)
+def multiply_pairs(spans: Pointer, task: int, _: int) -> None:
+    _LOOP_PAIRS(spans[0].start + task * spans[0].task_floats)
+
+
+@functools.cache
+def _zeros() -> torch.Tensor:
+    memory = torch.empty(_READ_BYTES // 4)
+    prefer_huge_pages(memory)
+    return memory.zero_()
+
+
+def _best_seconds(tasks: Kernel) -> float:
+    job, seconds = Span(_zeros().data_ptr(), len(_zeros()) // _TASKS), []
+    for _ in range(_TRIES):
+        started = time.perf_counter()
+        shared_pool().run(tasks.address(), job, _TASKS)
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)
+
+
+def read_rate() -> float:
+    """Bytes per second, on every usable core."""
+    return _READ_BYTES / _best_seconds(read)
+
+
+def operation_rate(in_16_bits: bool) -> float:
+    """Operations per second, two to a multiply-add, on every usable core."""
+    count = _TASKS * _LOOPS * _CHAINS * LANES * (4 if in_16_bits else 2)
+    return count / _best_seconds(multiply_pairs if in_16_bits else multiply_floats)
+
+
+if __name__ == "__main__":
+    print(f"Reading memory: {read_rate() / 1e9:.1f} GB/s")
+    print(f"float32: {operation_rate(False) / 1e9:.0f} G operations/s")
+    print(f"int16: {operation_rate(True) / 1e9:.0f} G operations/s")

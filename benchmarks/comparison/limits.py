@@ -1,0 +1,59 @@
+"""How long a workload would take at the processor's ceilings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ceilings import operation_rate, read_rate
+
+from radixserve.engine.models.config import ModelConfig
+from radixserve.engine.runner.precision import choose_cpu_precision
+from radixserve.engine.types.settings import Settings
+from radixserve.handler.cli.bench.workloads import STANDARD_WORKLOADS
+
+from .rows import Row
+
+_WEIGHT_BYTES = {16: 2.0, 8: 1 + 2 / 32}  # with a float16 scale for each group
+_KV_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Of a dense model, in numbers."""
+
+    layer_weights: int
+    head_weights: int
+    position_products: int  # the multiply-adds of one token's look at one position
+    position_kv: int
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> "Costs":
+        model = config.pretrained
+        queries, keys = (n * model.head_dim for n in (model.num_attention_heads, model.num_key_value_heads))
+        layer = model.hidden_size * (2 * queries + 2 * keys + 3 * model.intermediate_size)
+        layers = model.num_hidden_layers
+        return cls(
+            layers * layer, model.hidden_size * model.vocab_size, layers * 2 * queries, layers * 2 * keys
+        )
+
+    def prompt_operations(self, start: int, stop: int) -> float:
+        return (stop - start) * (2 * self.layer_weights + (start + stop + 1) * self.position_products)
+
+
+def limit_seconds(checkpoint: Path, row: Row) -> float:
+    """A step takes the longer of its bytes and its operations. Each prefix is computed, and read, once."""
+    config, work = ModelConfig.read(checkpoint), STANDARD_WORKLOADS[row.workload]
+    in_16_bits = row.bits == 8 or choose_cpu_precision(Settings(str(checkpoint)), config, 1) != "float32"
+    costs, reading, computing = Costs.of(config), read_rate(), operation_rate(in_16_bits)
+    weights, shared = costs.layer_weights + costs.head_weights, work.num_prefixes * work.prefix_tokens
+
+    def step(operations: float, positions: int) -> float:
+        num_bytes = weights * _WEIGHT_BYTES[row.bits] + positions * costs.position_kv * _KV_BYTES
+        return max(num_bytes / reading, (operations + 2 * work.clients * costs.head_weights) / computing)
+
+    length = work.prefix_tokens + work.unique_tokens
+    wave = step(work.clients * costs.prompt_operations(work.prefix_tokens, length), shared)
+    for position in range(length, length + work.output_tokens - 1):
+        own = work.clients * (position - work.prefix_tokens)
+        wave += step(work.clients * costs.prompt_operations(position, position + 1), shared + own)
+    prefixes = work.num_prefixes * costs.prompt_operations(0, work.prefix_tokens) / computing
+    return prefixes + wave * work.num_requests / work.clients
