@@ -14,7 +14,7 @@ test-slow: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 fuzz: .venv/installed
-	FUZZ_DRAWS=210 FUZZ_REQUESTS=500 $(BIN)/pytest --capture no tests/engine/test_mixed_load.py $(ARGS)
+	FUZZ_DRAWS=280 FUZZ_REQUESTS=500 $(BIN)/pytest --capture no tests/engine/test_mixed_load.py $(ARGS)
 
 # mypy and import-linter don't follow the package-dir mapping, so they read the source through links.
 lint: .venv/installed

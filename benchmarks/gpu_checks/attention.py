@@ -12,6 +12,8 @@ from radixserve.kernels.testing import reference
 from radixserve.kernels.testing.synthetic import Chunk, batch_of, poisoned_pool
 from radixserve.kernels.triton import attention, pages
 from radixserve.kernels.triton.backend import TritonBackend
+from radixserve.kernels.triton.heads import rope_and_store
+from radixserve.kernels.triton.tiles import attention_tile
 
 from .report import Figure
 from .rig import Rig
@@ -34,7 +36,7 @@ def decode(rig: Rig) -> Iterator[Figure]:
     layer = _Layer(rig, count)
     for slot in range(count):
         history = layer.random_qkv(length)
-        pages.rope_and_store(history, layer.pages, layer.batch([Chunk(slot, 0, length)]), None, None)
+        layer.store(history, layer.batch([Chunk(slot, 0, length)]))
     batch = layer.batch([Chunk(slot, length - 1, length) for slot in range(count)], num_generation=count)
     qkv = layer.random_qkv(count)
     qkv[-1] = history[-1]
@@ -54,10 +56,11 @@ def prefill(rig: Rig) -> Iterator[Figure]:
     """Both sides only attend: their keys and values are already stored."""
     length, layer = rig.sizes.history_tokens, _Layer(rig, 1)
     qkv, batch = layer.random_qkv(length), layer.batch([Chunk(0, 0, length)])
-    queries, heads = pages.rope_and_store(qkv, layer.pages, batch, None, None), layer.split_heads(qkv)
+    queries, heads = layer.store(qkv, batch), layer.split_heads(qkv)
     output = torch.full_like(queries, torch.nan)
+    tile = attention_tile(layer.backend.gpu, layer.pages.shape.padded_dim, rig.dtype, rig.dtype, "many")
     ours, theirs = rig.time_kernels(
-        lambda: attention.attend(queries, output, layer.pages, batch, 0, deterministic=False),
+        lambda: attention.attend(queries, output, None, layer.pages, batch, 0, tile, deterministic=False),
         lambda: _flash(*heads),
     )
     yield layer.error("Prefill attention, error", output, _flash(*heads))
@@ -92,6 +95,12 @@ class _Layer:
 
     def batch(self, chunks: list[Chunk], num_generation: int = 0) -> Batch:
         return batch_of(chunks, self._rig.device, num_generation)
+
+    def store(self, qkv: Tensor, batch: Batch) -> Tensor:
+        """Of a batch of one sequence. Returns the queries."""
+        return rope_and_store(
+            qkv, self.spec, self.pages, batch, torch.zeros_like(batch.positions), None, None, None
+        )
 
     def split_heads(self, qkv: Tensor) -> list[Tensor]:
         parts = qkv.unflatten(1, (-1, self.spec.head_dim)).split(self._head_counts, 1)

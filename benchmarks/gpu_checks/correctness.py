@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from radixserve.engine.runner.self_check import replay_error, replay_tolerance
+from radixserve.engine.runner.self_check import replay_errors
 from radixserve.kernels.experts import Routing
 from radixserve.kernels.interface import AttentionSpec, KVPool, LayerCache, PoolSpec
 from radixserve.kernels.testing import reference
@@ -91,12 +91,15 @@ def graphs(rig: Rig) -> Iterator[Figure]:
     for lengths in rig.sizes.odd_batches * (1 if rig.tiny else 2):
         for pool in forward.kv_store.pools:
             pool.pages.fill_(0xFF)  # NaN, so that a replay can't use an earlier run's KV
-        errors.append(replay_error(forward, engine.max_model_len, lengths))
-    if forward.graphs.failure:
-        raise RuntimeError(forward.graphs.failure)
-    allowed, note = replay_tolerance(forward), f"{len(forward.graphs)} graphs of a whole model"
+        errors += replay_errors(forward, engine.max_model_len, lengths)
+    if forward.graphs.failures:
+        raise RuntimeError(forward.graphs.failures)
+    worst, note = (
+        max(error / allowed for error, allowed in errors),
+        f"{len(forward.graphs)} graphs of a whole model",
+    )
     yield Figure(
-        "Graph replay against eager, error", max(errors), at_most=allowed, note=note, needs_gpu=False
+        "Graph replay against eager, error over that allowed", worst, at_most=1, note=note, needs_gpu=False
     )
 
 

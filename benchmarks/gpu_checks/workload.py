@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 from radixserve.engine.core.engine import Engine
+from radixserve.engine.core.interface import STEP_SECONDS
 from radixserve.engine.types.data import TokenData
 from radixserve.engine.types.outputs import RequestStreamOutput
 from radixserve.engine.types.params import SamplingParams
@@ -53,7 +54,7 @@ def submit(engine: Engine, jobs: Sequence[Job], params: SamplingParams = GREEDY)
 
 
 def step(engine: Engine) -> list[RequestStreamOutput]:
-    outputs = engine.step()
+    outputs = engine.step(STEP_SECONDS)
     if errors := [output.error for output in outputs if output.error]:
         raise RuntimeError(f"a request failed: {errors[0]}")
     return outputs

@@ -7,6 +7,7 @@ from radixserve.kernels.interface import Quantization
 
 GROUP_SIZE = 32
 BITS = {"int8": 8, "int4": 4}
+FP8, FP8_LIMIT = torch.float8_e4m3fn, 448.0
 
 
 def quantize(weight: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor]:
@@ -22,3 +23,9 @@ def quantize(weight: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor
     scales = (extremes / lowest).half()
     codes = (groups / scales.float()).nan_to_num(0, 0, 0).round().clamp(lowest, -lowest - 1)
     return codes.to(torch.int8), scales.squeeze(2)
+
+
+def quantize_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return E4M3 codes, and a float32 scale for each row."""
+    scales = rows.float().abs().amax(-1, keepdim=True) / FP8_LIMIT
+    return (rows.float() / scales.clamp(min=1e-30)).to(FP8), scales.squeeze(-1)

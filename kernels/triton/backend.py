@@ -1,32 +1,53 @@
 """The Triton back end. With TRITON_INTERPRET=1 it also runs, slowly, on the CPU."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import cast
 
 import torch
 from torch import Tensor
 
+from radixserve.kernels import states
 from radixserve.kernels.experts import Experts
 from radixserve.kernels.interface import (
     AttentionSpec,
     Batch,
+    EditedRows,
     Fusable,
     HeadNorms,
     KVPool,
     LayerCache,
     LayerStack,
+    LogitEdits,
     Norm,
     PoolSpec,
     Precision,
     Projection,
     Quantization,
+    Recurrence,
     SamplingState,
+    StatePool,
+    StatePoolSpec,
 )
 from radixserve.kernels.moves import move_between
-from radixserve.kernels.triton import attention, decode, experts, matrices, pages, sampling
+from radixserve.kernels.triton import (
+    attention,
+    experts,
+    logit_edits,
+    matrices,
+    pages,
+    recurrent,
+    rowwise,
+    sampling,
+    split_attention,
+)
 from radixserve.kernels.triton.experts import PackedExperts
+from radixserve.kernels.triton.heads import rope_and_store
 from radixserve.kernels.triton.matrices import PackedMatrix
+from radixserve.kernels.triton.pages import LayerPages
+from radixserve.kernels.triton.products import head_product, product
 from radixserve.kernels.triton.rowwise import add_and_norm, gated_activation
+from radixserve.kernels.triton.tiles import Gpu, attention_tile
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -38,7 +59,7 @@ def _dense(x: Tensor) -> Tensor:
 
 class TritonBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype, deterministic: bool) -> None:
-        self.multiprocessors = 1
+        self.gpu = Gpu()
         if device.type == "cuda":
             device = torch.device(
                 "cuda", torch.cuda.current_device() if device.index is None else device.index
@@ -49,7 +70,7 @@ class TritonBackend:
                     f"{properties.name} has compute capability {properties.major}.{properties.minor}, "
                     "and the GPU kernels need 8.0 or later"
                 )
-            self.multiprocessors = properties.multi_processor_count
+            self.gpu = Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
         self.device = device
         self.dtype = dtype
         self.precision = cast(Precision, str(dtype).removeprefix("torch."))
@@ -61,6 +82,9 @@ class TritonBackend:
         self, weight: Projection | Tensor, quantization: Quantization | None = None
     ) -> PackedMatrix:
         return matrices.pack(Projection.of(weight), quantization, self.device, self.dtype)
+
+    def pack_heads(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, self.dtype, copy=True).contiguous()
 
     def pack_experts(self, stored: Experts, quantization: Quantization | None = None) -> PackedExperts:
         return experts.pack(stored, quantization, self.device, self.dtype)
@@ -81,33 +105,43 @@ class TritonBackend:
 
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         with self._on_device():
-            if self.deterministic or matrix.shape.bits:
-                product = matrices.product(_dense(x), matrix, self.dtype, self.deterministic)
+            if self.deterministic or matrix.scales is not None:
+                result = product(_dense(x), matrix, self.dtype, self.gpu, self.deterministic)
             else:
-                product = torch.nn.functional.linear(_dense(x), matrix.values, matrix.bias)
-            return gated_activation(product, matrix.gate) if matrix.gate else product
+                result = torch.nn.functional.linear(_dense(x), matrix.values, matrix.bias)
+            return gated_activation(result, matrix.gate) if matrix.gate else result
 
     def logits(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         # Our own product, which hands over its float32 sums unrounded.
         with self._on_device():
-            return matrices.product(_dense(x), matrix, torch.float32, self.deterministic)
+            return product(_dense(x), matrix, torch.float32, self.gpu, self.deterministic)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         with self._on_device():
             return add_and_norm(_dense(x), None, 1.0, None, norm)[1]
 
-    def page_bytes(self, spec: PoolSpec) -> int:
-        return pages.page_bytes(spec)
+    def page_bytes(self, spec: PoolSpec | StatePoolSpec) -> int:
+        return pages.page_bytes(spec) if isinstance(spec, PoolSpec) else recurrent.page_bytes(spec)
+
+    draft_bytes = staticmethod(states.draft_bytes)
+
+    def accept_drafts(self, pool: StatePool, pages: Tensor, rows: Tensor) -> None:
+        with self._on_device():
+            recurrent.accept_drafts(pool, pages, rows)
 
     def attend(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: Batch) -> Tensor:
         return self.fuse(lambda ops, x, _: ops.attend(x, spec, cache, None))(qkv, batch)
 
-    def copy_pages(self, pool: KVPool, sources: Tensor, targets: Tensor) -> None:
+    def copy_pages(self, pool: KVPool | StatePool, sources: Tensor, targets: Tensor) -> None:
         with self._on_device():
             pages.copy_pages(pool, sources.contiguous(), targets.contiguous())
 
     def move_tokens(self, pool: KVPool, slots: Tensor, sources: Tensor, targets: Tensor) -> None:
         move_between(pages.token_views(pool), pool, slots, sources, targets)
+
+    def edit_logits(self, logits: Tensor, edits: LogitEdits, rows: EditedRows) -> None:
+        with self._on_device():
+            logit_edits.edit_logits(logits, edits, rows)
 
     def sample(self, logits: Tensor, state: SamplingState, slots: Tensor, positions: Tensor) -> Tensor:
         with self._on_device():
@@ -117,12 +151,12 @@ class TritonBackend:
         """Triton launches on the thread's current device, wherever the tensors are."""
         return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
 
-    def rope_table(self, spec: AttentionSpec) -> Tensor | None:
-        if spec.rope is None:
+    def rope_table(self, table: Tensor | None) -> Tensor | None:
+        if table is None:
             return None
-        if id(spec.rope) not in self._rope_tables:
-            self._rope_tables[id(spec.rope)] = spec.rope, _dense(spec.rope.to(self.device))
-        return self._rope_tables[id(spec.rope)][1]
+        if id(table) not in self._rope_tables:
+            self._rope_tables[id(table)] = table, _dense(table.to(self.device))
+        return self._rope_tables[id(table)][1]
 
 
 class _Operations:
@@ -131,6 +165,14 @@ class _Operations:
     def __init__(self, backend: TritonBackend, batch: Batch, rows: Tensor | None) -> None:
         self._backend, self._batch, self._rows = backend, batch, rows
         self._selected: Tensor | None = None  # the rows, once they apply
+        self._bundles: dict[tuple[int, pages.HeadShape, bool], split_attention.Bundles] = {}
+
+    @cached_property
+    def _sequences(self) -> Tensor:
+        """The index of each token's sequence. Padding belongs to the one after the last."""
+        starts = self._batch.query_starts
+        tokens = torch.arange(len(self._batch.positions), dtype=torch.int32, device=starts.device)
+        return torch.searchsorted(starts[1:], tokens, right=True, out_int32=True)
 
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         return self._backend.linear(x, matrix)
@@ -140,26 +182,65 @@ class _Operations:
 
     add = staticmethod(torch.add)
     add_and_norm = staticmethod(add_and_norm)
+    gate = staticmethod(rowwise.gate)
 
-    def attend(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, norms: HeadNorms | None) -> Tensor:
-        backend, batch, rows, kv = self._backend, self._batch, self._selected, pages.layer_pages(cache, spec)
-        queries = pages.rope_and_store(qkv, kv, batch, backend.rope_table(spec), norms)
+    def norm_groups(self, x: Tensor, norm: Norm, size: int) -> Tensor:
+        return rowwise.norm_groups(_dense(x), norm, size)
+
+    def linear_heads(self, x: Tensor, matrices: Tensor) -> Tensor:
+        return head_product(_dense(x), matrices, self._backend.deterministic)
+
+    def join(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.cat([first, second], 1)
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[:, start:stop]
+
+    def attend(
+        self,
+        qkv: Tensor,
+        spec: AttentionSpec,
+        cache: LayerCache,
+        norms: HeadNorms | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        rows, kv = self._selected, pages.layer_pages(cache, spec)
+        rope, axes = map(self._backend.rope_table, (spec.rope, spec.rope_axes))
+        queries = rope_and_store(qkv, spec, kv, self._batch, self._sequences, rope, axes, norms)
+        output = qkv.new_empty(len(qkv), spec.num_heads * spec.value_dim)
         if rows is not None and not len(rows):
-            return queries[:0]
-        output = torch.empty_like(queries)
-        # Splits depend on the batch, so deterministic mode decodes as it prefills.
-        num_decoded = 0 if backend.deterministic else batch.num_generation
-        if num_decoded:
-            decode.decode(queries, output, kv, batch, backend.multiprocessors)
-        if num_decoded < len(batch.kv_lens):
-            attention.attend(queries, output, kv, batch, num_decoded, backend.deterministic)
+            return output[:0]
+        self._attend(queries, output, sinks, kv)
+        if spec.gated:
+            output = rowwise.gate(output, qkv[:, -output.shape[1] :], "sigmoid")
         return output if rows is None else output.index_select(0, rows)
+
+    def _attend(self, queries: Tensor, output: Tensor, sinks: Tensor | None, kv: LayerPages) -> None:
+        batch, gpu, deterministic = self._batch, self._backend.gpu, self._backend.deterministic
+        split, types = split_attention.choose_split(batch, kv.shape), (queries.dtype, kv.elements.dtype)
+        if split.num_tokens:
+            only_decodes = split.num_sequences == batch.num_generation and not deterministic
+            tile = attention_tile(gpu, kv.shape.padded_dim, *types, "token" if only_decodes else "some")
+            if (key := (id(kv.block_tables), kv.shape, kv.bidirectional)) not in self._bundles:
+                self._bundles[key] = split_attention.bundle(kv, batch, self._sequences, split, tile)
+            split_attention.attend(
+                *(queries, output, sinks, kv, batch, self._sequences, split, self._bundles[key], tile),
+                *(gpu.multiprocessors, deterministic),
+            )
+        if split.num_sequences < len(batch.kv_lens):
+            tile = attention_tile(gpu, kv.shape.padded_dim, *types, "some" if deterministic else "many")
+            attention.attend(queries, output, sinks, kv, batch, split.num_sequences, tile, deterministic)
+
+    def recur(self, x: Tensor, recurrence: Recurrence, cache: LayerCache) -> Tensor:
+        return recurrent.recur(x, recurrence, cache, self._batch, self._sequences)
 
     def experts(
         self, x: Tensor, packed: PackedExperts, shared: Tensor | None, routed_by: Tensor | None = None
     ) -> Tensor:
         num_real = self._batch.query_starts[-1:] if self._selected is None else None
-        return experts.mix(x, packed, shared, num_real, self._backend.deterministic, routed_by)
+        return experts.mix(
+            x, packed, shared, num_real, self._backend.gpu, self._backend.deterministic, routed_by
+        )
 
     def select(self, x: Tensor) -> Tensor:
         self._selected = self._rows

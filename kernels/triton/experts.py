@@ -14,9 +14,10 @@ from torch import Tensor
 from radixserve.kernels.experts import Experts, Routing
 from radixserve.kernels.interface import Projection, Quantization
 from radixserve.kernels.triton import matrices
-from radixserve.kernels.triton.matrices import PackedMatrix, sum_products
-from radixserve.kernels.triton.rowwise import gated_activation
-from radixserve.kernels.triton.tiles import UNFUSED, product_tile
+from radixserve.kernels.triton.matrices import PackedMatrix
+from radixserve.kernels.triton.products import multiplicand, product, sum_products
+from radixserve.kernels.triton.rowwise import gated_activation, sigmoid
+from radixserve.kernels.triton.tiles import UNFUSED, Gpu, product_tile
 
 _LOWEST = tl.constexpr(-1e38)  # of an expert that may be chosen, whatever its logit is
 _RULED_OUT = tl.constexpr(float("-inf"))
@@ -61,6 +62,7 @@ def mix(
     experts: PackedExperts,
     shared: Tensor | None,
     num_real: Tensor | None,
+    gpu: Gpu,
     deterministic: bool,
     routed_by: Tensor | None = None,
 ) -> Tensor:
@@ -69,7 +71,7 @@ def mix(
     if not num_tokens:
         return result
     routed_by = (x if routed_by is None else routed_by).to(experts.router.values.dtype)
-    logits = matrices.product(routed_by, experts.router, torch.float32, deterministic)
+    logits = product(routed_by, experts.router, torch.float32, gpu, deterministic)
     num_choices, padded_experts = num_tokens * routing.top_k, triton.next_power_of_2(routing.num_experts)
     chosen, listed = (x.new_empty(num_choices, dtype=torch.int32) for _ in range(2))
     weights, starts = logits.new_empty(num_choices), chosen.new_empty(routing.num_experts + 1)
@@ -90,23 +92,14 @@ def mix(
     def multiply(rows: Tensor, matrix: PackedMatrix) -> Tensor:
         outputs = matrix.shape.outputs // routing.num_experts
         products = rows.new_empty(num_choices, outputs)
-        tile = product_tile(num_tokens, x.dtype, matrix.shape.bits > 0, deterministic)
+        rows, row_scales = multiplicand(rows, matrix)
+        tile = product_tile(num_tokens, rows.dtype, matrix.shape.bits > 0, deterministic)
         most_tiles = min(num_choices, num_choices // tile.columns + routing.num_experts)
         _expert_product[triton.cdiv(outputs, tile.rows), most_tiles](
-            *(
-                rows,
-                matrix.values,
-                matrix.scales,
-                matrix.bias,
-                listed,
-                starts,
-                products,
-                num_choices // len(rows),
-            ),
-            *(routing.num_experts, padded_experts, matrix.shape, tile.rows, tile.columns, tile.depth),
-            num_warps=tile.num_warps,
-            num_stages=tile.num_stages,
-            **UNFUSED,
+            *(rows, row_scales, matrix.values, matrix.scales, matrix.bias, listed, starts, products),
+            *(num_choices // len(rows), routing.num_experts, padded_experts, matrix.shape),
+            *(tile.rows, tile.columns, tile.depth),
+            **tile.options(),
         )
         return gated_activation(products, matrix.gate) if matrix.gate else products
 
@@ -140,8 +133,7 @@ def _route(
     inside = experts < routing.num_experts
     x = tl.load(logits + token * routing.num_experts + experts, inside, _RULED_OUT)
     if routing.sigmoid:
-        decay = tl.exp(-tl.abs(x))
-        scores = tl.where(x < 0, decay, 1.0) / (1 + decay)
+        scores = sigmoid(x)
     else:
         scores = tl.exp(x - tl.max(x))
         scores = scores / tl.sum(scores)
@@ -197,6 +189,7 @@ def _list_choices(
 @triton.jit
 def _expert_product(
     x: tl.tensor,
+    token_scales: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
@@ -229,7 +222,12 @@ def _expert_product(
     outputs: tl.constexpr = shape.outputs // num_experts
     rows = tl.program_id(0) * block_outputs + tl.arange(0, block_outputs)
     own_rows = expert * outputs + rows % outputs
-    sums = sum_products(x, choices // choices_per_row, real[:, None], values, scales, own_rows, shape, depth)
+    num_steps: tl.constexpr = (shape.inputs + depth - 1) // depth
+    tokens = (choices // choices_per_row)[:, None]
+    inputs = x + tokens.to(tl.int64) * shape.inputs
+    sums = sum_products(inputs, real[:, None], values, scales, own_rows, 0, num_steps, shape, depth)
+    if token_scales is not None:
+        sums *= tl.load(token_scales + tokens)
     if bias is not None:
         sums += tl.load(bias + own_rows).to(tl.float32)[None, :]
     offsets = choices.to(tl.int64)[:, None] * outputs + rows[None, :]

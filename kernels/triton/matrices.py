@@ -1,4 +1,4 @@
-"""Packed matrices, our own matrix product, and embedding."""
+"""How a matrix lies on the device, how a kernel widens its codes, and embedding."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixserve.kernels.formats.quantize import BITS, GROUP_SIZE, quantize
+from radixserve.kernels.formats.quantize import BITS, FP8, GROUP_SIZE, quantize, quantize_fp8
 from radixserve.kernels.interface import Activation, Projection, Quantization
-from radixserve.kernels.triton.tiles import UNFUSED, product_tile
+from radixserve.kernels.triton.tiles import UNFUSED
 
-_GROUP_SIZE = tl.constexpr(GROUP_SIZE)
-# Programs that run together share this many tiles of tokens, which then stay in the L2 cache.
-_TILES_PER_BAND = tl.constexpr(8)
+GROUP = tl.constexpr(GROUP_SIZE)
 # Quantizing makes float32 copies, so a large matrix goes in slices.
 _ROWS_PER_SLICE = 4096
 
@@ -24,13 +22,20 @@ class MatrixShape:
 
     outputs: int
     inputs: int
-    bits: int  # of a code, or 0
+    bits: int  # of an integer code, or 0
+    num_groups: int  # an even number of them in int4
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    values: Tensor  # [outputs, inputs]; or unsigned codes, in int4 two to a byte with the first one low
-    scales: Tensor | None  # [groups, outputs]
+    """Floats are [outputs, inputs], and in FP8 have a scale for each output.
+
+    Integer codes are [groups, outputs, GROUP_SIZE], so that a tile's group is one run of bytes, with scales
+    [groups, outputs]. In int4 they are unsigned, and two groups share their bytes, the first one low.
+    """
+
+    values: Tensor
+    scales: Tensor | None
     shape: MatrixShape
     bias: Tensor | None
     gate: Activation | None
@@ -41,121 +46,61 @@ def pack(
 ) -> PackedMatrix:
     """A slice at a time, so that neither the host nor the device ever holds a second copy."""
     outputs, inputs = sum(map(len, projection.parts)), projection.parts[0].shape[1]
-    bits, num_groups = BITS[quantization] if quantization else 0, triton.cdiv(inputs, GROUP_SIZE)
-    width = num_groups * GROUP_SIZE * bits // 8 if bits else inputs
-    values = torch.empty(outputs, width, dtype=torch.uint8 if bits else dtype, device=device)
-    scales, stop = values.new_empty(num_groups, outputs if bits else 0, dtype=torch.float16), 0
+    bits, scales, stop = BITS.get(quantization or "", 0), None, 0
+    num_runs = triton.cdiv(inputs * bits, 8 * GROUP_SIZE)
+    shape = MatrixShape(outputs, inputs, bits, bits and num_runs * 8 // bits)
+    if bits:
+        values = torch.empty(num_runs, outputs, GROUP_SIZE, dtype=torch.int8, device=device)
+        scales = values.new_empty(shape.num_groups, outputs, dtype=torch.float16)
+    else:
+        values = torch.empty(outputs, inputs, dtype=FP8 if quantization else dtype, device=device)
+        scales = values.new_empty(outputs, dtype=torch.float32) if quantization else None
     for rows in (rows for part in projection.parts for rows in part.split(_ROWS_PER_SLICE)):
         start, stop = stop, stop + len(rows)
-        if quantization:
-            signed, own_scales = quantize(rows.to(device), quantization)
-            codes = (signed.flatten(1).short() + 2 ** (bits - 1)).to(torch.uint8)
-            rows = codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4
-            scales[:, start:stop] = own_scales.T
-        values[start:stop].copy_(rows)
+        if scales is None or quantization is None:
+            values[start:stop].copy_(rows)
+        elif quantization == "fp8":
+            values[start:stop], scales[start:stop] = quantize_fp8(rows.to(device))
+        else:
+            rows = torch.nn.functional.pad(rows.to(device), (0, shape.num_groups * GROUP_SIZE - inputs))
+            codes, own_scales = quantize(rows, quantization)
+            codes = codes if bits == 8 else (codes[:, ::2] + 8) | (codes[:, 1::2] + 8) << 4
+            values[:, start:stop], scales[:, start:stop] = codes.transpose(0, 1), own_scales.T
     bias = None if projection.bias is None else projection.bias.to(device, dtype, copy=True)
-    shape = MatrixShape(outputs, inputs, bits)
-    return PackedMatrix(values, scales if bits else None, shape, bias, projection.gate)
+    return PackedMatrix(values, scales, shape, bias, projection.gate)
 
 
 @triton.jit
-def _load_weights(
-    values: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    first: tl.tensor,
-    shape: tl.constexpr,
-    depth: tl.constexpr,
-) -> tl.tensor:
-    """Inputs `first` to `first + depth` of some rows, with zeros past the matrix's end."""
-    inputs: tl.constexpr = shape.inputs
-    bits: tl.constexpr = shape.bits
-    if bits == 0:
-        columns = (first + tl.arange(0, depth))[None, :]
-        weights = tl.load(values + rows.to(tl.int64)[:, None] * inputs + columns, columns < inputs, 0.0)
-    else:
-        num_groups: tl.constexpr = (inputs + _GROUP_SIZE - 1) // _GROUP_SIZE
-        row_bytes: tl.constexpr = num_groups * _GROUP_SIZE * bits // 8
-        step_bytes: tl.constexpr = depth * bits // 8
-        columns = tl.arange(0, step_bytes)[None, :] + first // depth * step_bytes
-        codes = tl.load(values + rows.to(tl.int64)[:, None] * row_bytes + columns, columns < row_bytes, 0)
-        if bits == 4:
-            codes = tl.join(codes & 15, codes >> 4)
-        # Placed in the mantissa of 2**23, a code becomes a float without the slow conversion unit.
-        levels = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 2 ** (bits - 1))
-        groups = tl.arange(0, depth // _GROUP_SIZE)[None, :] + first // _GROUP_SIZE
-        steps = tl.load(scales + groups * shape.outputs + rows[:, None], groups < num_groups, 0.0)
-        grouped = tl.reshape(levels, [rows.shape[0], depth // _GROUP_SIZE, _GROUP_SIZE])
-        weights = tl.reshape(grouped * steps.to(tl.float32)[:, :, None], [rows.shape[0], depth])
-    return weights
-
-
-@triton.jit
-def sum_products(
-    x: tl.tensor,
-    tokens: tl.tensor,
-    real_tokens: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    shape: tl.constexpr,
-    depth: tl.constexpr,
-) -> tl.tensor:
-    """A float32 tile [tokens, rows], each summed from its first input to its last.
-
-    The weights are the left operand: Hopper takes only that one from registers, where they are
-    dequantized, and lets only the right one be narrow.
-    """
-    sums = tl.full([rows.shape[0], tokens.shape[0]], 0.0, tl.float32)
-    for step in range((shape.inputs + depth - 1) // depth):
-        columns = (step * depth + tl.arange(0, depth))[None, :]
-        inside = real_tokens & (columns < shape.inputs)
-        block = tl.load(x + tokens.to(tl.int64)[:, None] * shape.inputs + columns, inside, 0.0)
-        weights = _load_weights(values, scales, rows, step * depth, shape, depth)
-        sums = tl.dot(weights.to(block.dtype), tl.trans(block), sums, input_precision="ieee")
-    return tl.trans(sums)
-
-
-@triton.jit(do_not_specialize=["num_tokens"])
-def _product(
-    x: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    bias: tl.tensor,
-    result: tl.tensor,
-    num_tokens: tl.tensor,
-    shape: tl.constexpr,
-    block_outputs: tl.constexpr,
-    block_tokens: tl.constexpr,
-    depth: tl.constexpr,
-) -> None:
-    outputs: tl.constexpr = shape.outputs
-    band_size: tl.constexpr = _TILES_PER_BAND * ((outputs + block_outputs - 1) // block_outputs)
-    band_start, in_band = tl.program_id(0) // band_size * _TILES_PER_BAND, tl.program_id(0) % band_size
-    band_tiles = tl.minimum(tl.cdiv(num_tokens, block_tokens) - band_start, _TILES_PER_BAND)
-    tokens = (band_start + in_band % band_tiles) * block_tokens + tl.arange(0, block_tokens)
-    rows = in_band // band_tiles * block_outputs + tl.arange(0, block_outputs)
-    real_tokens = (tokens < num_tokens)[:, None]
-    sums = sum_products(x, tokens, real_tokens, values, scales, rows % outputs, shape, depth)
-    if bias is not None:
-        sums += tl.load(bias + rows % outputs).to(tl.float32)[None, :]
-    offsets = tokens.to(tl.int64)[:, None] * outputs + rows[None, :]
-    tl.store(result + offsets, sums, real_tokens & (rows[None, :] < outputs))
-
-
-def product(x: Tensor, matrix: PackedMatrix, dtype: torch.dtype, deterministic: bool) -> Tensor:
-    """x @ matrix.T, summed in float32 and rounded to `dtype`."""
-    outputs = len(matrix.values)
-    result = x.new_empty(len(x), outputs, dtype=dtype)
-    tile = product_tile(len(x), x.dtype, matrix.shape.bits > 0, deterministic)
-    _product[(triton.cdiv(outputs, tile.rows) * triton.cdiv(len(x), tile.columns),)](
-        *(x, matrix.values, matrix.scales, matrix.bias, result, len(x)),
-        *(matrix.shape, tile.rows, tile.columns, tile.depth),
-        num_warps=tile.num_warps,
-        num_stages=tile.num_stages,
-        **UNFUSED,
+def load_codes(values: tl.tensor, rows: tl.tensor, run: tl.tensor, shape: tl.constexpr) -> tl.tensor:
+    """A run's bytes [rows, GROUP]: one group, or two in int4."""
+    run = tl.minimum(run, shape.num_groups * shape.bits // 8 - 1)
+    return tl.load(
+        values + (run * shape.outputs + rows).to(tl.int64)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     )
-    return result
+
+
+@triton.jit
+def widen(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    group: tl.tensor,
+    is_high: tl.constexpr,
+    shape: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """One group's weights, which past the matrix's end repeat the last."""
+    if shape.bits == 8:
+        levels = codes.to(dtype)
+    else:
+        nibbles = (codes.to(tl.uint8, bitcast=True) >> (4 if is_high else 0)) & 15
+        # Placed in a mantissa, a code becomes a float without the slow conversion unit.
+        if dtype == tl.bfloat16:
+            levels = (nibbles.to(tl.int16) | 0x4300).to(dtype, bitcast=True) - 136.0
+        else:
+            levels = ((nibbles.to(tl.int16) | 0x6400).to(tl.float16, bitcast=True) - 1032.0).to(dtype)
+    steps = tl.load(scales + tl.minimum(group, shape.num_groups - 1) * shape.outputs + rows)
+    return levels * steps.to(dtype)[:, None]
 
 
 @triton.jit(do_not_specialize=["token_ids"])
@@ -167,12 +112,21 @@ def _embed(
     shape: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    token, first = tl.program_id(0), tl.program_id(1) * block
+    token, columns = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
     # The id of a padding token may be anything.
-    row = tl.minimum(tl.maximum(tl.load(token_ids + token + tl.arange(0, 1)), 0), shape.outputs - 1)
-    weights = _load_weights(values, scales, row, first, shape, block)
-    columns = (first + tl.arange(0, block))[None, :]
-    tl.store(result + token.to(tl.int64) * shape.inputs + columns, weights, columns < shape.inputs)
+    row = tl.minimum(tl.maximum(tl.load(token_ids + token), 0), shape.outputs - 1).to(tl.int64)
+    inside, groups = columns < shape.inputs, columns // GROUP
+    if shape.bits:
+        runs = groups * shape.bits // 8
+        x = tl.load(values + (runs * shape.outputs + row) * GROUP + columns % GROUP, inside, 0).to(tl.int32)
+        if shape.bits == 4:
+            x = (x >> (groups % 2 * 4) & 15) - 8
+        x = x.to(tl.float32) * tl.load(scales + groups * shape.outputs + row, inside, 0.0).to(tl.float32)
+    else:
+        x = tl.load(values + row * shape.inputs + columns, inside, 0.0).to(tl.float32)
+        if scales is not None:
+            x *= tl.load(scales + row)
+    tl.store(result + token.to(tl.int64) * shape.inputs + columns, x, inside)
 
 
 def embed(token_ids: Tensor, table: PackedMatrix, dtype: torch.dtype) -> Tensor:

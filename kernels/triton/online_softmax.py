@@ -2,6 +2,7 @@
 
 A state is (weighted sum of values, highest score, sum of weights), one row per query, in base 2.
 A history is (elements, scales, page stride, block table, KV head): where a sequence's KV lies.
+Queries are a pair: the elements that values have too, and in latent attention those after them.
 """
 
 import math
@@ -15,9 +16,23 @@ LOWEST_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
-def empty_state(rows: tl.constexpr, shape: tl.constexpr) -> tl.tuple:
-    weighted = tl.full([rows, shape.padded_dim], 0.0, tl.float32)
-    return weighted, tl.full([rows], LOWEST_SCORE, tl.float32), tl.full([rows], 0.0, tl.float32)
+def first_state(sinks: tl.tensor, heads: tl.tensor, shape: tl.constexpr) -> tl.tuple:
+    """Before any key. A sink counts as one whose value is zero."""
+    weighted = tl.full([heads.shape[0], shape.padded_dim], 0.0, tl.float32)
+    if sinks is None:
+        highest, total = tl.full(heads.shape, LOWEST_SCORE, tl.float32), tl.full(heads.shape, 0.0, tl.float32)
+    else:
+        highest, total = tl.load(sinks + heads) * LOG2_E, tl.full(heads.shape, 1.0, tl.float32)
+    return weighted, highest, total
+
+
+@triton.jit
+def merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
+    """A state that has seen no key leaves the other as it is, to the bit."""
+    highest = tl.maximum(earlier[1], later[1])
+    first, second = tl.exp2(earlier[1] - highest), tl.exp2(later[1] - highest)
+    weighted = earlier[0] * first[:, None] + later[0] * second[:, None]
+    return weighted, highest, earlier[2] * first + later[2] * second
 
 
 @triton.jit
@@ -27,9 +42,20 @@ def window_start(position: tl.tensor, shape: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load_elements(
+    starts: tl.tensor, inside: tl.tensor, count: tl.constexpr, padded: tl.constexpr
+) -> tl.tensor:
+    """`count` elements from each of a column of pointers, and zeros after them."""
+    dims = tl.arange(0, padded)[None, :]
+    if count < padded:
+        inside &= dims < count
+    return tl.load(starts + dims, inside, 0.0)
+
+
+@triton.jit
 def absorb(
     state: tl.tuple,
-    queries: tl.tensor,
+    queries: tl.tuple,
     history: tl.tuple,
     indices: tl.tensor,
     stored: tl.tensor,
@@ -43,25 +69,27 @@ def absorb(
     """
     weighted, highest, total = state
     elements, scales, page_stride, table, kv_head = history
-    to_values: tl.constexpr = shape.num_kv_heads * shape.page_size
+    dtype: tl.constexpr = queries[0].dtype
+    to_values: tl.constexpr = 0 if shape.padded_tail else shape.num_kv_heads * shape.page_size
     if stored is None:
         stored = tl.full(indices.shape, True, tl.int1)
     page_starts = tl.load(table + indices // shape.page_size, stored, 0).to(tl.int64) * page_stride
     vectors = kv_head * shape.page_size + indices % shape.page_size
-    dims = tl.arange(0, shape.padded_dim)[None, :]
-    pointers = elements + (page_starts + vectors * shape.head_dim)[:, None] + dims
-    inside = stored[:, None]
-    if shape.head_dim < shape.padded_dim:
-        inside &= dims < shape.head_dim
-    keys = tl.load(pointers, inside, 0)
-    values = tl.load(pointers + to_values * shape.head_dim, inside, 0)
-    if scales is not None:
-        key_scales = scales + (page_starts >> 2) + vectors
-        keys = keys.to(tl.float32) * tl.load(key_scales, stored, 0.0)[:, None]
-        values = values.to(tl.float32) * tl.load(key_scales + to_values, stored, 0.0)[:, None]
+    starts, inside = elements + (page_starts + vectors * shape.head_dim)[:, None], stored[:, None]
+    keys = load_elements(starts, inside, shape.value_dim, shape.padded_dim).to(dtype)
 
     # Without "ieee", float32 operands would be cut to tf32.
-    scores = tl.dot(queries, tl.trans(keys.to(queries.dtype)), input_precision="ieee")
+    scores = tl.dot(queries[0], tl.trans(keys), input_precision="ieee")
+    if shape.padded_tail:
+        tail_dim: tl.constexpr = shape.head_dim - shape.value_dim
+        tail = load_elements(starts + shape.value_dim, inside, tail_dim, shape.padded_tail).to(dtype)
+        scores, values = tl.dot(queries[1], tl.trans(tail), scores, input_precision="ieee"), keys
+    else:
+        starts += to_values * shape.head_dim
+        values = load_elements(starts, inside, shape.value_dim, shape.padded_dim).to(dtype)
+    if scales is not None:  # on a token's score and weight, which are far fewer than its elements
+        key_scales = scales + (page_starts >> 2) + vectors
+        scores *= tl.load(key_scales, stored, 0.0)[None, :]
     if shape.soft_cap > 0:
         decay = tl.exp(tl.abs(scores) * (-2 * shape.scale / shape.soft_cap))
         scores = tl.where(scores < 0, decay - 1, 1 - decay) / (1 + decay)  # tanh
@@ -72,10 +100,8 @@ def absorb(
     new_highest = tl.maximum(highest, tl.max(scores, 1) * factor)
     weights = tl.exp2(scores * factor - new_highest[:, None])
     fading = tl.exp2(highest - new_highest)
-    weighted = tl.dot(
-        weights.to(queries.dtype),
-        values.to(queries.dtype),
-        weighted * fading[:, None],
-        input_precision="ieee",
-    )
-    return weighted, new_highest, total * fading + tl.sum(weights, 1)
+    total = total * fading + tl.sum(weights, 1)
+    if scales is not None:
+        weights *= tl.load(key_scales + to_values, stored, 0.0)[None, :]
+    weighted = tl.dot(weights.to(dtype), values, weighted * fading[:, None], input_precision="ieee")
+    return weighted, new_highest, total

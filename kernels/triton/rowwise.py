@@ -1,15 +1,18 @@
-"""The kernels between a layer's matrix products: residual add with RMSNorm, and the gated activation."""
+"""The kernels between a layer's matrix products: residual add, RMSNorm, gates and rounding."""
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from radixserve.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Norm
+from radixserve.kernels.formats.quantize import FP8, FP8_LIMIT
+from radixserve.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Gate, Norm
 from radixserve.kernels.triton.tiles import UNFUSED
 
 _GELU_FACTOR = tl.constexpr(2 * math.sqrt(2 / math.pi))
+_FP8_LIMIT = tl.constexpr(FP8_LIMIT)
 _ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
@@ -70,32 +73,118 @@ def add_and_norm(
 
 
 @triton.jit
+def _norm_groups(
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    result: tl.tensor,
+    size: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    group, columns = tl.program_id(1), tl.arange(0, block)
+    offsets = (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + group) * size + columns
+    own = tl.load(x + offsets, columns < size, 0.0).to(tl.float32)
+    tl.store(result + offsets, _normalized(own, weight + group * size, eps, size), columns < size)
+
+
+def norm_groups(x: Tensor, norm: Norm, size: int) -> Tensor:
+    result, block = torch.empty_like(x), triton.next_power_of_2(size)
+    _norm_groups[len(x), x.shape[1] // size](
+        x,
+        norm.weight,
+        float(norm.eps),
+        result,
+        size,
+        block,
+        num_warps=min(max(block // 512, 1), 16),
+        **UNFUSED,
+    )
+    return result
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    decay = tl.exp(-tl.abs(x))
+    return tl.where(x < 0, decay, 1.0) / (1 + decay)
+
+
+@triton.jit
 def _gate(
-    gate_up: tl.tensor, result: tl.tensor, width: tl.constexpr, activation: tl.constexpr, block: tl.constexpr
+    values: tl.tensor,
+    value_stride: tl.constexpr,
+    gates: tl.tensor,
+    gate_stride: tl.constexpr,
+    result: tl.tensor,
+    width: tl.constexpr,
+    num_gates: tl.constexpr,
+    activation: tl.constexpr,
+    block: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * block + tl.arange(0, block)
     inside = columns < width
+    x = tl.load(values + token * value_stride + columns, inside, 0.0).to(tl.float32)
+    gate = tl.load(gates + token * gate_stride + columns * (num_gates > 1), inside, 0.0).to(tl.float32)
     if activation == "relu2":
-        x = tl.load(gate_up + token * width + columns, inside, 0.0).to(tl.float32)
-        activated = x * tl.maximum(x, 0.0)
-    else:
-        gate = tl.load(gate_up + 2 * token * width + columns, inside, 0.0).to(tl.float32)
-        up = tl.load(gate_up + (2 * token + 1) * width + columns, inside, 0.0).to(tl.float32)
-        argument = gate
-        if activation == "gelu_tanh":  # also the gate times a sigmoid, as (1 + tanh(y)) / 2 = sigmoid(2y)
-            argument = _GELU_FACTOR * (gate + 0.044715 * gate * gate * gate)
-        if activation == "clamped_swiglu":
-            gate, up = tl.minimum(gate, _LIMIT), tl.maximum(tl.minimum(up, _LIMIT), -_LIMIT) + 1
-            argument = gate * _ALPHA
-        decay = tl.exp(-tl.abs(argument))
-        activated = gate * (tl.where(argument < 0, decay, 1.0) / (1 + decay)) * up
-    tl.store(result + token * width + columns, activated, inside)
+        gate = tl.maximum(gate, 0.0)
+    elif activation == "sigmoid":
+        gate = sigmoid(gate)
+    elif activation == "silu":
+        gate *= sigmoid(gate)
+    elif activation == "gelu_tanh":  # as (1 + tanh(y)) / 2 = sigmoid(2y)
+        gate *= sigmoid((gate + 0.044715 * gate * gate * gate) * _GELU_FACTOR)
+    elif activation == "clamped_swiglu":
+        gate, x = tl.minimum(gate, _LIMIT), tl.maximum(tl.minimum(x, _LIMIT), -_LIMIT) + 1
+        gate *= sigmoid(gate * _ALPHA)
+    tl.store(result + token * width + columns, gate * x, inside)
+
+
+def gate(x: Tensor, gates: Tensor, activation: Activation | Gate) -> Tensor:
+    """x * activation(gates), of rows that may be parts of longer ones."""
+    result, width, block = x.new_empty(x.shape), x.shape[1], 1024
+    _gate[len(x), triton.cdiv(width, block)](
+        x, x.stride(0), gates, gates.stride(0), result, width, gates.shape[1], activation, block, **UNFUSED
+    )
+    return result
 
 
 def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     """activation(gate) * up, where each row holds its gates and then its ups, if it has any."""
-    width, block = gate_up.shape[1] // (1 if activation == "relu2" else 2), 1024
-    result = gate_up.new_empty(len(gate_up), width)
-    _gate[len(gate_up), triton.cdiv(width, block)](gate_up, result, width, activation, block, **UNFUSED)
-    return result
+    gates, ups = (gate_up, gate_up) if activation == "relu2" else gate_up.chunk(2, 1)
+    return gate(ups, gates, activation)
+
+
+@triton.jit
+def to_8_bits(x: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """Rows as floats that int8 or FP8 holds exactly, and each row's scale."""
+    scale = tl.max(tl.abs(x), 1) / (127 if dtype.is_int() else _FP8_LIMIT)
+    x /= tl.maximum(scale, 1e-30)[:, None]
+    if dtype.is_int():
+        x = tl.floor(x + 0.5)
+    else:
+        # Beside 2**20 times its own power of two, x keeps three bits. The interpreter's cast would misround.
+        power = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        large = tl.maximum(power, 2.0**-6) * (1.5 * 2.0**20)
+        x = x + large - large
+    return x, scale
+
+
+@triton.jit
+def _to_fp8(
+    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, width: tl.constexpr, block: tl.constexpr
+) -> None:
+    token, columns = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, block)[None, :]
+    offsets = token.to(tl.int64)[:, None] * width + columns
+    rounded, scale = to_8_bits(tl.load(x + offsets, columns < width, 0.0).to(tl.float32), tl.float8e4nv)
+    tl.store(codes + offsets, rounded, columns < width)
+    tl.store(scales + token, scale)
+
+
+def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes, and a scale for each token."""
+    codes, scales = torch.empty_like(x, dtype=FP8), x.new_empty(len(x), dtype=torch.float32)
+    block = triton.next_power_of_2(x.shape[1])
+    _to_fp8[(len(x),)](
+        x, codes, scales, x.shape[1], block, num_warps=min(max(block // 512, 1), 16), **UNFUSED
+    )
+    return codes, scales

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -22,17 +23,23 @@ from triton.backends.compiler import GPUTarget
 from radixserve.kernels import blocks
 from radixserve.kernels.blocks import Attention, GatedMLP, Layer, Residual
 from radixserve.kernels.experts import Experts, Routing
-from radixserve.kernels.interface import HeadNorms, KVPool, LayerCache, Norm, PoolSpec, Projection
+from radixserve.kernels.interface import (
+    EditedRows,
+    HeadNorms,
+    KVPool,
+    LayerCache,
+    LogitEdits,
+    Norm,
+    Projection,
+    RecurrentSpec,
+)
+from radixserve.kernels.testing import recurrent
 from radixserve.kernels.testing.synthetic import Chunk, batch_of, sampling_state
 from radixserve.kernels.triton.backend import TritonBackend
+from radixserve.kernels.triton.tiles import Gpu
 from tests.kernels.harness import attention_spec, tree_fields
 
-INSTRUCTIONS = {
-    "wgmma": r"wgmma\.mma_async",
-    "mma.sync": r"mma\.sync",
-    "tf32": r"\.tf32",
-    "16-byte asynchronous copy": r"cp\.async\.cg.*0x10",
-}
+_MMA = r"\b(?:[HQI]G?MMA|UTC\w*MMA)"
 META = torch.device("meta")
 LLAMA_8B = {"spec": attention_spec(32, 8, 128), "hidden": 4096, "mlp": 14336, "vocabulary": 128256}
 # Gemma's shapes, with every optional part of a layer.
@@ -55,13 +62,15 @@ def indices(count, misaligned):
 
 
 def cache_for(backend, spec, kv_dtype):
-    pool_spec = PoolSpec(32, spec.num_kv_heads, spec.head_dim, 16, kv_dtype)
+    pool_spec = spec.pool_spec(32, 16, kv_dtype)
     pages = empty(20_000, backend.page_bytes(pool_spec), dtype=torch.uint8)
     return LayerCache(KVPool(pool_spec, pages, empty(256, 511, dtype=torch.int32)), 3)
 
 
 def mixed_batch(num_generation, num_context_tokens, tree=False):
-    chunks = [Chunk(0, 4000, 4001)] * num_generation + [Chunk(1, 0, num_context_tokens)]
+    chunks = [Chunk(0, 4000, 4001)] * num_generation + [Chunk(1, 0, num_context_tokens)] * (
+        num_context_tokens > 0
+    )
     batch = batch_of(chunks, META, num_generation)
     batch = (
         replace(batch, **tree_fields(chunks, {1: (0, [-1] * num_context_tokens)}, META)) if tree else batch
@@ -70,9 +79,35 @@ def mixed_batch(num_generation, num_context_tokens, tree=False):
     return replace(batch, **{name: indices(len(getattr(batch, name)), num_generation % 2) for name in names})
 
 
-def run_attention(backend, spec, kv_dtype, tree=False):
-    qkv = empty(9, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim, dtype=backend.dtype)
-    backend.attend(qkv, spec, cache_for(backend, spec, kv_dtype), mixed_batch(1, 8, tree))
+def run_attention(backend, spec, kv_dtype, tree=False, steps=((1, 0), (1, 300)), sinks=None, layout=False):
+    attend = backend.fuse(
+        lambda ops, x, _: ops.attend(x, spec, cache_for(backend, spec, kv_dtype), None, sinks)
+    )
+    for step in steps:
+        batch, rows = mixed_batch(*step, tree), empty(sum(step), 4, dtype=torch.int32)
+        batch = replace(batch, rope_positions=rows[:, :3], last_visible=rows[:, 3]) if layout else batch
+        attend(empty(sum(step), sum(spec.qkv_widths), dtype=backend.dtype), batch)
+
+
+def run_recurrent(backend, spec, tree=False):
+    mixer = blocks.pack(recurrent.random_mixer(spec, 16, torch.Generator()), backend)
+    pool = recurrent.poisoned_states(backend, spec.pool_spec(4), 4, 4, 16)
+    backend.fuse(lambda ops, x, _: mixer(ops, x, LayerCache(pool, 1)))(empty(9, 16), mixed_batch(1, 8, tree))
+    if tree:
+        backend.accept_drafts(pool, indices(2, 0), empty(2, 3, dtype=torch.int32))
+
+
+def run_latent(backend):
+    heads = backend.pack_heads(empty(16, 512, 128))
+    backend.fuse(lambda ops, x, _: ops.linear_heads(x, heads))(empty(9, 16 * 192), mixed_batch(1, 8))
+    run_attention(backend, attention_spec(16, 1, 576, 64, latent_dim=512), "bfloat16")
+
+
+def run_edits(backend):
+    tables = LogitEdits(
+        empty(8, 6, dtype=torch.float64), empty(8, 128256, dtype=torch.int32), empty(8, 128256).float()
+    )
+    backend.edit_logits(empty(4, 128256).float(), tables, EditedRows(indices(4, 0), indices(4, 1)))
 
 
 def run_products(backend, quantization, token_counts):
@@ -103,7 +138,14 @@ def run_experts(backend, routing, hidden, width, quantization, token_counts, rou
 
 
 def run_model(
-    backend, spec, hidden, mlp, vocabulary=None, steps=((1, 8),), activation="silu", every_part=False
+    backend,
+    spec,
+    hidden,
+    mlp,
+    vocabulary=None,
+    steps=((1, 0), (1, 8), (1, 300)),
+    activation="silu",
+    every_part=False,
 ):
     def optional(part):
         return part if every_part else None
@@ -132,22 +174,38 @@ def run_model(
             backend.sample(backend.logits(states, table), sampling_state([{}], META), rows, rows)
 
 
-def scenarios():
+def scenarios(capability):
     fast, exact = (TritonBackend(META, torch.bfloat16, deterministic) for deterministic in (False, True))
-    fast.multiprocessors = 132
+    fast.gpu = exact.gpu = Gpu(capability, 132)
     single = TritonBackend(META, torch.float32, deterministic=True)
     llama = LLAMA_8B["spec"]
-    return {
-        "llama": lambda: run_model(fast, **LLAMA_8B),
+    axes = torch.zeros(32, dtype=torch.int32)
+    images = attention_spec(16, 4, 256, 64, rope_axes=axes, bidirectional=True, gated=True)
+    with_fp8 = {
+        "fp8 KV": lambda: run_attention(fast, llama, "fp8"),
+        "fp8 products": lambda: run_products(fast, "fp8", [1, 2000]),
+    }
+    return (with_fp8 if capability >= 89 else {}) | {
+        "llama": lambda: (run_model(fast, **LLAMA_8B), run_edits(fast)),
         "llama, other batches": lambda: run_model(
             fast, **LLAMA_8B, steps=[(2, 1), (16, 16), (7, 4089), (1, 0)]
         ),
-        "deterministic tree": lambda: run_attention(exact, llama, "bfloat16", tree=True),
+        "deterministic tree": lambda: run_attention(exact, llama, "bfloat16", True, [(1, 8), (1, 300)]),
+        "int8 KV": lambda: run_attention(fast, llama, "int8", steps=[(1, 0)]),
+        "sinks": lambda: run_attention(
+            fast, attention_spec(64, 8, 64, window=128), "bfloat16", sinks=empty(64).float()
+        ),
+        "gates and images": lambda: run_attention(fast, images, "bfloat16", layout=True),
+        "heads of 512": lambda: run_attention(fast, attention_spec(8, 2, 512), "bfloat16"),
+        "latent": lambda: run_latent(fast),
+        "delta net": lambda: run_recurrent(fast, RecurrentSpec(4, 8192, 32, 16, 128, 128, True), tree=True),
+        "mamba2": lambda: run_recurrent(fast, RecurrentSpec(4, 3328, 48, 1, 128, 64)),
+        "convolution": lambda: run_recurrent(fast, RecurrentSpec(3, 2048)),
         "int8 KV, odd heads": lambda: run_attention(fast, attention_spec(28, 4, 80, rotary_dim=0), "int8"),
         "gemma": lambda: run_model(fast, **GEMMA_2B, activation="gelu_tanh", every_part=True),
         "deterministic products": lambda: run_products(exact, None, [1, 100, 2000]),
         "int8 products": lambda: run_products(fast, "int8", [2000]),
-        "int4 products": lambda: run_products(fast, "int4", [1]),
+        "int4 products": lambda: run_products(fast, "int4", [1, 2000]),
         "deterministic experts": lambda: run_experts(
             exact, **QWEN3_30B, quantization=None, token_counts=[1, 2000]
         ),
@@ -164,21 +222,50 @@ def scenarios():
     }
 
 
+def inner_loops(sass):
+    """Of the loops that multiply and hold no other such loop: their instructions, MMAs and waits."""
+    lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,5})\*/ +([^;]+);", sass)]
+    jumps = ((at, re.search(r"BRA\b.*0x([0-9a-f]+)", text)) for at, text in lines)
+    spans = [(int(jump[1], 16), at) for at, jump in jumps if jump and int(jump[1], 16) < at]
+    # Waits for a barrier are placed after the kernel's end, and jump back from there.
+    end = max(at for at, text in lines if "EXIT" in text)
+    bodies = {
+        span: [text for at, text in lines if span[0] <= at <= span[1]] for span in spans if span[1] <= end
+    }
+    bodies = {span: body for span, body in bodies.items() if re.search(_MMA, " ".join(body))}
+    return [
+        {
+            "instructions": len(body),
+            "mmas": re.findall(_MMA, text := "\n".join(body)),
+            "copies_ahead": "LDGSTS" in text,
+            # How many groups of copies may still be under way when the loop goes on.
+            "in_flight": min(
+                (int(each, 16) for each in re.findall(r"DEPBAR.LE SB0, (0x\w+)", text)), default=0
+            ),
+            "spills": len(re.findall(r"\b(?:STL|LDL)", text)),
+        }
+        for (start, stop), body in sorted(bodies.items())
+        if not any(start <= low and high <= stop and (low, high) != (start, stop) for low, high in bodies)
+    ]
+
+
 def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
-        )
+        tools = triton.knobs.nvidia
+        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        multiplies = "mma" in kernel.asm["ptx"]
+        command = [tools.cuobjdump.path, "-sass", cubin.name]
+        tool_path = {"PATH": str(Path(tools.nvdisasm.path).parent)}
+        sass = subprocess.check_output(command, text=True, env=tool_path) if multiplies else ""
     return {
         "kernel": kernel.name,
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "instructions": [
-            name for name, pattern in INSTRUCTIONS.items() if re.search(pattern, kernel.asm["ptx"])
-        ],
+        "tf32": ".tf32" in kernel.asm["ptx"],
+        "loops": inner_loops(sass) if sass else [],
     }
 
 
@@ -198,7 +285,7 @@ def main(capability, names):
             print(json.dumps({"scenario": name} | resources(kernel)), flush=True)
 
     with patch.object(triton.JITFunction, "run", compile_only):
-        for name, scenario in scenarios().items():
+        for name, scenario in scenarios(capability).items():
             if not names or name in names:
                 scenario()
 

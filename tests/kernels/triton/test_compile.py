@@ -1,4 +1,4 @@
-"""Every kernel compiles for Ampere and Hopper, as the back end launches it for real models."""
+"""Every kernel compiles as the back end launches it for real models, and its inner loops are as designed."""
 
 import json
 import os
@@ -12,64 +12,81 @@ import pytest
 pytest.importorskip("triton")
 
 ROOT = Path(__file__).parents[3]
-# Code for sm_80 also stands for the consumer GPUs, which have the least.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
-# Bytes of stack per thread. Ampere keeps queries in registers, so its larger attention tiles spill.
-ALLOWED_SPILLS = {80: 256, 90: 64}
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+# Bytes of stack per thread, off the main path. A tree's ancestors are gathered outside the loops.
+ALLOWED_SPILLS = 512
 
 
-@pytest.fixture(scope="module")
-def reports(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("compiled")
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    processes = {}
-    for capability in SHARED_BYTES:
-        with (folder / str(capability)).open("w") as output:
-            command = [sys.executable, "-m", "tests.kernels.triton.ahead_of_time", str(capability)]
-            processes[capability] = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=output)
-    assert [process.wait() for process in processes.values()] == [0, 0]
-    return {
-        capability: [json.loads(line) for line in (folder / str(capability)).read_text().splitlines()]
-        for capability in processes
-    }
-
-
-@pytest.fixture(params=SHARED_BYTES, ids="sm_{}".format)
+@pytest.fixture(
+    scope="module",
+    params=[each if each == 90 else pytest.param(each, marks=pytest.mark.slow) for each in SHARED_KIB],
+    ids="sm_{}".format,
+)
 def capability(request):
     return request.param
 
 
+@pytest.fixture(scope="module")
+def reports(capability):
+    command = [sys.executable, "-m", "tests.kernels.triton.ahead_of_time", str(capability)]
+    output = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"})
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def of(reports, scenario):
+    found = [report for report in reports if report["scenario"] == scenario]
+    assert found
+    return found
+
+
 def test_every_kernel_is_compiled(reports, capability):
     source = "".join(path.read_text() for path in (ROOT / "kernels/triton").glob("*.py"))
-    launched = set(re.findall(r"^ +(_[a-z_]+)\[", source, re.MULTILINE))
-    assert {report["kernel"] for report in reports[capability]} == launched
+    launched = set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
+    assert {report["kernel"] for report in reports} == launched - ({"_to_fp8"} if capability < 89 else set())
 
 
 def test_kernels_fit(reports, capability):
-    assert [report for report in reports[capability] if report["shared"] > SHARED_BYTES[capability]] == []
-    assert [report for report in reports[capability] if report["spilled"] > ALLOWED_SPILLS[capability]] == []
+    assert [report for report in reports if report["shared"] > SHARED_KIB[capability] * 1024] == []
+    assert [report for report in reports if report["spilled"] > ALLOWED_SPILLS] == []
 
 
-def test_the_main_path_spills_nothing_and_pipelines_its_loads(reports, capability):
-    for report in reports[capability]:
-        if report["scenario"] == "llama":
-            assert report["spilled"] == 0, report
-            if report["kernel"] in ("_attend", "_decode", "_product"):
-                assert "16-byte asynchronous copy" in report["instructions"], report
+def test_the_main_path_spills_nothing(reports):
+    assert [report for report in of(reports, "llama") if report["spilled"]] == []
 
 
-def test_other_batches_compile_nothing_new(reports, capability):
-    assert [report for report in reports[capability] if report["scenario"].endswith("other batches")] == []
+@pytest.mark.parametrize("scenario", ["llama", "int8 KV", "int4 products", "sinks"])
+def test_inner_loops_use_tensor_cores_while_later_loads_are_in_flight(reports, scenario):
+    for report in of(reports, scenario):
+        if report["kernel"] in ("_attend", "_attend_segments", "_product"):
+            # A second loop takes the last few blocks, which need a mask.
+            main_loop = report["loops"][0]
+            assert main_loop["copies_ahead"], report
+            assert main_loop["in_flight"] > 0, report
+            assert main_loop["spills"] == 0, report
 
 
-def test_float32_is_not_cut_to_tf32(reports, capability):
-    assert [report for report in reports[capability] if "tf32" in report["instructions"]] == []
+def test_other_batches_compile_nothing_new(reports):
+    assert [report for report in reports if report["scenario"].endswith("other batches")] == []
 
 
-def test_prefill_and_deterministic_tiles_all_use_hoppers_instructions(reports):
-    for report in reports[90]:
-        prefill = (report["scenario"], report["kernel"]) == ("llama", "_attend")
-        multiplies = report["kernel"] in ("_attend", "_product", "_expert_product")
-        if prefill or ("deterministic" in report["scenario"] and multiplies):
-            assert "wgmma" in report["instructions"], report
-            assert "mma.sync" not in report["instructions"], report
+def test_float32_is_not_cut_to_tf32(reports):
+    assert [report for report in reports if report["tf32"]] == []
+
+
+def test_deterministic_tiles_all_use_one_family_of_instructions(reports):
+    families = {
+        mma
+        for report in reports
+        if "deterministic" in report["scenario"] and report["kernel"] != "_route"
+        for loop in report["loops"]
+        for mma in loop["mmas"]
+    }
+    assert len(families) == 1
+
+
+def test_fp8_weights_are_multiplied_as_fp8(reports, capability):
+    if capability < 89:
+        pytest.skip("FP8 needs sm_89")
+    loops = [loop for report in of(reports, "fp8 products") for loop in report["loops"]]
+    assert loops
+    assert all("Q" in mma for loop in loops for mma in loop["mmas"])

@@ -1,0 +1,93 @@
+"""How much the kernels read and how they share it out, and what only a GPU has: FP8 and split-K."""
+
+import pytest
+import torch
+
+from radixserve.kernels.interface import LayerCache, Projection
+from radixserve.kernels.testing import reference
+from radixserve.kernels.testing.check import check_backend
+from radixserve.kernels.testing.synthetic import Chunk, batch_of, indices, poisoned_pool, sampling_state
+from tests.conftest import INTERPRETED
+from tests.kernels.conftest import MAIN, build
+from tests.kernels.harness import activations, assert_close, attention_spec
+
+pytest.importorskip("triton")
+from radixserve.kernels.triton import pages, split_attention
+from radixserve.kernels.triton.tiles import Gpu, Tile, count_splits, product_tile
+
+
+@pytest.fixture
+def backend():
+    return build(MAIN[-1])
+
+
+def find_bundles(backend, chunks, num_generation, shared_tokens=0):
+    """Each as its segment and its number of tokens."""
+    spec, batch = attention_spec(4, 1, 16), batch_of(chunks, backend.device, num_generation)
+    pool = poisoned_pool(backend, spec.pool_spec(1, 256, "int8"), len(chunks), batch.max_kv_len)
+    pool.block_tables[1:, : shared_tokens // 256] = pool.block_tables[0, : shared_tokens // 256]
+    kv = pages.layer_pages(LayerCache(pool, 0), spec)
+    sequences = indices([chunk.slot for chunk in chunks for _ in range(*chunk[1:])], backend.device)
+    split = split_attention.choose_split(batch, kv.shape)
+    count, *entries = split_attention.bundle(kv, batch, sequences, split, Tile(64, 64, 4, 1)).entries.tolist()
+    return sorted(
+        (first // len(sequences), size) for first, size in zip(*[iter(entries[: 2 * count])] * 2, strict=True)
+    )
+
+
+def test_a_draft_splits_its_history_and_reads_it_once(backend):
+    assert find_bundles(backend, [Chunk(0, 4000, 4008)], 0) == [(segment, 8) for segment in range(12)]
+
+
+def test_each_sequence_is_split_by_its_own_length(backend):
+    bundles = find_bundles(backend, [Chunk(0, 99, 100), Chunk(1, 131071, 131072)], 2)
+    assert bundles == [(0, 1), *((segment, 1) for segment in range(32))]
+
+
+def test_sequences_read_a_shared_prefix_once(backend):
+    bundles = find_bundles(backend, [Chunk(slot, 600, 601) for slot in range(16)], 16, shared_tokens=512)
+    assert bundles == [(0, 16), (1, 16), *[(2, 1)] * 16]
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "int4", "fp8"])
+def test_split_k(backend, quantization):
+    backend.gpu, weight, x = (
+        Gpu(90, 132),
+        Projection((torch.randn(24, 1100),), torch.randn(24)),
+        activations(backend, 3, 1100),
+    )
+    actual = backend.logits(x.to(backend.device), backend.pack_matrix(weight, quantization))
+    assert_close(backend, actual, reference.linear(x, weight, quantization), quantization=quantization)
+
+
+def test_one_token_of_int4_fills_an_h100():
+    tile = product_tile(1, torch.bfloat16, quantized=True, deterministic=False)
+    assert 4096 // tile.rows * count_splits(Gpu(90, 132), tile, 4096, 4096) >= 3 * 132
+
+
+def test_fp8_kv_and_products(backend):
+    if backend.device.type == "cuda" and backend.gpu.capability < 89:
+        pytest.skip("this GPU has no FP8")
+    errors = check_backend(backend, attention_spec(2, 1, 24), "fp8", 16, "fp8", trees=True)
+    assert errors["embedding"] < reference.tolerance(backend.precision)
+    assert errors["decode attention"] < reference.tolerance(backend.precision, "int8")
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="counts the interpreter's loads")
+@pytest.mark.parametrize("filters", [{"top_k": 40, "top_p": 0.9}, {"top_p": 0.9}])
+def test_filters_read_little_of_a_row(backend, filters, monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    logits, load, num_read = 5 * torch.randn(1, 128256), InterpreterBuilder.create_masked_load, []
+
+    def count(builder, pointers, mask, *others, **options):
+        num_read.append((mask.data & (pointers.data - logits.data_ptr() < logits.nbytes)).sum())
+        return load(builder, pointers, mask, *others, **options)
+
+    row, kept = indices([0], backend.device), reference.sampling_distribution(logits[0], **filters) > 0
+    expected = backend.sample(
+        logits.masked_fill(~kept, -torch.inf), sampling_state([{}], backend.device), row, row
+    )
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", count)
+    assert backend.sample(logits, sampling_state([filters], backend.device), row, row) == expected
+    assert 2 <= sum(num_read) / logits.numel() < 3
