@@ -15,11 +15,13 @@ from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence
 
 FORMATS = [
-    ("none", "float16"),
-    ("none", "bfloat16"),
-    ("none", "int8"),
-    ("int8", "float16"),
-    ("int4", "float16"),
+    ("float32", "none", "float16"),
+    ("int16", "none", "float16"),
+    ("bfloat16", "none", "float16"),
+    ("float32", "none", "bfloat16"),
+    ("float32", "none", "int8"),
+    ("float32", "int8", "float16"),
+    ("float32", "int4", "float16"),
 ]
 TOPICS = ["execmodel", "objects", "import", "function", "class", "exceptions", "assignment", "comparisons"]
 PASSAGE_TOKENS = 512
@@ -46,18 +48,24 @@ def main() -> None:
     passages = [engine.tokenizer.encode(text)[:PASSAGE_TOKENS] for text in texts]
     references = [log_probabilities(engine, passage) for passage in passages]
     num_tokens, rows = sum(map(len, passages)), []
-    for quantization, kv_dtype in FORMATS:
+    for dtype, quantization, kv_dtype in FORMATS:
         settings = {"quantization": quantization, "kv_dtype": kv_dtype, "kv_cache_tokens": PASSAGE_TOKENS}
-        engine = start_engine(options.model, **settings)
+        engine = start_engine(options.model, dtype=dtype, **settings)
         divergence = agreements = 0.0
         for passage, reference in zip(passages, references, strict=True):
             measured = log_probabilities(engine, passage)
             divergence += float(torch.kl_div(measured, reference, log_target=True).sum())
             agreements += float((measured.argmax(1) == reference.argmax(1)).sum())
         rows.append(
-            [quantization, kv_dtype, f"{divergence / num_tokens:.2g}", f"{agreements / num_tokens:.1%}"]
+            [
+                dtype,
+                quantization,
+                kv_dtype,
+                f"{divergence / num_tokens:.2g}",
+                f"{agreements / num_tokens:.1%}",
+            ]
         )
-    header = ["`quantization`", "`kv_dtype`", "KL divergence (nats per token)", "Top-1 agreement"]
+    header = ["`dtype`", "`quantization`", "`kv_dtype`", "KL divergence (nats per token)", "Top-1 agreement"]
     print_table(f"{options.model}, {num_tokens} tokens", header, rows)
 
 

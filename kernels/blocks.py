@@ -47,9 +47,10 @@ class Attention:
     qkv: Matrix
     output: Matrix
     norms: HeadNorms | None = None
+    sinks: Tensor | None = None
 
     def __call__(self, ops: Operations, x: Value, cache: LayerCache) -> Value:
-        attended = ops.attend(ops.linear(x, self.qkv), self.spec, cache, self.norms)
+        attended = ops.attend(ops.linear(x, self.qkv), self.spec, cache, self.norms, self.sinks)
         return ops.linear(attended, self.output)
 
 
@@ -60,6 +61,31 @@ class GatedMLP:
 
     def __call__(self, ops: Operations, x: Value) -> Value:
         return ops.linear(ops.linear(x, self.gate_up), self.down)
+
+
+@dataclass(frozen=True)
+class PerLayerInput:
+    """The hidden state gates this layer's columns of the per-layer embeddings."""
+
+    start: int
+    stop: int
+    gate: Matrix
+    activation: Any  # a `Gate`
+    output: Matrix
+    is_whole = True
+
+    def __call__(self, ops: Operations, x: Value, per_layer: Value) -> Value:
+        own = ops.columns(per_layer, self.start, self.stop)
+        return ops.linear(ops.gate(own, ops.linear(x, self.gate), self.activation), self.output)
+
+
+class Identity:
+    """Its block multiplies the hidden state by 1 + scale."""
+
+    is_whole = True
+
+    def __call__(self, ops: Operations, x: Value) -> Value:
+        return x
 
 
 @dataclass(frozen=True)
@@ -75,9 +101,14 @@ class Residual(Generic[Body]):
     def is_mixer(self) -> bool:
         return hasattr(self.body, "spec")
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether every rank gets the body's whole result, and not a part of a sum."""
+        return getattr(self.body, "is_whole", False)
+
 
 class Layer(tuple[Residual[Any], ...]):
-    def __new__(cls, *blocks: Residual[Mixer | FeedForward]) -> "Layer":
+    def __new__(cls, *blocks: Residual[Mixer | FeedForward | PerLayerInput]) -> "Layer":
         return super().__new__(cls, blocks)
 
 
@@ -93,10 +124,17 @@ def run_layers(
     hidden: Value,
     normed: Value | None,
 ) -> Value:
-    """Once the last mixer has seen every token, only the rows that the call asked for go on."""
+    """Once the last mixer has seen every token, only the rows that the call asked for go on.
+
+    Layers with a `PerLayerInput` are given the per-layer embeddings as `normed`, and keep every row.
+    """
     blocks = [block for layer in layers for block in layer]
-    bound = dict(zip((index for index, block in enumerate(blocks) if block.is_mixer), caches, strict=True))
+    bound: dict[int, Any] = dict(
+        zip((index for index, block in enumerate(blocks) if block.is_mixer), caches, strict=True)
+    )
     last = max(bound, default=-1)
+    if takers := [index for index, block in enumerate(blocks) if isinstance(block.body, PerLayerInput)]:
+        bound, normed = bound | dict.fromkeys(takers, normed), None
     attends_last = last >= 0 and isinstance(blocks[last].body.spec, AttentionSpec)
     if not bound:
         hidden = ops.select(hidden)
@@ -106,7 +144,7 @@ def run_layers(
         if index == last and attends_last:
             hidden = ops.select(hidden)
         update = block.body(ops, normed, bound[index]) if index in bound else block.body(ops, normed)
-        if sum_over_ranks:
+        if sum_over_ranks and not block.is_whole:
             update = ops.call(sum_over_ranks, update)
         next_norm = following.norm if following else None
         hidden, normed = ops.add_and_norm(hidden, update, block.scale, block.output_norm, next_norm)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from radixserve.kernels.blocks import GatedMLP, pack
-from radixserve.kernels.interface import Backend, Operations, Quantization, Value
+from radixserve.kernels.blocks import GatedMLP, SumOverRanks, pack
+from radixserve.kernels.interface import Backend, Matrix, Norm, Operations, Quantization, Value
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,20 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class GatedExpert:
+    """An MLP whose whole result is scaled by a sigmoid."""
+
+    mlp: GatedMLP
+    gate: Matrix
+
+    def __call__(self, ops: Operations, x: Value) -> Value:
+        return ops.gate(self.mlp(ops, x), ops.linear(x, self.gate), "sigmoid")
+
+
+@dataclass(frozen=True)
 class MixtureOfExperts:
     experts: Any  # `Experts`, or a back end's form of them
-    shared: GatedMLP | None = None  # which every token goes through
+    shared: GatedMLP | GatedExpert | None = None  # which every token goes through
 
     def __call__(self, ops: Operations, x: Value) -> Value:
         return ops.experts(x, self.experts, self.shared(ops, x) if self.shared else None)
@@ -50,3 +61,27 @@ class MixtureOfExperts:
     def pack(self, backend: Backend, quantization: Quantization | None) -> "MixtureOfExperts":
         experts = backend.pack_experts(self.experts, quantization)
         return replace(self, experts=experts, shared=pack(self.shared, backend, quantization))
+
+
+@dataclass(frozen=True)
+class ExpertsBesideMLP:
+    """The sum of an MLP and of experts, each between two norms of its own."""
+
+    mlp_norm: Norm
+    mlp: GatedMLP
+    mlp_output_norm: Norm
+    router_norm: Norm
+    experts_norm: Norm
+    mixture: MixtureOfExperts
+    experts_output_norm: Norm
+    sum_over_ranks: SumOverRanks | None = None  # which has to come before a norm
+    is_whole = True
+
+    def __call__(self, ops: Operations, x: Value) -> Value:
+        def normed(part: Value, norm: Norm) -> Value:
+            return ops.rms_norm(ops.call(self.sum_over_ranks, part) if self.sum_over_ranks else part, norm)
+
+        dense = normed(self.mlp(ops, ops.rms_norm(x, self.mlp_norm)), self.mlp_output_norm)
+        inputs, routed_by = ops.rms_norm(x, self.experts_norm), ops.rms_norm(x, self.router_norm)
+        mixed = ops.experts(inputs, self.mixture.experts, None, routed_by)
+        return ops.add(dense, normed(mixed, self.experts_output_norm))

@@ -12,8 +12,8 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-Quantization = Literal["int8", "int4"]
-KVDtype = Literal["float32", "float16", "bfloat16", "int8"]
+Quantization = Literal["int8", "int4", "fp8"]  # "fp8" rounds each product's inputs too
+KVDtype = Literal["float32", "float16", "bfloat16", "int8", "fp8"]
 Precision = Literal["float32", "float16", "bfloat16", "int16"]
 Gate = Literal["silu", "gelu_tanh", "sigmoid", None]
 # "clamped_swiglu" is gpt-oss's. With gate and up cut off at the limit, it gives
@@ -32,7 +32,7 @@ class PoolSpec:
     num_kv_heads: int
     head_dim: int
     page_size: int  # a power of two from 16 to 256
-    dtype: KVDtype  # int8 has one scale per token and head
+    dtype: KVDtype  # int8 and fp8 have one scale per token and head
     latent: bool = False  # only keys are stored, as each value is a part of its key
 
 
@@ -41,7 +41,8 @@ class KVPool:
     """Pages of KV, and the block table of each decoder slot.
 
     A page is one contiguous row of bytes, laid out as its back end likes, so it can be moved without
-    being understood. Bytes never written may hold anything, NaN included.
+    being understood. Bytes never written may hold anything, NaN included. Sequences that have the same page
+    at an index have the same KV up to there, so a back end may read it once for all of them.
     """
 
     spec: PoolSpec
@@ -70,6 +71,11 @@ class RecurrentSpec:
         return self.channels + self.num_heads * (1 + self.delta_rule)
 
     @property
+    def channel_widths(self) -> list[int]:
+        keys = self.num_key_heads * self.key_dim
+        return [keys, keys, self.output_width] if self.num_heads else [self.channels]
+
+    @property
     def output_width(self) -> int:
         return self.num_heads * self.value_dim or self.channels
 
@@ -86,16 +92,15 @@ class StatePoolSpec:
 
 
 # The columns of a slot's row in a `StatePool`. From CHECKPOINTS on come any number of pairs (length, page).
-SOURCE, TARGET, NUM_DRAFTS, FIRST_DRAFT, CHECKPOINTS = range(5)
+STATE_PAGE, NUM_DRAFTS, FIRST_DRAFT, CHECKPOINTS = range(4)
 
 
 @dataclass(frozen=True)
 class StatePool:
     """Pages of recurrent state, and what each decoder slot does with them in this step.
 
-    A sequence's new tokens are text, and then NUM_DRAFTS draft nodes. It reads page SOURCE unless it starts
-    at position 0, and writes the state after its text to TARGET, which may be the same page. No other
-    sequence may write to either. The nodes change no page, and leave their inputs in `drafts`, from row
+    A sequence's new tokens are text, and then NUM_DRAFTS draft nodes. The text advances its own STATE_PAGE,
+    which isn't read at position 0. The nodes change no page, and leave their inputs in `drafts`, from row
     FIRST_DRAFT on. If the text reaches the length of a checkpoint, the state there goes to its page too.
     Checkpoints are in ascending order, and those with a length outside the text are skipped.
     """
@@ -188,6 +193,7 @@ class Batch:
     rope_positions: Tensor | None = None
     # [num_tokens]: the last position that each token sees in `bidirectional` layers. That is its own, or
     # the last of its image, which must be stored by this batch's end. None stands for `positions`.
+    # It comes with `rope_positions`, and has their stride.
     last_visible: Tensor | None = None
 
 
@@ -261,6 +267,39 @@ class SamplingState:
     top_p: Tensor  # float32; 1 keeps every token, and 0 only the likeliest
     min_p: Tensor  # float32; 0 keeps every token
     seed: Tensor  # int64
+
+
+# The columns of `LogitEdits.settings`. The first two say whether the slot's rows of the tables are in use.
+HAS_MARKS, HAS_BIAS, REPETITION, FREQUENCY, PRESENCE, MIN_LENGTH = range(6)
+# A token's mark is the sum of these, with an OCCURRENCE for each time that it is in the reply.
+IN_PROMPT, ENDS_REPLY, BANNED, OCCURRENCE = 1, 2, 4, 8
+# Finite, so that a grammar which allows nothing but banned tokens still gets one of them.
+BAN = -1e30
+
+
+@dataclass(frozen=True)
+class LogitEdits:
+    """Each decoder slot's penalties, biases and bans, in the order in which they apply.
+
+    The repetition penalty divides the positive logits, and multiplies the others, of the tokens in the prompt
+    or the reply. Those in the reply then lose count * frequency + presence. After the bias, BAN is added for
+    a banned token, and for one that ends the reply at a position below the minimum length.
+    """
+
+    settings: Tensor  # float64 [num_slots, 6]
+    marks: Tensor  # int32 [num_slots, vocabulary]
+    bias: Tensor  # float32 [num_slots, vocabulary]
+
+
+@dataclass(frozen=True)
+class EditedRows:
+    """The places at which tokens are drawn, one for each row of the logits."""
+
+    slots: Tensor
+    positions: Tensor
+    drafted: Tensor | None = None  # [num_rows, depth], padded with -1: tokens that count as in the reply too
+    masks: Tensor | None = None  # int32 [num_masks, words]: a bit for each allowed token, the lowest first
+    mask_rows: Tensor | None = None  # each row's mask, or -1
 
 
 class Operations(Protocol):
@@ -387,6 +426,9 @@ class Backend(Protocol):
 
     def move_tokens(self, pool: KVPool, slots: Tensor, sources: Tensor, targets: Tensor) -> None:
         """Copy tokens' KV between indices of their slots' block tables, reading all before writing any."""
+
+    def edit_logits(self, logits: Tensor, edits: LogitEdits, rows: EditedRows) -> None:
+        """Apply the edits in place to contiguous logits, and then make those that a mask forbids -inf."""
 
     def sample(self, logits: Tensor, state: SamplingState, slots: Tensor, positions: Tensor) -> Tensor:
         """Draw one token id (int32) per row of float32 `logits`, which may hold -inf and are left intact.

@@ -1,8 +1,11 @@
 """The recurrent mixers: gated delta net, Mamba-2 and gated short convolution."""
 
 from dataclasses import dataclass
-from typing import Any
 
+import torch
+from torch import Tensor
+
+from radixserve.kernels.blocks import SumOverRanks
 from radixserve.kernels.interface import (
     LayerCache,
     Matrix,
@@ -26,12 +29,33 @@ class GroupNorm:
 
 
 @dataclass(frozen=True)
+class SplitNorm:
+    """One rank's part of a `GroupNorm` whose groups are spread over several ranks."""
+
+    norm: Norm
+    size: int
+    group: int
+    num_groups: int
+    sum_over_ranks: SumOverRanks | None
+
+    def __call__(self, ops: Operations, x: Value) -> Value:
+        return ops.call(self._normalize, x)
+
+    def _normalize(self, x: Tensor) -> Tensor:
+        assert self.sum_over_ranks is not None
+        squares = x.new_zeros(len(x), self.num_groups, dtype=torch.float32)
+        squares[:, self.group] = x.float().square().cumsum(1)[:, -1]  # a sum's order would follow the batch
+        mean = self.sum_over_ranks(squares)[:, self.group, None] / self.size
+        return (x / (mean + self.norm.eps).sqrt() * self.norm.weight).to(x.dtype)
+
+
+@dataclass(frozen=True)
 class LinearAttention:
     """A gated delta net or Mamba-2. The first normalizes its result and then gates it, the second after."""
 
     recurrence: Recurrence
     input: Matrix  # its parts are the gates, queries, keys, values, time steps and any learning rates
-    norm: Any  # a `GroupNorm`, or a rank's part of one
+    norm: GroupNorm | SplitNorm
     output: Matrix
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from radixserve.kernels.interface import Batch, RecurrentSpec, StatePool, StatePoolSpec
+from radixserve.kernels.interface import CHECKPOINTS, Batch, RecurrentSpec, StatePool, StatePoolSpec
 
 L2_NORM_EPS = 1e-6
 _ALIGNMENT = 16  # floats
@@ -35,7 +35,7 @@ def accepted_as_text(pool: StatePool, pages: Tensor, rows: Tensor) -> tuple[Tens
     order = rows.flatten()[(rows < 0).flatten().int().argsort(stable=True)]
     query_starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
     slots = torch.arange(len(pages), dtype=torch.int32, device=pages.device)
-    tables = torch.nn.functional.pad(torch.stack([pages, pages], 1), (0, 2))
+    tables = torch.nn.functional.pad(pages[:, None], (0, CHECKPOINTS - 1))
     # Only trees need positions, and any length will do that doesn't start the text at position 0.
     batch = Batch(order, query_starts, counts.int() + 1, slots, 0, rows.shape[1] + 1)
     inputs = pool.drafts.view(torch.float32).index_select(0, order.clamp(min=0))

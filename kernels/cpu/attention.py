@@ -47,7 +47,7 @@ class Attention(NamedTuple):
 class Task(NamedTuple):
     """A bundle on one KV head, with its rows in a thread's scratch."""
 
-    index: int
+    number: int  # of the bundle
     bundle: Bundle
     kv_head: int
     room: Floats  # for a block
@@ -231,7 +231,7 @@ def _next_block(jobs: Pointer, task: Task, index: int, start: int) -> Ahead:
     if index == task.bundle.last:
         index, start = task.bundle.first, start + BLOCK
     if start >= task.bundle.stop:
-        number, head = find_task(job.work, (task.index + 1) % count_tasks(job.work))
+        number, head = find_task(job.work, (task.number + 1) % count_tasks(job.work))
         bundle = plan.bundles[min(number, plan.counts[0].bundles - 1)]
         index, start = bundle.first, bundle.start
     table, last = table_of(cache, plan.queries[index]), plan.queries[index].position

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from radixserve.kernels.cpu import matmul, norms, pages, recurrent, rounding, sampling, states
+from radixserve.kernels.cpu import logit_edits, matmul, norms, pages, recurrent, rounding, sampling, states
 from radixserve.kernels.cpu.capture import Result, capture
 from radixserve.kernels.cpu.experts import PackedExperts
 from radixserve.kernels.cpu.functions import round_up
@@ -21,10 +21,12 @@ from radixserve.kernels.experts import Experts
 from radixserve.kernels.interface import (
     AttentionSpec,
     Batch,
+    EditedRows,
     Fusable,
     KVPool,
     LayerCache,
     LayerStack,
+    LogitEdits,
     Norm,
     Operations,
     PoolSpec,
@@ -54,7 +56,8 @@ class CpuBackend:
         self._packer = Packer(self._pool.threads.size, precision)
         self._exact_packer = Packer(self._pool.threads.size, "float32")
         self._workspace = Workspace()
-        self._sample = sampling.sample.address()  # compiled now, and not on the first request
+        # Compiled now, and not on the first request.
+        self._sample, self._edit = sampling.sample.address(), logit_edits.edit.address()
 
     def pack_matrix(
         self, weight: Projection | Tensor, quantization: Quantization | None = None
@@ -143,6 +146,9 @@ class CpuBackend:
 
     def move_tokens(self, pool: KVPool, slots: Tensor, sources: Tensor, targets: Tensor) -> None:
         move_between(pages.token_views(pool), pool, slots, sources, targets)
+
+    def edit_logits(self, logits: Tensor, edits: LogitEdits, rows: EditedRows) -> None:
+        self._pool.run(self._edit, logit_edits.describe(logits, edits, rows), len(logits))
 
     def sample(self, logits: Tensor, state: SamplingState, slots: Tensor, positions: Tensor) -> Tensor:
         logits = logits.contiguous()

@@ -11,7 +11,7 @@ from radixserve.kernels.cpu.plan import Sequences
 from radixserve.kernels.cpu.states import Shape, States, ancestor, copy_floats, row_of, span_of, zero_floats
 from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import LANES, broadcast, multiply_add, sum_lanes
-from radixserve.kernels.interface import FIRST_DRAFT, TARGET
+from radixserve.kernels.interface import FIRST_DRAFT, STATE_PAGE
 from radixserve.kernels.states import L2_NORM_EPS
 
 
@@ -39,7 +39,7 @@ class Convolution(NamedTuple):
 def convolve(jobs: Pointer, token: int, _: int) -> None:
     shape, weights, states, sequences, inputs, prepared = jobs[0]
     span, channels = span_of(states, sequences, _sequence_of(sequences, token)), shape.channels
-    history, row = row_of(states.pages, span.table[TARGET]) + states.history, row_of(prepared, token)
+    history, row = row_of(states.pages, span.table[STATE_PAGE]) + states.history, row_of(prepared, token)
     if weights.conv_bias:
         copy_floats(weights.conv_bias, row, channels)
     else:

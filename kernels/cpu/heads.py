@@ -83,7 +83,7 @@ def visible_range(shape: Shape, sequences: Sequences, query: Query) -> tuple[int
     """The first position that a query sees, and the one after the last."""
     last = query.position
     if shape.bidirectional and sequences.last_visible:
-        last = max(last, sequences.last_visible[query.token])
+        last = max(last, sequences.last_visible[query.token * sequences.rope_stride])
     return max(0, query.position - shape.window + 1), last + 1
 
 

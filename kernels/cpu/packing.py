@@ -169,7 +169,7 @@ def _int16_scales(group_norms: Tensor) -> Tensor:
     """Powers of two, by which all but the smallest of a 16-bit checkpoint's weights stay exact."""
     groups = rounding.PIECE_SIZE // GROUP_SIZE
     padded = torch.nn.functional.pad(group_norms, (0, -group_norms.shape[1] % groups))
-    largest = torch.linalg.vector_norm(padded.unflatten(1, (-1, groups)), dim=2).amax(1, keepdim=True)
+    largest: Tensor = torch.linalg.vector_norm(padded.unflatten(1, (-1, groups)), dim=2).amax(1, keepdim=True)
     return (largest.clamp(min=1e-18) / rounding.LARGEST_WEIGHT_NORM).log2().ceil().exp2()
 
 

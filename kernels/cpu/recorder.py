@@ -153,6 +153,8 @@ class Recorder:
         return hidden, self.rms_norm(hidden, next_norm) if next_norm else hidden
 
     def call(self, function: Callable[[Tensor], Tensor], x: Buffer) -> Buffer:
+        if any(isinstance(each, Buffer) and each.base == EXCHANGE for each in self.jobs[-1]):
+            x = self.rms_norm(x, None)  # a copy, as the job can't write where it reads
         x = self.redirect(x, EXCHANGE)
         self.stops.append((len(self.jobs), function, x))
         return x
@@ -251,7 +253,8 @@ def describe_batch(batch: Batch) -> Sequences:
     tree = batch.tree
     starts, paths = (tree.starts, tree.paths) if tree else (batch.kv_lens, None)
     indices = (batch.positions, batch.query_starts, batch.kv_lens, batch.slots, starts, paths)
-    addresses = [address(each, torch.int32) for each in (*indices, batch.rope_positions, batch.last_visible)]
+    addresses = [address(each, torch.int32) for each in (*indices, batch.rope_positions)]
+    addresses.append(0 if batch.last_visible is None else batch.last_visible.data_ptr())
     strides = [0 if each is None else each.stride(0) for each in (paths, batch.rope_positions)]
     return Sequences._make([batch.kv_lens.numel(), *addresses, *strides])
 

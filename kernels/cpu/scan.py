@@ -23,7 +23,7 @@ from radixserve.kernels.cpu.states import (
 )
 from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import LANES, broadcast, multiply_add
-from radixserve.kernels.interface import TARGET
+from radixserve.kernels.interface import STATE_PAGE
 
 _TOKENS_AHEAD = 2  # a head's inputs lie too far apart for the processor to fetch them by itself
 
@@ -83,10 +83,10 @@ def scan(jobs: Pointer, task: int, worker: int) -> None:
         for column in checkpoint_columns(job.states):
             if 0 < span.table[column] - span.start <= span.num_text:
                 _keep_inputs(job.shape, span, inputs, span.table[column] - span.start, pages, column + 1)
-        _keep_inputs(job.shape, span, inputs, span.num_text, pages, int64(TARGET))
+        _keep_inputs(job.shape, span, inputs, span.num_text, pages, int64(STATE_PAGE))
         return
 
-    block, state, done = _block(job, layer, part), row_of(pages, span.table[TARGET]), 0
+    block, state, done = _block(job, layer, part), row_of(pages, span.table[STATE_PAGE]), 0
     if not span.start:
         zero_floats(state, size)
     for column in checkpoint_columns(job.states):
@@ -102,7 +102,7 @@ def scan(jobs: Pointer, task: int, worker: int) -> None:
 @compiled
 def _keep_inputs(shape: Shape, span: Span, inputs: Rows, count: int, pages: Rows, column: int) -> None:
     """Write the convolution's inputs after `count` tokens to the page in a column of the table."""
-    source, target = row_of(pages, span.table[TARGET]), row_of(pages, span.table[column])
+    source, target = row_of(pages, span.table[STATE_PAGE]), row_of(pages, span.table[column])
     channels = shape.channels
     for kept in range(shape.conv_width - 1):
         index = count + 1 + kept - shape.conv_width

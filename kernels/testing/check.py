@@ -1,13 +1,14 @@
 """A short comparison of a back end with the reference, for a server to run before it trusts a GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from radixserve.kernels.blocks import Layer, pack, stack
+from radixserve.kernels.blocks import Layer, Residual, pack, stack
 from radixserve.kernels.experts import Routing
 from radixserve.kernels.interface import (
     Activation,
@@ -16,11 +17,11 @@ from radixserve.kernels.interface import (
     KVDtype,
     LayerCache,
     Norm,
-    PoolSpec,
     Quantization,
+    RecurrentSpec,
     TreeMask,
 )
-from radixserve.kernels.testing import experts, reference
+from radixserve.kernels.testing import experts, recurrent, reference
 from radixserve.kernels.testing.synthetic import (
     OPTIONAL_PARTS,
     Chunk,
@@ -61,16 +62,36 @@ def check_backend(
     `routing` adds experts, `trees` draft trees, and `deterministic` that results don't depend on the batch.
     """
     checks = _Checks(backend, attention, kv_dtype, page_size, quantization, deterministic)
-    errors: dict[str, float] = {}
     layers = checks.layers(activation, routing)
-    for findings in (checks.matrices(), checks.attention(trees), layers, checks.sampling()):
-        for name, error, allowed in findings:
-            if not error <= allowed:
-                raise KernelMismatch(
-                    f"The {name} kernel gives wrong results on {backend.device} in {backend.precision}: "
-                    f"its error is {error:.3g}, and at most {allowed:.3g} is allowed"
-                )
-            errors[name] = max(error, errors.get(name, 0.0))
+    return _judge(backend, chain(checks.matrices(), checks.attention(trees), layers, checks.sampling()))
+
+
+def check_recurrent(backend: Backend, spec: RecurrentSpec) -> dict[str, float]:
+    """As `check_backend`, for a mixer that takes a prompt and then decodes."""
+    generator, pool = (
+        torch.Generator().manual_seed(0),
+        recurrent.poisoned_states(backend, spec.pool_spec(1), 1, 1),
+    )
+    layer = Layer(Residual(None, recurrent.random_mixer(spec, _WIDTH, generator)))
+    fused = stack(backend, [pack(layer, backend)], [LayerCache(pool, 0)])
+    x = torch.randn(6, _WIDTH, generator=generator).to(backend.dtype)
+    chunks = Chunk(0, 0, 5), Chunk(0, 5, 6)
+    results = [
+        fused(rows_of([x], [each]).to(backend.device), batch_of([each], backend.device)) for each in chunks
+    ]
+    error = reference.relative_error(torch.cat(results), reference.layer(x, layer, "float32"))
+    return _judge(backend, [("recurrent", error, reference.tolerance(backend.precision))])
+
+
+def _judge(backend: Backend, findings: Iterable[Finding]) -> dict[str, float]:
+    errors: dict[str, float] = {}
+    for name, error, allowed in findings:
+        if not error <= allowed:
+            raise KernelMismatch(
+                f"The {name} kernel gives wrong results on {backend.device} in {backend.precision}: "
+                f"its error is {error:.3g}, and at most {allowed:.3g} is allowed"
+            )
+        errors[name] = max(error, errors.get(name, 0.0))
     return errors
 
 
@@ -90,7 +111,7 @@ class _Checks:
     ) -> None:
         self.backend, self.device, self.spec = backend, backend.device, spec
         self.kv_dtype, self.quantization, self.deterministic = kv_dtype, quantization, deterministic
-        self.pool_spec = PoolSpec(2, spec.num_kv_heads, spec.head_dim, page_size, kv_dtype)
+        self.pool_spec = spec.pool_spec(2, page_size, kv_dtype)
         self.generator = torch.Generator().manual_seed(0)
         # Keeps scores near 1 whatever the model's scale, as the tolerances assume.
         self.query_factor = spec.head_dim**-0.5 / spec.scale
@@ -126,9 +147,7 @@ class _Checks:
 
     def attention(self, trees: bool) -> Iterator[Finding]:
         backend, spec, cache, length = self.backend, self.spec, self._cache(), self.length
-        sequences = [
-            self._random(length, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim) for _ in range(2)
-        ]
+        sequences = [self._random(length, sum(spec.qkv_widths)) for _ in range(2)]
         for qkv in sequences:
             qkv[:, : spec.num_heads * spec.head_dim] *= self.query_factor
         expected = [reference.attend(qkv, spec, self.kv_dtype) for qkv in sequences]
@@ -140,6 +159,13 @@ class _Checks:
         chunks = [Chunk(0, 0, length), Chunk(1, 0, min(5, length))]
         prefilled = attend(chunks)
         yield self._close("prefill attention", prefilled, rows_of(expected, chunks), self.kv_dtype)
+
+        padded = torch.nn.functional.pad(sequences[0], (0, 0, 0, TOKEN_COUNTS[-1])).to(self.device)
+        batch = batch_of(chunks[:1], self.device, padding=TOKEN_COUNTS[-1])
+        long = backend.attend(padded, spec, cache, batch)[:length]
+        yield self._close("prefill attention", long, expected[0], self.kv_dtype)
+        if self.deterministic:
+            yield _identical("batch-invariant attention", long, prefilled[:length])
 
         chunks = [Chunk(0, length - 1, length), Chunk(1, 0, 1), Chunk(0, 0, 0)]
         decoded = attend(chunks, num_generation=3)

@@ -40,6 +40,8 @@ def recur(x: Tensor, recurrence: Recurrence) -> Tensor:
     if spec.delta_rule:
         shared = shared * (shared.square().sum(-1, keepdim=True) + L2_NORM_EPS).rsqrt()
     queries, keys = shared.repeat_interleave(spec.num_heads // spec.num_key_heads, 2).unbind(1)
+    assert recurrence.step_bias is not None
+    assert recurrence.decay_rate is not None
     steps = functional.softplus(steps + recurrence.step_bias).clamp(*recurrence.step_limits)
     decays, strengths = (-steps * recurrence.decay_rate).exp(), rates.sigmoid() if spec.delta_rule else steps
     state, results = values.new_zeros(spec.num_heads, spec.value_dim, spec.key_dim), []
@@ -96,7 +98,7 @@ def poisoned_states(
         poisoned(num_drafts, backend.draft_bytes(spec)),
     )
     pool = StatePool(spec, pages, tables, drafts)
-    set_tables(pool, *([slot, slot] for slot in range(num_slots)))
+    set_tables(pool, *([slot] for slot in range(num_slots)))
     return pool
 
 

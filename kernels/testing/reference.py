@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from radixserve.kernels.blocks import Layer, mixer_specs, run_layers
-from radixserve.kernels.formats.quantize import quantize
+from radixserve.kernels.formats.quantize import quantize, quantize_fp8
 from radixserve.kernels.interface import (
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
@@ -30,6 +30,8 @@ def dequantized(weight: Tensor, quantization: Quantization | None = None) -> Ten
     """The values that a packed matrix stands for."""
     if quantization is None:
         return weight.double()
+    if quantization == "fp8":
+        return as_stored(weight, "fp8")
     codes, scales = quantize(weight, quantization)
     return (codes.double() * scales.double()[..., None]).flatten(1)[:, : weight.shape[1]]
 
@@ -91,6 +93,9 @@ def rope(heads: Tensor, spec: AttentionSpec, rope_positions: Tensor | None = Non
 
 def as_stored(heads: Tensor, kv_dtype: KVDtype) -> Tensor:
     """Keys or values after the rounding that a pool applies."""
+    if kv_dtype == "fp8":
+        codes, scales = quantize_fp8(heads)
+        return codes.double() * scales[..., None]
     if kv_dtype != "int8":
         return heads.to(getattr(torch, kv_dtype)).double()
     scales = heads.abs().amax(-1, keepdim=True) / 127
@@ -211,6 +216,7 @@ def tolerance(
     dtype: torch.dtype | Precision, kv_dtype: KVDtype = "float32", quantization: Quantization | None = None
 ) -> float:
     """The `relative_error` that rounding explains. A key near a tie may be stored one step away."""
-    by_type = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2, "int16": 2e-3, "int8": 2e-2}
-    integer_products = 6e-5 if quantization else 0  # which take activations rounded to 16 bits
-    return by_type[str(dtype).removeprefix("torch.")] + by_type[kv_dtype] + integer_products
+    by_type = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2, "int16": 2e-3, "int8": 2e-2, "fp8": 8e-2}
+    # Quantized products round their inputs: to FP8, or at worst to 16 bits.
+    rounded_inputs = by_type["fp8"] if quantization == "fp8" else 6e-5 if quantization else 0
+    return by_type[str(dtype).removeprefix("torch.")] + by_type[kv_dtype] + rounded_inputs

@@ -1,6 +1,7 @@
 """Made-up weights, pools and batches, on which a back end can be compared with the reference."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -63,18 +64,18 @@ def random_layer(
     def optional(name: str, part: Any) -> Any:
         return part if name in optional_parts else None
 
-    sizes = [count * spec.head_dim for count in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)]
+    sizes = [width for width in spec.qkv_widths if width]
     qkv = random_matrix(sum(sizes), hidden_size, generator).split(sizes)
-    output = random_matrix(hidden_size, sizes[0], generator)
+    output = random_matrix(hidden_size, spec.num_heads * spec.value_dim, generator)
     # The queries' norm keeps scores near 1 whatever the spec's scale, as the tolerances assume.
     head_norms = HeadNorms(
-        vector(spec.head_dim) * spec.head_dim**-0.5 / spec.scale, vector(spec.head_dim), 1e-5
+        vector(spec.head_dim) * spec.head_dim**-0.5 / spec.scale, vector(spec.value_dim), 1e-5
     )
     attention = Attention(
         spec,
         Projection(qkv, optional("qkv_bias", vector(sum(sizes), 0.0))),
         Projection((output,), optional("output_bias", vector(hidden_size, 0.0))),
-        optional("head_norms", head_norms),
+        optional("head_norms", replace(head_norms, query=None) if spec.latent_dim else head_norms),
     )
     mlp, scale = random_mlp(hidden_size, mlp_size, generator, activation), optional("scale", 0.7) or 1.0
     norms = [Norm(vector(hidden_size), 1e-5) for _ in range(4)]

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from radixserve.kernels.interface import AttentionSpec, LayerCache, PoolSpec, TreeMask
+from radixserve.kernels.blocks import pack
+from radixserve.kernels.interface import AttentionSpec, LayerCache, TreeMask
 from radixserve.kernels.testing import reference
 from radixserve.kernels.testing.synthetic import batch_of, indices, poisoned_pool, rows_of
 
@@ -35,21 +36,22 @@ def assert_close(backend, actual, expected, kv_dtype="float32", quantization=Non
 class Sequences:
     """Random sequences, one per slot, that attend chunk by chunk in the second layer of a NaN pool."""
 
-    def __init__(self, backend, spec, lengths, kv_dtype="float32", page_size=16):
-        self.backend, self.spec, self.kv_dtype = backend, spec, kv_dtype
-        pool_spec = PoolSpec(2, spec.num_kv_heads, spec.head_dim, page_size, kv_dtype)
-        self.pool = poisoned_pool(backend, pool_spec, len(lengths), max(lengths))
-        width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
-        self.qkv = [activations(backend, length, width) for length in lengths]
+    def __init__(self, backend, spec, lengths, kv_dtype="float32", page_size=16, norms=None, sinks=None):
+        self.backend, self.spec, self.kv_dtype, self.weights = backend, spec, kv_dtype, (norms, sinks)
+        self.pool = poisoned_pool(backend, spec.pool_spec(2, page_size, kv_dtype), len(lengths), max(lengths))
+        self.qkv = [activations(backend, length, sum(spec.qkv_widths)) for length in lengths]
 
     def attend(self, chunks, num_generation=0, padding=0, **batch_fields):
         batch = replace(batch_of(chunks, self.backend.device, num_generation, padding), **batch_fields)
-        qkv = rows_of(self.qkv, chunks)
+        qkv, weights = rows_of(self.qkv, chunks), [pack(each, self.backend) for each in self.weights]
         padded = torch.nn.functional.pad(qkv, (0, 0, 0, padding), value=torch.nan).to(self.backend.device)
-        return self.backend.attend(padded, self.spec, LayerCache(self.pool, 1), batch)[: len(qkv)].cpu()
+        attend = self.backend.fuse(
+            lambda ops, x, _: ops.attend(x, self.spec, LayerCache(self.pool, 1), *weights)
+        )
+        return attend(padded, batch)[: len(qkv)].cpu()
 
     def check(self, chunks, **options):
-        expected = [reference.attend(qkv, self.spec, self.kv_dtype) for qkv in self.qkv]
+        expected = [reference.attend(qkv, self.spec, self.kv_dtype, *self.weights) for qkv in self.qkv]
         assert_close(self.backend, self.attend(chunks, **options), rows_of(expected, chunks), self.kv_dtype)
 
 

@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from radixserve.kernels.interface import HeadNorms
 from radixserve.kernels.testing import reference
-from radixserve.kernels.testing.synthetic import Chunk
+from radixserve.kernels.testing.synthetic import Chunk, indices
 from tests.kernels.harness import Sequences, assert_close, attention_spec, tree_fields, tree_paths
 
 EMPTY = Chunk(0, 0, 0)
@@ -146,3 +147,66 @@ def test_a_tree_node_equals_its_path_as_text(deterministic_backend, start):
     chunks = [Chunk(0, start, start + len(PARENTS))]
     fields = tree_fields(chunks, {0: (start, PARENTS)}, deterministic_backend.device)
     assert torch.equal(sequences.attend(chunks, **fields)[path], as_text)
+
+
+def vector(size):
+    return 1 + 0.3 * torch.randn(size)
+
+
+FEATURES = {
+    "sinks": lambda: (attention_spec(6, 2, 24, window=40), {"sinks": 2 * torch.randn(6)}),
+    "gates": lambda: (
+        attention_spec(3, 1, 24, 8, gated=True),
+        {"norms": HeadNorms(*map(vector, [24, 24]), 1e-5)},
+    ),
+    "value norm": lambda: (attention_spec(2, 1, 512), {"norms": HeadNorms(None, None, 1e-5, vector(512))}),
+    "latent": lambda: (
+        attention_spec(35, 1, 52, 12, latent_dim=40),
+        {"norms": HeadNorms(None, vector(40), 1e-5)},
+    ),
+    "latent int8": lambda: (attention_spec(3, 1, 48, 16, latent_dim=32), {"kv_dtype": "int8"}),
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_features_in_prefill_and_decode(deterministic_backend, feature):
+    spec, options = FEATURES[feature]()
+    sequences = Sequences(deterministic_backend, spec, [9, 4], **options)
+    sequences.check([Chunk(0, 0, 8), Chunk(1, 0, 2)])
+    sequences.check([Chunk(0, 8, 9), Chunk(1, 2, 4)], num_generation=1)
+    # So much padding makes it a prefill on a GPU.
+    assert torch.equal(*(sequences.attend([Chunk(0, 0, 9)], padding=padding) for padding in (0, 260)))
+
+
+@pytest.mark.parametrize("padding", [0, 260])
+def test_images_turn_by_their_own_positions_and_see_their_own_ends(backend, padding):
+    axes = torch.tensor([0, 1, 2, 0, 1, 2, 0, 0], dtype=torch.int32)
+    spec = attention_spec(2, 1, 32, 16, window=9, rope_axes=axes, bidirectional=True)
+    sequences, layout = Sequences(backend, spec, [30]), torch.randint(50, (30, 4))
+    layout[:, 3] = torch.arange(30)
+    layout[5:20, 3] = 19
+    rows = indices(layout.tolist() + [[0] * 4] * padding, backend.device)
+    actual = sequences.attend(
+        [Chunk(0, 0, 30)], padding=padding, rope_positions=rows[:, :3], last_visible=rows[:, 3]
+    )
+    expected = reference.attend(
+        sequences.qkv[0], spec, "float32", rope_positions=layout[:, :3], last_visible=layout[:, 3]
+    )
+    assert_close(backend, actual, expected)
+
+
+def test_long_histories_have_the_same_bits_shared_alone_drafted_and_prefilled(deterministic_backend):
+    sequences = Sequences(deterministic_backend, attention_spec(3, 1, 16), [600] * 3)
+    device = deterministic_backend.device
+    for qkv in sequences.qkv[1:]:
+        qkv[:544] = sequences.qkv[0][:544]
+    prefilled = [sequences.attend([Chunk(0, 0, 600)])[-1:]]
+    sequences.pool.block_tables[1:, : 544 // 16] = sequences.pool.block_tables[0, : 544 // 16]
+    prefilled += [sequences.attend([Chunk(slot, 544, 600)], padding=210)[-1:] for slot in (1, 2)]
+    decodes = [Chunk(slot, 599, 600) for slot in range(3)]
+    assert torch.equal(sequences.attend(decodes, num_generation=3), torch.cat(prefilled))
+    assert torch.equal(sequences.attend(decodes[1:2], num_generation=1), prefilled[1])
+    chunks = [decodes[0], Chunk(1, 597, 600)]
+    drafted = sequences.attend(chunks, num_generation=1, **tree_fields(chunks, {1: (598, [-1, 0])}, device))
+    assert torch.equal(drafted[[0, -1]], torch.cat(prefilled[:2]))
+    sequences.check(decodes, num_generation=3)

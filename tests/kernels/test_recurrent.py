@@ -53,7 +53,7 @@ def test_a_state_has_the_same_bits_however_it_was_chunked_or_batched(backend, sp
     whole = both.run([Chunk(0, 0, LENGTH)])
     assert_close(backend, whole, recurrent.recur(both.inputs[0], both.weights[1]))
 
-    set_tables(both.pool, [2, 2])
+    set_tables(both.pool, [2])
     first = both.run([Chunk(1, 0, 2), Chunk(0, 0, 1)])[2:]
     second = both.run([Chunk(0, 1, 2), Chunk(0, 0, 0), Chunk(1, 2, 3), Chunk(0, 0, 0)], padding=2)[:1]
     assert torch.equal(torch.cat([first, second, both.run([Chunk(0, 2, LENGTH)])]), whole)
@@ -63,7 +63,7 @@ def test_a_state_has_the_same_bits_however_it_was_chunked_or_batched(backend, sp
 def test_checkpoints_are_written_on_the_way(backend, spec):
     both = Sequences(backend, spec)
     both.inputs[1], pages = both.inputs[0], both.pool.pages
-    set_tables(both.pool, [0, 0, 0, 0, 1, 2, 4, 3])
+    set_tables(both.pool, [0, 0, 0, 1, 2, 4, 3])
     both.run([Chunk(0, 0, 2), Chunk(1, 0, 1)])
     assert torch.equal(pages[2], pages[1])
     assert (pages[3] == 0xFF).all()
@@ -80,7 +80,7 @@ def test_drafts_equal_text_and_only_the_accepted_reach_the_state(backend, spec, 
     both, device = Sequences(backend, spec), backend.device
     text, nodes = both.inputs[0][:2], both.inputs[0][2 : 2 + len(parents)]
     chunks, path = [Chunk(0, 0, 2 + len(parents))], tree_paths(parents)[-2]
-    set_tables(both.pool, [0, 0, len(parents), 3, 2, 2])
+    set_tables(both.pool, [0, len(parents), 3, 2, 2])
     drafted = both.run(chunks, **(tree_fields(chunks, {0: (2, parents)}, device) if len(parents) > 3 else {}))
     assert torch.equal(both.pool.pages[0], both.pool.pages[2])
 
