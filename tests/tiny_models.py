@@ -55,7 +55,7 @@ def _wrap(tokenizer):
     )
 
 
-_TEXT_CONFIG = {
+TEXT_CONFIG = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,
     "intermediate_size": 112,
@@ -67,7 +67,7 @@ _TEXT_CONFIG = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
-_VISION_CONFIG = {
+VISION_CONFIG = {
     "hidden_size": 32,
     "intermediate_size": 48,
     "num_hidden_layers": 2,
@@ -87,8 +87,8 @@ def save_tiny_model(
     folder, model_type="llama", dtype=torch.bfloat16, tokenizer=None, max_shard_size="1GB", seed=0, **config
 ):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_TEXT_CONFIG | config))
-    _roughen(model).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TEXT_CONFIG | config))
+    roughen(model).to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
     return folder
 
@@ -98,7 +98,7 @@ def save_tiny_vision_model(folder, model_type, /, **text_config):
     tokenizer = sentencepiece_tokenizer() if model_type == "llava" else byte_level_tokenizer()
     tokenizer.add_tokens(["<image>", "<fake_token_around_image>", "<global-img>"], special_tokens=True)
     tokenizer.chat_template = None if model_type != "gemma3" else CHAT_TEMPLATE
-    config, vision_config = {"image_token_id": tokenizer.convert_tokens_to_ids("<image>")}, _VISION_CONFIG
+    config, vision_config = {"image_token_id": tokenizer.convert_tokens_to_ids("<image>")}, VISION_CONFIG
     if model_type == "gemma3":
         processor, config = tokenizer, {"mm_tokens_per_image": 4}
     elif model_type == "llava":
@@ -114,19 +114,19 @@ def save_tiny_vision_model(folder, model_type, /, **text_config):
             size={"longest_edge": 64}, max_image_size={"longest_edge": 32}
         )
         processor = transformers.Idefics3Processor(images, tokenizer, 4, "{{ bos_token }}" + PARTS_TEMPLATE)
-    text_config = {"model_type": "llama", **_TEXT_CONFIG, **text_config}
+    text_config = {"model_type": "llama", **TEXT_CONFIG, **text_config}
     whole = AutoConfig.for_model(
         model_type, text_config=text_config, vision_config=dict(vision_config), **config
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(whole)
-    _roughen(model).to(torch.bfloat16).save_pretrained(folder)
+    roughen(model).to(torch.bfloat16).save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
 
 
 @torch.no_grad()
-def _roughen(model):
+def roughen(model):
     """The usual start (tiny matrices, unit norms, zero biases) would hide most mistakes."""
     for parameter in model.parameters():
         parameter += torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.15)

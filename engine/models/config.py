@@ -14,7 +14,7 @@ from radixserve.engine.models.families.base import Family
 from radixserve.engine.models.rope import exact_context_length, scaled_context_length
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
-from radixserve.kernels.interface import AttentionSpec
+from radixserve.kernels.interface import AttentionSpec, MixerSpec, RecurrentSpec
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _DEFAULT_CONTEXT = 2048  # for a config that states none
@@ -70,6 +70,18 @@ class ModelConfig:
         return next(filter(None, found), None)
 
     @property
+    def input_width(self) -> int:
+        """Of what the layers take for a token of text: its embedding, and any per-layer ones."""
+        per_layer_size = self.family.per_layer_size if self.family else 0
+        return int(self.pretrained.hidden_size + self.pretrained.num_hidden_layers * per_layer_size)
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether some of its layers are recurrent."""
+        specs = self.mixer_specs(1, torch.device("cpu")) if self.family else ()
+        return any(isinstance(spec, RecurrentSpec) for spec in specs)
+
+    @property
     def has_own_code(self) -> bool:
         """Whether the modelling code comes with the checkpoint. transformers' own wins where there is any."""
         return not type(self.pretrained).__module__.startswith("transformers.")
@@ -87,12 +99,22 @@ class ModelConfig:
                 f"but {model.model_type} runs on transformers' modelling code"
             )
         if size > 1:
-            heads, kv_heads = model.num_attention_heads, model.num_key_value_heads
-            sizes = [n for n in range(1, heads + 1) if not (heads % n or (kv_heads % n and n % kv_heads))]
+            specs = self.mixer_specs(1, torch.device("cpu"))
+            counts = sorted({spec.num_kv_heads for spec in specs if isinstance(spec, AttentionSpec)})
+            heads, kv_heads = model.num_attention_heads, " or ".join(map(str, counts))
+            recurrent = {spec for spec in specs if isinstance(spec, RecurrentSpec)}
+            split = [heads, *(spec.num_heads or spec.channels for spec in recurrent)]
+            counts += [spec.num_key_heads for spec in recurrent if spec.num_heads]
+            sizes = [
+                n
+                for n in range(1, heads + 1)
+                if not (any(k % n for k in split) or any(k % n and n % k for k in counts))
+            ]
             if size not in sizes:
                 raise StartupError(
                     f"setting tensor_parallel: {size} doesn't divide this model's {heads} attention heads "
-                    f"and {kv_heads} KV heads; the sizes that do are {', '.join(map(str, sizes))}"
+                    f"and {kv_heads} KV heads{', and its recurrent layers' if recurrent else ''}; "
+                    f"the sizes that do are {', '.join(map(str, sizes))}"
                 )
 
     def context_length(self, requested: int | None) -> int:
@@ -103,13 +125,19 @@ class ModelConfig:
         if self.family is None:
             limit = exact  # transformers would choose the frequencies by the longest text in each batch
         limit = max(limit, scaled_context_length(self.pretrained, "linear"))
+        reason = ""
+        if self.family and self.family.context_limit and self.family.context_limit[0] < limit:
+            limit, key = self.family.context_limit
+            reason = f", as its {key} isn't followed"
         if requested is not None and requested > limit:
-            raise StartupError(f"setting max_model_len: the model's limit is {limit}, not {requested}")
-        return int(requested or exact)
+            raise StartupError(
+                f"setting max_model_len: the model's limit is {limit}, not {requested}{reason}"
+            )
+        return int(requested or min(exact, limit))
 
-    def attention_specs(self, context_length: int, device: torch.device) -> list[AttentionSpec]:
+    def mixer_specs(self, context_length: int, device: torch.device) -> list[MixerSpec]:
         assert self.family is not None
-        return self.family.attention_specs(context_length, device)
+        return self.family.mixer_specs(context_length, device)
 
 
 def _as_list(token_ids: int | list[int] | None) -> list[int]:

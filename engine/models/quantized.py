@@ -20,7 +20,9 @@ class Reader(Protocol):
 
 
 class WeightFormat(Protocol):
-    scale_suffix: str  # after the name of each matrix that is stored this way
+    @property
+    def scale_suffix(self) -> str:
+        """After the name of each matrix that is stored this way."""
 
     def widen(self, read: Reader, name: str, shape: tuple[int, ...]) -> Tensor: ...
 

@@ -1,5 +1,6 @@
 """Tables for rotary position embeddings."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -47,3 +48,11 @@ def rope_table(config: Any, layer_type: str, head_dim: int, length: int, is_part
         raise StartupError(f"unsupported model: its rope_type is {rope_type!r}")
     angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies.float())
     return torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude
+
+
+def interleaved_axes(section: Sequence[int], num_pairs: int) -> Tensor:
+    """Multimodal RoPE: pairs turn with time, height and width in turn, until a section is used up."""
+    axes = torch.zeros(num_pairs, dtype=torch.int32)
+    for axis in (1, 2):
+        axes[axis : 3 * section[axis] : 3] = axis
+    return axes

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from radixserve.engine.models.weights import Shapes, Weights
 from radixserve.kernels.blocks import Attention, GatedMLP
-from radixserve.kernels.interface import Activation, AttentionSpec, HeadNorms, Projection
+from radixserve.kernels.interface import Activation, AttentionSpec, HeadNorms, Projection, RecurrentSpec
 
 QKV: Sequence[str] = ("q_proj", "k_proj", "v_proj")
 GATE_UP: Sequence[str] = ("gate_proj", "up_proj")
@@ -36,6 +36,11 @@ class Tensors:
         self.taken.update({name: tensor.nbytes for name, tensor in tensors.items()})
         return list(tensors.values())
 
+    def discard(self, name: str, *shape: int) -> None:
+        """Pass over a tensor that published checkpoints hold, and that transformers doesn't use either."""
+        if name in self:
+            self.weights.read({self.prefix + name: shape})
+
     def projection(
         self, modules: Sequence[str], sizes: Sequence[int], inputs: int, gate: Activation | None = None
     ) -> Projection:
@@ -44,9 +49,7 @@ class Tensors:
         def take(kind: str, *rest: int) -> list[Tensor]:
             if len(modules) == 1:
                 return list(self.take(f"{modules[0]}.{kind}", sum(sizes), *rest).split(list(sizes)))
-            return self.take_all(
-                {f"{m}.{kind}": (size, *rest) for m, size in zip(modules, sizes, strict=True)}
-            )
+            return [self.take(f"{m}.{kind}", size, *rest) for m, size in zip(modules, sizes, strict=True)]
 
         has_bias = not gate and any(f"{module}.bias" in self for module in modules)
         return Projection(tuple(take("weight", inputs)), torch.cat(take("bias")) if has_bias else None, gate)
@@ -64,7 +67,17 @@ class Tensors:
         return Attention(spec, qkv, self.projection(["o_proj"], [size], sizes[0]), norms)
 
     def gated_mlp(
-        self, size: int, width: int, activation: Activation, modules: Sequence[str] = GATE_UP
+        self,
+        size: int,
+        width: int,
+        activation: Activation,
+        modules: Sequence[str] = GATE_UP,
+        down: str = "down_proj",
     ) -> GatedMLP:
-        gate_up = self.projection(modules, [width, width], size, activation)
-        return GatedMLP(gate_up, self.projection(["down_proj"], [size], width))
+        gate_up = self.projection(modules, [width] * (1 if activation == "relu2" else 2), size, activation)
+        return GatedMLP(gate_up, self.projection([down], [size], width))
+
+    def convolution(self, module: str, spec: RecurrentSpec) -> tuple[Tensor, Tensor | None]:
+        """Its taps, and any bias."""
+        taps, bias = self.take(f"{module}.weight", spec.channels, 1, spec.conv_width), f"{module}.bias"
+        return taps[:, 0].T, self.take(bias, spec.channels) if bias in self else None

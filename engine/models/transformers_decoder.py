@@ -40,7 +40,7 @@ class TransformersDecoder:
     def __init__(self, config: ModelConfig, folder: Path, backend: Backend, context_length: int) -> None:
         self.config = config
         self.backend = backend
-        self.attention_specs: list[AttentionSpec] = []
+        self.mixer_specs: list[AttentionSpec] = []
         self._attentions: list[LayerStack] = []
         options = {"attn_implementation": "eager", "trust_remote_code": config.has_own_code}
         self._model, unread = load_pretrained(
@@ -63,10 +63,13 @@ class TransformersDecoder:
     def bind(self, caches: Sequence[LayerCache], tapped_layers: Sequence[int] = ()) -> None:
         if tapped_layers:
             raise StartupError("this drafter reads inner layers, which only the built-in decoder can give")
-        self._attentions = list(map(self._bind_attention, self.attention_specs, caches))
+        self._attentions = list(map(self._bind_attention, self.mixer_specs, caches))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return cast(Tensor, self._model.get_input_embeddings()(token_ids))
+
+    def embed_inputs(self, token_ids: Tensor, images: Sequence[tuple[Tensor, Tensor]] = ()) -> Tensor:
+        return self.embed(token_ids)
 
     def forward(self, embeddings: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
         attentions = iter(self._attentions)
@@ -91,11 +94,9 @@ class TransformersDecoder:
         texts = torch.randint(self.config.vocab_size, (2, _CHECK_LENGTH), generator=generator)
         texts = texts.to(self.backend.device)
         expected, outputs = self._trace(texts)
-        self.attention_specs = describe_layers(self._model, texts[:1], max(context_length, _CHECK_LENGTH))
-        if len(self.attention_specs) < getattr(self.config.pretrained, "num_hidden_layers", 0):
-            raise StartupError(
-                f"unsupported model: only {len(self.attention_specs)} of its layers are attention"
-            )
+        self.mixer_specs = describe_layers(self._model, texts[:1], max(context_length, _CHECK_LENGTH))
+        if len(self.mixer_specs) < getattr(self.config.pretrained, "num_hidden_layers", 0):
+            raise StartupError(f"unsupported model: only {len(self.mixer_specs)} of its layers are attention")
         # Models scale, cap or project around their head. With a body that only hands its input on, the
         # model's own `forward` does just that part.
         body = next(each for each in outputs if isinstance(each, PreTrainedModel) and each is not self._model)
@@ -135,7 +136,7 @@ class TransformersDecoder:
 
     def _check(self, texts: Tensor, expected: Tensor) -> None:
         """Catches whatever else mixes tokens or counts positions: batching and chunking must not matter."""
-        self.bind([self._scratch_cache(spec) for spec in self.attention_specs])
+        self.bind([self._scratch_cache(spec) for spec in self.mixer_specs])
         actual = torch.empty_like(expected)
         for chunks in _CHECK_STEPS:
             batch = batch_of(chunks, texts.device)

@@ -28,9 +28,10 @@ _BODY_PREFIXES = (
     "model.language_model.",
     "language_model.",
     "model.text_model.",
+    "backbone.",
     "",
 )
-_BODY_MARKS = ("embed_tokens.weight", "norm.weight")
+_BODY_MARKS = ("embed_tokens.weight", "norm.weight", "norm_f.weight")
 # What a multimodal checkpoint holds for images, video and sound.
 TOWERS = re.compile(
     r"(model\.)?(visual|vision_\w+|audio_tower|embed_vision|embed_audio|connector|multi_modal_projector"
@@ -112,19 +113,28 @@ class SafetensorsWeights:
         return tensor.view(shape)
 
 
+def predicts_later_tokens(name: str, config: Any) -> bool:
+    """Whether a tensor is an MTP head's, or at any rate past the config's last layer."""
+    layer = _LAYER.search(name)
+    return name.startswith("mtp.") or bool(
+        layer and int(layer[1]) >= getattr(config, "num_hidden_layers", math.inf)
+    )
+
+
 def refuse_unread(names: Iterable[str], config: Any) -> None:
     """A tensor that the config has no place for shows a model that isn't what its config calls it."""
     unread = sorted(name for name in names if not _UNUSED.search(name))
-    num_layers = getattr(config, "num_hidden_layers", math.inf)
-    later = [name for name in unread if (layer := _LAYER.search(name)) and int(layer[1]) >= num_layers]
+    later = [name for name in unread if predicts_later_tokens(name, config)]
     if extra := sorted(set(unread) - set(later)):
         listed = ", ".join(extra[:3]) + (f" and {len(extra) - 3} more" if len(extra) > 3 else "")
         raise StartupError(
             f"unsupported model: it has tensors that {config.model_type} has no use for: {listed}"
         )
-    if later:  # for multi-token prediction, or cut off by the config
+    if later and not getattr(config, "num_nextn_predict_layers", 0):  # or they are for multi-token prediction
         logger.warning(
-            "Only the config's %d layers are run, and not %s or those after it", num_layers, later[0]
+            "Only the config's %d layers are run, and not %s or those after it",
+            config.num_hidden_layers,
+            later[0],
         )
 
 

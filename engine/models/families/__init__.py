@@ -19,7 +19,27 @@ FAMILIES = {
     "mixtral": "mixtral:Mixtral",
     "qwen3_moe": "qwen3_moe:Qwen3Moe",
     "glm4_moe": "glm4_moe:Glm4Moe",
+    "gpt_oss": "gpt_oss:GptOss",
+    "gemma4_text": "gemma4:Gemma4",
+    "gemma4_unified_text": "gemma4:Gemma4",
+    "deepseek_v2": "deepseek:DeepseekV2",
+    "deepseek_v3": "deepseek:DeepseekV3",
+    "glm4_moe_lite": "deepseek:Glm4MoeLite",
+    "youtu": "deepseek:Youtu",
+    "qwen2_vl_text": "llama:Mistral",
+    "qwen2_5_vl_text": "llama:Mistral",
+    "qwen3_vl_text": "qwen3_vl:Qwen3VL",
+    "qwen3_vl_moe_text": "qwen3_vl:Qwen3VLMoe",
 }
+_HYBRIDS = {
+    "qwen3_5_text": "qwen3_5:Qwen35",
+    "qwen3_5_moe_text": "qwen3_5:Qwen35Moe",
+    "qwen3_next": "qwen3_5:Qwen3Next",
+    "granitemoehybrid": "granitemoe:GraniteMoeHybrid",
+    "nemotron_h": "nemotron_h:NemotronH",
+    "lfm2": "lfm2:Lfm2",
+}
+FAMILIES |= _HYBRIDS
 ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     "silu": "silu",
     "swish": "silu",
@@ -66,7 +86,8 @@ def _family(config: Mapping[str, Any], model_type: str) -> str | None:
         raise StartupError("unsupported model: its attention is not causal")
     if config.get("alibi"):
         raise StartupError("unsupported model: its attention uses ALiBi")
-    if others := [each for each in config.get("layer_types") or () if each not in _LAYER_TYPES]:
+    others = [each for each in config.get("layer_types") or () if each not in _LAYER_TYPES]
+    if others and model_type not in _HYBRIDS:
         raise StartupError(
             f"unsupported model: it has {others[0]} layers, not only full or sliding attention"
         )
@@ -77,6 +98,7 @@ def _family(config: Mapping[str, Any], model_type: str) -> str | None:
         )
     activation = config.get(activation_key(model_type)) or "silu"
     fits_decoder = model_type in FAMILIES and activation in ACTIVATIONS and not config.get("mlp_bias")
+    fits_decoder |= model_type in _HYBRIDS  # which refuse what they don't follow
     if fits_decoder and (varying := _varying_by_layer(config)):
         raise StartupError(
             f"unsupported model: its per_layer_config sets {', '.join(varying)} for single layers"
@@ -93,13 +115,16 @@ def _varying_by_layer(config: Mapping[str, Any]) -> list[str]:
     layers = (
         [each for each in overrides.values() if isinstance(each, dict)] if isinstance(overrides, dict) else []
     )
+    varying = {key for each in layers for key, value in each.items() if value not in (config.get(key), [])}
     return sorted(
-        {key for each in layers for key, value in each.items() if value not in (config.get(key), [])}
+        varying - {"head_dim", "num_key_value_heads"} if "gemma4" in config["model_type"] else varying
     )
 
 
 def _language_family(config: Mapping[str, Any], model_type: str) -> str:
     text = {"model_type": MULTIMODAL[model_type], **(config.get("text_config") or {}), "architectures": None}
+    if text["model_type"] == "ministral3":  # on its own it runs on transformers' code, with its whole context
+        return f"{__name__}.llama:Ministral3"
     if family := find_family(text):
         return family
     raise StartupError(

@@ -11,7 +11,7 @@ _NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
 
 
 class Gemma3(Llama):
-    has_windows = has_head_norms = True
+    has_windows = has_head_norms = images_are_bidirectional = True
     norm_offset = 1.0
 
     def __init__(self, config: Any) -> None:
@@ -29,7 +29,7 @@ class Gemma3(Llama):
 
 
 class Gemma2(Gemma3):
-    has_head_norms = False
+    has_head_norms = images_are_bidirectional = False
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

@@ -2,34 +2,38 @@
 
 from typing import Any
 
-from radixserve.engine.models.families.experts import read_experts
+from radixserve.engine.models.families.experts import read_experts, sigmoid_routing
 from radixserve.engine.models.families.llama import Llama
 from radixserve.engine.models.tensors import Tensors
 from radixserve.kernels.blocks import FeedForward
-from radixserve.kernels.experts import MixtureOfExperts, Routing
+from radixserve.kernels.experts import MixtureOfExperts
 
 
-class Glm4Moe(Llama):
+class SharedExperts(Llama):
+    """The feed-forward that GLM and DeepSeek have in common."""
+
+    correction_bias: str | None = "gate.e_score_correction_bias"
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.routing = sigmoid_routing(config)
+
+    def is_dense(self, index: int) -> bool:
+        return bool(index < self.config.first_k_dense_replace)
+
+    def feed_forward(self, tensors: Tensors, index: int) -> FeedForward:
+        config, block, shared = self.config, tensors.at("mlp"), None
+        if self.is_dense(index):
+            return super().feed_forward(tensors, index)
+        if width := config.n_shared_experts * config.moe_intermediate_size:
+            shared = block.at("shared_experts").gated_mlp(config.hidden_size, width, self.activation)
+        experts = read_experts(block, self, config.moe_intermediate_size, bias=self.correction_bias)
+        return MixtureOfExperts(experts, shared)
+
+
+class Glm4Moe(SharedExperts):
     has_partial_rotary = True
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.has_head_norms = config.use_qk_norm
-        self.routing = Routing(
-            num_experts=config.n_routed_experts,
-            top_k=config.num_experts_per_tok,
-            sigmoid=True,
-            renormalize=config.norm_topk_prob,
-            scale=config.routed_scaling_factor,
-            num_groups=config.n_group,
-            top_groups=config.topk_group,
-        )
-
-    def feed_forward(self, tensors: Tensors, index: int) -> FeedForward:
-        config, block, shared = self.config, tensors.at("mlp"), None
-        if index < config.first_k_dense_replace:
-            return super().feed_forward(tensors, index)
-        if width := config.n_shared_experts * config.moe_intermediate_size:
-            shared = block.at("shared_experts").gated_mlp(config.hidden_size, width, self.activation)
-        experts = read_experts(block, self, config.moe_intermediate_size, bias="gate.e_score_correction_bias")
-        return MixtureOfExperts(experts, shared)

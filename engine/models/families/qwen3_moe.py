@@ -16,8 +16,11 @@ class Qwen3Moe(Qwen3):
         super().__init__(config)
         if config.num_experts:
             self.routing = Routing(
-                config.num_experts, config.num_experts_per_tok, renormalize=config.norm_topk_prob
+                config.num_experts, config.num_experts_per_tok, renormalize=self.renormalizes()
             )
+
+    def renormalizes(self) -> bool:
+        return bool(self.config.norm_topk_prob)
 
     def feed_forward(self, tensors: Tensors, index: int) -> FeedForward:
         config = self.config

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -11,18 +11,42 @@ class VisionArchitecture:
 
     processor: str
     model: str  # a class with `get_image_features`
-    language_model: str  # its attribute that is left out, as our decoder does that work
-    # Image processor options for `detail: "low"`. A model that has them cuts images into tiles.
-    single_tile_options: Mapping[str, Any] = field(default_factory=dict)
+    language_model: str = "language_model"  # its attribute that is left out, as our decoder does that work
+    # What the tower takes: a picture of one size, tiles of one, a picture of any size, or a grid of patches.
+    takes: Literal["picture", "tiles", "any size", "patches"] = "picture"
+    low_detail_options: Mapping[str, Any] = field(default_factory=dict)  # of the image processor
+    margin: str = ""  # text that the processor puts around an image, and tokenizes with its neighbours
 
 
 _NO_SPLITTING = {"do_image_splitting": False}
+_FEW_PATCHES = {"size": {"shortest_edge": 256**2, "longest_edge": 512**2}}
+_QWEN_MODELS = {
+    "qwen3_vl": "Qwen3VL",
+    "qwen3_vl_moe": "Qwen3VLMoe",
+    "qwen3_5": "Qwen3_5",
+    "qwen3_5_moe": "Qwen3_5Moe",
+}
 
 VISION_ARCHITECTURES = {
-    "idefics3": VisionArchitecture("Idefics3Processor", "Idefics3Model", "text_model", _NO_SPLITTING),
+    "idefics3": VisionArchitecture(
+        "Idefics3Processor", "Idefics3Model", "text_model", "tiles", _NO_SPLITTING
+    ),
     # Its own processor lays images out just as this one does, but can't load without video libraries.
-    "smolvlm": VisionArchitecture("Idefics3Processor", "SmolVLMModel", "text_model", _NO_SPLITTING),
-    "llava": VisionArchitecture("LlavaProcessor", "LlavaModel", "language_model"),
+    "smolvlm": VisionArchitecture("Idefics3Processor", "SmolVLMModel", "text_model", "tiles", _NO_SPLITTING),
+    "llava": VisionArchitecture("LlavaProcessor", "LlavaModel"),
+    "gemma3": VisionArchitecture("Gemma3Processor", "Gemma3Model", margin="\n\n"),
+    "mistral3": VisionArchitecture(
+        "PixtralImageProcessorPil",
+        "Mistral3Model",
+        takes="any size",
+        low_detail_options={"size": {"longest_edge": 512}},
+    ),
+    **{
+        name: VisionArchitecture(
+            "Qwen2VLImageProcessorPil", f"{model}Model", takes="patches", low_detail_options=_FEW_PATCHES
+        )
+        for name, model in _QWEN_MODELS.items()
+    },
 }
 _LLAVA_TOWERS = ("clip_vision_model", "siglip_vision_model")
 

@@ -59,7 +59,8 @@ def test_leftovers_that_change_nothing_still_load(tmp_path, family, caplog):
     add_tensors(tmp_path, *buffers, "mtp.fc.weight", "model.layers.2.eh_proj.weight", "v_head.summary.weight")
     (tmp_path / "adapter_model.safetensors").touch()
     assert_matches_transformers(tmp_path)
-    assert "Only the config's 2 layers are run, and not model.layers.2.eh_proj.weight" in caplog.text
+    warned = "Only the config's 2 layers are run, and not model.layers.2.eh_proj.weight" in caplog.text
+    assert warned == (family != "glm4_moe")  # whose config declares that layer, for multi-token prediction
     assert "is not applied: merge it" in caplog.text
 
 

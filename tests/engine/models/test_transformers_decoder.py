@@ -37,11 +37,14 @@ LATENT = {
 EXPERTS = {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 1}
 REFUSED = {
     "mamba": ({}, "recurrent or convolution layers"),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "it has conv layers"),
+    "lfm2_moe": ({"layer_types": ["conv", "full_attention"], "num_dense_layers": 2}, "it has conv layers"),
     "bloom": ({}, "outside transformers' attention interface"),
     "falcon": ({"alibi": True}, "uses ALiBi"),
-    "gpt_oss": (EXPERTS, "uses sinks"),
-    "deepseek_v3": ({"num_key_value_heads": 4, **LATENT}, r"heads differ in size \(24 and 16\)"),
+    "gpt_oss": (EXPERTS | {"mlp_bias": True}, "uses sinks"),
+    "deepseek_v3": (
+        {"num_key_value_heads": 4, "hidden_act": "gelu", **LATENT},
+        r"heads differ in size \(24 and 16\)",
+    ),
     "bert": ({}, "neither fully causal nor"),
 }
 OWN_CODE = """
