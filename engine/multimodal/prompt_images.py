@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 from torch import Tensor
 
 from radixserve.engine.multimodal.encoder import Encoding, ImageEncoder
+from radixserve.engine.scheduler.image_layout import ImageLayout
 from radixserve.engine.types.data import ImageData
 
 _ABOVE_TOKEN_IDS = 1 << 256
@@ -45,6 +47,23 @@ class PromptImages:
             assert embeddings is not None
             if places:
                 yield places, embeddings[num_earlier : num_earlier + len(places)]
+
+
+def lay_out(images: Mapping[int, ImageData], length: int, bidirectional_id: int | None) -> ImageLayout | None:
+    """Of a prompt of this length. Tokens of `bidirectional_id` see the others of their image."""
+    bounds: list[int] = []
+    rope_positions = np.repeat(np.arange(length, dtype=np.int32)[:, None], 3, 1)
+    for position, image in images.items():
+        if bidirectional_id is not None:
+            first = position + image.token_ids.index(bidirectional_id)
+            bounds += [first, first + image.token_ids.count(bidirectional_id)]
+        if image.num_columns:  # the text after it goes on from its longer side
+            rows, columns = np.divmod(np.arange(len(image), dtype=np.int32), image.num_columns)
+            stop, grid = position + len(image), np.stack([0 * rows, rows, columns], 1)
+            rope_positions[position:stop] = rope_positions[position] + grid
+            rope_positions[stop:] -= len(image) - 1 - grid.max()
+    has_grids = any(image.num_columns for image in images.values())
+    return ImageLayout(rope_positions if has_grids else None, tuple(bounds)) if has_grids or bounds else None
 
 
 def mark_images(keys: list[int], start: int, images: Mapping[int, ImageData]) -> None:

@@ -4,15 +4,16 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-import transformers
 from PIL import Image
 from torch import Tensor
 
 from radixserve.engine.models.families.vision import VISION_ARCHITECTURES
+from radixserve.engine.multimodal.processors import load_processor
 from radixserve.engine.text.image_files import decode_image
 from radixserve.engine.types.data import ImageData, ImageFile
 from radixserve.engine.types.errors import ContextLengthError, RequestError, StartupError
@@ -29,22 +30,18 @@ class ImageReader:
     def __init__(self, folder: Path, config: Any, context_length: int, remembers: bool) -> None:
         self._architecture = VISION_ARCHITECTURES[config.model_type]
         try:
-            processor_class = getattr(transformers, self._architecture.processor)
-            self._processor = processor_class.from_pretrained(folder, trust_remote_code=False)
+            self._processor = load_processor(folder, config, self._architecture)
         except Exception as error:
             raise StartupError(f"can't load the image processor from {folder}: {error}") from error
-        if getattr(self._processor, "patch_size", True) is None:  # older LLaVA checkpoints don't record these
-            self._processor.patch_size = config.vision_config.patch_size
-            self._processor.vision_feature_select_strategy = config.vision_feature_select_strategy
-            self._processor.num_additional_image_tokens = int("clip" in config.vision_config.model_type)
         self.placeholder: str = self._processor.image_token
-        self.placeholder_id: int = self._processor.image_token_id
+        self.margin = self._architecture.margin
+        self.placeholder_id: int = config.image_token_id
         self.chat_template = self._processor.chat_template
         self._settings = self._processor.image_processor.to_json_string()
         self._context_length = context_length
         self._capacity = _MAX_REMEMBERED_FILES if remembers else 0
         self._lock = threading.Lock()
-        self._known: OrderedDict[tuple[int, str, bytes], tuple[Sequence[int], int]] = OrderedDict()
+        self._known: OrderedDict[tuple[int, str, bytes], ImageData] = OrderedDict()
         self._held_tiles: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def read(self, files: Sequence[ImageFile], salt: int) -> list[ImageData]:
@@ -61,7 +58,7 @@ class ImageReader:
         return images
 
     def take_tiles(self, image: ImageData) -> Tensor:
-        """The vision tower's input, [tiles, channels, height, width], which the image then lets go of."""
+        """The vision tower's input, a tile in each row, which the image then lets go of."""
         tiles, image.tiles = image.tiles, None
         if tiles is None:
             _, tiles = self._preprocess(decode_image(image.file.content), self._options(image.file))
@@ -73,14 +70,16 @@ class ImageReader:
         with self._lock:
             if key in self._known:
                 self._known.move_to_end(key)
-                return ImageData(file, *self._known[key])
+                return replace(self._known[key], file=file)
         picture, options = decode_image(file.content), self._options(file)
         token_ids, tiles = self._preprocess(picture, options)
         digest = hashlib.sha256(f"{self._settings} {options} {picture.size}".encode())
         digest.update(picture.tobytes())
         image = ImageData(file, token_ids, int.from_bytes(digest.digest()))
+        if self._architecture.takes == "patches":
+            image.num_columns = tiles.shape[2] // self._processor.image_processor.merge_size
         with self._lock:
-            self._known[key] = image.token_ids, image.digest
+            self._known[key] = replace(image, file=ImageFile(b""))
             if len(self._known) > self._capacity:
                 self._known.popitem(last=False)
             if tiles.nbytes + sum(held.nbytes for held in self._held_tiles.values()) <= _MAX_HELD_TILE_BYTES:
@@ -88,7 +87,7 @@ class ImageReader:
         return image
 
     def _options(self, file: ImageFile) -> Mapping[str, Any]:
-        return self._architecture.single_tile_options if file.detail == "low" else {}
+        return self._architecture.low_detail_options if file.detail == "low" else {}
 
     def _preprocess(self, picture: Image.Image, options: Mapping[str, Any]) -> tuple[Sequence[int], Tensor]:
         try:
@@ -103,4 +102,6 @@ class ImageReader:
             raise RequestError(
                 "messages", f"the model's image processor refused an image: {error}"
             ) from error
-        return tuple(inputs["input_ids"][0].tolist()), inputs["pixel_values"].flatten(0, -4)
+        token_ids = inputs["input_ids"][0].tolist()
+        margin = len(self._processor.tokenizer.encode(self.margin, add_special_tokens=False))
+        return tuple(token_ids[margin : len(token_ids) - margin]), inputs["pixel_values"].flatten(0, -4)

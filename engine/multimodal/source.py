@@ -1,12 +1,13 @@
 """From the `model` setting to a language model and to what reads its prompts, be they text or images."""
 
+import logging
 from pathlib import Path
 
 from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.families.vision import find_vision
 from radixserve.engine.models.interface import LanguageModel
-from radixserve.engine.models.loading import load_model, read_config
+from radixserve.engine.models.loading import load_model, open_weights, read_config
 from radixserve.engine.models.shard import Shard
 from radixserve.engine.models.weights import Weights
 from radixserve.engine.multimodal.encoder import ImageEncoder
@@ -14,6 +15,8 @@ from radixserve.engine.multimodal.tower import VisionTower
 from radixserve.engine.text.tokenizer import Tokenizer
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.interface import Backend
+
+logger = logging.getLogger(__name__)
 
 
 class ModelSource:
@@ -31,7 +34,7 @@ class ModelSource:
             self.config = ModelConfig.read(self.folder, settings.trust_remote_code)
         length = self.config.context_length(settings.max_model_len)
         self.context_length = min(length, max_context or length)
-        if (whole := self.config.multimodal) and find_vision(whole.to_dict()):
+        if (whole := self.config.multimodal) and find_vision(whole.to_dict()) and self._has_tower():
             from radixserve.engine.multimodal.reader import ImageReader  # only a vision model needs Pillow
 
             self._images = ImageReader(self.folder, whole, self.context_length, settings.prefix_cache)
@@ -42,6 +45,17 @@ class ModelSource:
             self._images,
             settings.trust_remote_code,
         )
+
+    def open_weights(self) -> Weights:
+        return self._weights or open_weights(self.folder, self.config)
+
+    def _has_tower(self) -> bool:
+        """Some checkpoints are published without it, or without its processor."""
+        has_processor = any(self.folder.glob("*processor_config.json"))
+        if has_processor and not self._weights and open_weights(self.folder, self.config).has_towers:
+            return True
+        logger.warning("The checkpoint lacks a vision tower or an image processor, so it serves text only")
+        return False
 
     def load(self, backend: Backend, shard: Shard | None = None) -> LanguageModel:
         return load_model(

@@ -18,7 +18,7 @@ class VisionTower:
         model_class = _without(getattr(transformers, architecture.model), architecture.language_model)
         self.device = device
         self._model, _ = load_pretrained(model_class, folder, device, dtype)
-        self._takes_tiles = bool(architecture.single_tile_options)
+        self._takes = architecture.takes
         self.weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
         # On the engine's stream, steps would queue behind an image.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -27,10 +27,19 @@ class VisionTower:
     def embed(self, tile: Tensor) -> Tensor:
         """A row, in host memory, for each placeholder. A tile goes alone, so no neighbour can change it."""
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            pixels = tile.to(self.device, self._model.dtype)[None]
-            output = self._model.get_image_features(pixels[None] if self._takes_tiles else pixels)
-            embeddings: Tensor = output.pooler_output[0].flatten(0, -2).cpu()
-        return embeddings
+            return self._features(tile.to(self.device, self._model.dtype)[None]).cpu()
+
+    def _features(self, pixels: Tensor) -> Tensor:
+        arguments = [pixels[None] if self._takes == "tiles" else pixels]
+        if self._takes == "patches":
+            arguments = [pixels.flatten(0, 2), torch.tensor([pixels.shape[:3]], device=self.device)]
+        elif self._takes == "any size":
+            arguments.append(torch.tensor([pixels.shape[2:]], device=self.device))
+        output = self._model.get_image_features(*arguments)
+        # Qwen3-VL has further features, which are added to the outputs of the first layers.
+        later = getattr(output, "deepstack_features", None) or ()
+        later = [each if isinstance(each, Tensor) else each[0] for each in later]
+        return torch.cat([output.pooler_output[0].flatten(0, -2), *later], 1)
 
 
 def _without(model_class: Any, attribute: str) -> Any:
