@@ -74,3 +74,9 @@ class CacheEntry:
     salt: int
     length: int = 0  # tokens in the prefix cache: those whose KV others may reuse
     hashes: list[bytes] = field(default_factory=list)  # of its full blocks
+    # The rest is for models with recurrent layers.
+    state: int | None = None  # the slab that holds the state after its last computed token
+    num_matched: int = 0  # tokens that had KV when it started, whether or not they had a checkpoint
+    wanted: list[int] = field(default_factory=list)  # lengths at which to take checkpoints, ascending
+    pending: list[tuple[int, int]] = field(default_factory=list)  # those that a step writes, and their slabs
+    checkpoint_hashes: list[bytes] | None = None  # once it is a checkpoint: of all its blocks, full or not

@@ -23,16 +23,22 @@ def hash_blocks(salt: int, keys: Sequence[int], page_size: int, parent: bytes | 
     return hashes
 
 
+def hash_partial_block(salt: int, hashes: Sequence[bytes], keys: Sequence[int]) -> list[bytes]:
+    """The hash of the `keys` that follow the full blocks with `hashes`, unless there are none."""
+    return hash_blocks(salt, keys, len(keys), hashes[-1] if hashes else None) if keys else []
+
+
 def _chain(parent: bytes, keys: Sequence[int]) -> bytes:
     return hashlib.sha256(parent + ",".join(map(str, keys)).encode()).digest()[:HASH_BYTES]
 
 
 @dataclass(frozen=True)
 class BlockRange:
-    """An immutable view of some of a sequence's full blocks, in one pool.
+    """An immutable view of some of a sequence's blocks, in one pool.
 
-    Blocks that the pool's window has dropped are left out. It holds no reference to its pages, so their
-    contents must be copied before the next step writes any KV.
+    Blocks that the pool's window has dropped are left out, and the pool of recurrent states has only a
+    checkpoint's last block. It holds no reference to its pages, so their contents must be copied before the
+    next step writes any KV.
     """
 
     pool: int
@@ -42,15 +48,23 @@ class BlockRange:
 
     @classmethod
     def of(
-        cls, entry: CacheEntry, storage: Sequence[Any], first: int = 0, hashes: Sequence[bytes] | None = None
+        cls,
+        entry: CacheEntry,
+        storage: Sequence[Any],
+        first: int = 0,
+        hashes: Sequence[bytes] | None = None,
     ) -> "BlockRange":
         """The entry's blocks in pool 0: all of them, or those that follow `first` reused ones.
 
-        A receiver gives the `hashes` of the whole sequence, as it has yet to cache the new blocks.
+        They are full blocks, unless the entry is a checkpoint or comes with the `hashes` of all that it
+        holds, as a receiver's does. Then its recurrent state goes with the last.
         """
-        hashes = entry.hashes if hashes is None else hashes
-        ids = tuple(tuple(table.pages[first : len(hashes)]) for table in entry.tables)
-        return cls(0, tuple(hashes[first:]), ids, storage)
+        state = entry.state if hashes or entry.checkpoint_hashes else None
+        hashes = hashes or entry.checkpoint_hashes or entry.hashes
+        ids = [table.pages[first : len(hashes)] for table in entry.tables]
+        if len(storage) > len(ids):
+            ids.append([*[None] * (len(hashes) - 1), state][first : len(hashes)])
+        return cls(0, tuple(hashes[first:]), tuple(map(tuple, ids)), storage)
 
     @property
     def ids(self) -> list[int]:

@@ -20,12 +20,15 @@ class BlockListener:
     def record_evicted(self, entry: CacheEntry, first: int) -> None:
         """The pools are about to lose them. Their bytes last until KV is next written."""
 
+    def record_checkpoint(self, entry: CacheEntry) -> None:
+        """The entry is a checkpoint that has just been taken, or used."""
+
 
 class BlockHashIndex:
     def __init__(self, page_size: int, listener: BlockListener) -> None:
         self.holders: Counter[bytes] = Counter()
         self.num_evictions = 0
-        self._listener = listener
+        self.listener = listener
         self._page_size = page_size
 
     def inherit(self, entry: CacheEntry, parent: CacheEntry) -> None:
@@ -36,12 +39,10 @@ class BlockHashIndex:
         """Hash the blocks that `keys`, which follow the entry's last full block, complete."""
         first = len(entry.hashes)
         new = hash_blocks(entry.salt, keys, self._page_size, entry.hashes[-1] if first else None)
-        self._listener.events.record(
-            "device", "stored", [block for block in new if block not in self.holders]
-        )
+        self.listener.events.record("device", "stored", [block for block in new if block not in self.holders])
         self.holders.update(new)
         entry.hashes += new
-        self._listener.record_completed(entry, first)
+        self.listener.record_completed(entry, first)
 
     def truncate(self, entry: CacheEntry, num_blocks: int) -> None:
         while len(entry.hashes) > num_blocks:
@@ -49,10 +50,10 @@ class BlockHashIndex:
             self.holders[block] -= 1
             if not self.holders[block]:
                 del self.holders[block]
-                self._listener.events.record("device", "removed", [block])
+                self.listener.events.record("device", "removed", [block])
 
     def record_eviction(self, entry: CacheEntry) -> None:
         """The entry is about to lose its last block, which matters only if nobody else has it."""
         if self.holders[entry.hashes[-1]] == 1:
             self.num_evictions += 1
-            self._listener.record_evicted(entry, len(entry.hashes) - 1)
+            self.listener.record_evicted(entry, len(entry.hashes) - 1)

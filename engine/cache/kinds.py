@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from radixserve.engine.cache.block_table import BlockTable
-from radixserve.engine.cache.page_pool import PagePool
+from radixserve.engine.cache.page_pool import PagePool, SlabPool
 
 # A sequence may roll back this far (after a jump, or a rejected draft), and must find its window intact.
 _ROLLBACK_MARGIN = 64
@@ -12,8 +12,9 @@ _ROLLBACK_MARGIN = 64
 class CacheManager:
     """The pages of one kind. As it stands it manages full attention, which needs every earlier token."""
 
-    def __init__(self, num_pages: int, page_size: int) -> None:
-        self.pool = PagePool(num_pages)
+    def __init__(self, num_pages: int, page_size: int, slab_pages: int = 0) -> None:
+        """With `slab_pages`, the pool also holds recurrent states, which take that many pages each."""
+        self.pool = SlabPool(num_pages, slab_pages) if slab_pages else PagePool(num_pages)
         self.page_size = page_size
 
     def first_needed(self, length: int) -> int:
@@ -26,8 +27,8 @@ class CacheManager:
 
 
 class SlidingWindowManager(CacheManager):
-    def __init__(self, num_pages: int, page_size: int, window: int) -> None:
-        super().__init__(num_pages, page_size)
+    def __init__(self, num_pages: int, page_size: int, window: int, slab_pages: int = 0) -> None:
+        super().__init__(num_pages, page_size, slab_pages)
         self.window = window
 
     def first_needed(self, length: int) -> int:
@@ -50,6 +51,7 @@ class CacheSpec:
     num_kv_heads: int
     head_dim: int
     window: int | None = None
+    latent: bool = False
 
     def useful_tokens(self, num_tokens: int, num_slots: int, context_length: int) -> int:
         """How many tokens are worth room here, beside a first pool that holds `num_tokens`."""
@@ -57,7 +59,7 @@ class CacheSpec:
             return num_tokens
         return min(num_tokens, max(context_length, num_slots * self.window))  # a prompt comes in whole
 
-    def new_manager(self, num_pages: int, page_size: int) -> CacheManager:
+    def new_manager(self, num_pages: int, page_size: int, slab_pages: int = 0) -> CacheManager:
         if self.window is None:
-            return CacheManager(num_pages, page_size)
-        return SlidingWindowManager(num_pages, page_size, self.window + _ROLLBACK_MARGIN)
+            return CacheManager(num_pages, page_size, slab_pages)
+        return SlidingWindowManager(num_pages, page_size, self.window + _ROLLBACK_MARGIN, slab_pages)

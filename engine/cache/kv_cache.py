@@ -1,5 +1,6 @@
 """The paged KV manager, with the prefix cache on top."""
 
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from itertools import islice
@@ -13,6 +14,8 @@ from radixserve.engine.cache.radix_tree import PagedRadixTree
 
 # Sequences that share a prefix differ only in what their windows dropped, so trying a few is enough.
 _MAX_DONORS = 4
+# A common prefix shorter than this is cheaper to compute twice than to wait for, or to take a checkpoint of.
+MIN_SHARED_TOKENS = 16
 
 
 class PageCopy(NamedTuple):
@@ -28,6 +31,11 @@ class KVCache:
     stands before the first token, so sequences under different salts share nothing.
     """
 
+    # What `CheckpointCache` changes, for a model with recurrent layers.
+    keeps_states = False
+    state_pages = 0  # of the first pool, that one state takes
+    max_draft_tokens = sys.maxsize  # in a step
+
     def __init__(
         self,
         managers: Sequence[CacheManager],
@@ -40,6 +48,7 @@ class KVCache:
         self.page_size = managers[0].page_size
         self.reuse_prefixes = reuse_prefixes
         self.lookback = lookback  # how many following tokens a position's KV depends on
+        self.forks_share_last_token = not lookback
         self._tree = PagedRadixTree()
         self._running: dict[CacheEntry, None] = {}
         # Oldest first. A hit needs no touch: the new sequence itself holds the shared pages from then on.
@@ -63,13 +72,11 @@ class KVCache:
                     best_length, best_donor = length, cast(CacheEntry, donor)
                 if length == matched:
                     break
-        if best_donor:
-            return self.fork(best_donor, best_length)
-        entry = CacheEntry([BlockTable(pool) for pool in self.pools], salt)
-        self._tree.add(entry)
-        self._tree.extend(entry, [salt])
-        self._running[entry] = None
-        return entry
+        return self.fork(best_donor, best_length) if best_donor else self._start(salt)
+
+    def match_kv(self, salt: int, keys: Sequence[int]) -> CacheEntry:
+        """Like `match_prefix`, for an entry whose recurrent state, if it needs one, is imported."""
+        return self.match_prefix(salt, keys)
 
     def fork(self, parent: CacheEntry, length: int) -> CacheEntry:
         """Start a running sequence that shares the parent's first `length` cached tokens."""
@@ -85,21 +92,27 @@ class KVCache:
         self._running[entry] = None
         return entry
 
-    def reserve_for_import(self, entry: CacheEntry, stop: int) -> None:
+    def plan_checkpoints(self, entry: CacheEntry, boundaries: Sequence[int], length: int) -> None:
+        """A sequence of `length` tokens is admitted, and others may branch off at its `boundaries`."""
+
+    def want_checkpoint(self, entry: CacheEntry, length: int) -> None:
+        """Another sequence shares just `length` tokens with the entry, which has yet to compute them all."""
+
+    def reserve_checkpoints(self, entry: CacheEntry, start: int, stop: int) -> None:
+        """Take room for the checkpoints in a chunk, unless that would displace a sequence or a pin."""
+
+    def reserve_for_import(self, entry: CacheEntry, stop: int, with_state: bool = False) -> None:
         """Like `reserve`, for KV from elsewhere: what isn't needed to go on from `stop` gets no page."""
         for manager, table in zip(self.managers, entry.tables, strict=True):
             table.unlock_before(manager.first_needed(stop))
         self.reserve(entry, entry.length, stop)
 
+    def can_admit(self, entry: CacheEntry, stop: int) -> bool:
+        return self.can_reserve(entry, entry.length, stop)
+
     def can_reserve(self, entry: CacheEntry, start: int, stop: int) -> bool:
         """Whether `reserve` would find its pages without taking any from a running sequence."""
-        first, count = start // self.page_size, self.pages_for(stop)
-        for table in entry.tables:
-            # A copy of a page that nobody else has locked costs nothing: the original becomes evictable.
-            needs_copy = (page := table.locked_page(first)) is not None and table.pool.locks[page] > 1
-            if max(0, count - table.num_pages) + needs_copy > table.pool.num_available:
-                return False
-        return True
+        return all(self._count_lacking(each, start, stop) <= each.pool.num_available for each in entry.tables)
 
     def reserve(self, entry: CacheEntry, start: int, stop: int) -> None:
         """Give the entry pages of its own for positions `start` to `stop`. Check `can_reserve` first.
@@ -182,16 +195,17 @@ class KVCache:
         for table in entry.tables:
             table.truncate(self.pages_for(length))
 
+    def roll_back(self, entry: CacheEntry, length: int) -> CacheEntry:
+        """The entry with which a running sequence goes on from at most `length` tokens."""
+        self.truncate(entry, length)
+        return entry
+
     def free(self, entry: CacheEntry, pin: bool = False) -> None:
         """End a running sequence, keeping its cached tokens until their pages are needed."""
-        if not self.reuse_prefixes or not entry.length:
+        if self.reuse_prefixes and entry.length:
+            self._retire(entry, pin)
+        else:
             self.discard(entry)
-            return
-        self.truncate(entry, entry.length)
-        for table in entry.tables:
-            table.unlock_before(table.num_pages)
-        del self._running[entry]
-        (self.pinned if pin else self._finished)[entry] = None
 
     def unpin(self, entry: CacheEntry) -> None:
         if entry in self.pinned:
@@ -218,19 +232,37 @@ class KVCache:
                 raise RuntimeError("KV cache is corrupt: the tree and an entry differ in length")
         for index, pool in enumerate(self.pools):
             tables = [entry.tables[index] for entry in entries]
-            references = Counter(page for table in tables for page in table.pages)
+            references = Counter(page for table in tables for page in table.pages if page is not None)
             locks = Counter(page for table in tables for page in table.locked)
-            pages = range(pool.num_pages)
-            checks = {
-                "reference counts": pool.references == [references[page] for page in pages],
-                "locks": pool.locks == [locks[page] for page in pages] and pool.num_locked == len(locks),
-                "free pages": sorted(pool.free) == [page for page in pages if not references[page]],
-            }
-            if wrong := [name for name, holds in checks.items() if not holds]:
+            if wrong := pool.find_errors(references, locks):
                 raise RuntimeError(f"KV cache is corrupt: pool {index} has wrong {' and '.join(wrong)}")
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
+
+    def pages_of(self, entry: CacheEntry) -> list[int]:
+        """Those that it holds of the first pool."""
+        return [page for page in entry.tables[0].pages if page is not None]
+
+    def _start(self, salt: int) -> CacheEntry:
+        entry = CacheEntry([BlockTable(pool) for pool in self.pools], salt)
+        self._tree.add(entry)
+        self._tree.extend(entry, [salt])
+        self._running[entry] = None
+        return entry
+
+    def _retire(self, entry: CacheEntry, pin: bool) -> None:
+        self.truncate(entry, entry.length)
+        for table in entry.tables:
+            table.unlock_before(table.num_pages)
+        del self._running[entry]
+        (self.pinned if pin else self._finished)[entry] = None
+
+    def _count_lacking(self, table: BlockTable, start: int, stop: int) -> int:
+        """A copy of a page that nobody else has locked costs nothing: the original becomes evictable."""
+        page = table.locked_page(start // self.page_size)
+        needs_copy = page is not None and table.pool.locks[page] > 1
+        return max(0, self.pages_for(stop) - table.num_pages) + needs_copy
 
     def _resumable_length(self, entry: CacheEntry, length: int) -> int:
         """The longest prefix, up to `length`, that every kind of cache can go on from."""
@@ -244,12 +276,13 @@ class KVCache:
             self.shrunk_pins.add(entry)
 
     def _allocate(self, pool: PagePool) -> int:
-        while not pool.free and (victims := self._finished or self.pinned):
+        while not pool.num_free and (victims := self._finished or self.pinned):
             self._evict_tail(next(iter(victims)))
-        if not pool.free:  # all that is left to take lies behind the windows of running sequences
+        if not pool.num_free:  # all that is left to take lies behind the windows of running sequences
             for entry in self._running:
-                entry.tables[self.pools.index(pool)].drop_unlocked()
-                if pool.free:
+                for table in entry.tables:
+                    table.drop_unlocked()
+                if pool.num_free:
                     break
         return pool.allocate()
 

@@ -59,13 +59,34 @@ class Pins:
         self.expire()
         return self._total.num_pages
 
-    def pin(self, salt: int, keys: Sequence[int], seconds: float, tenant: str = "") -> int:
-        """Keep as much of a prefix as is cached, and return its length, or 0 if it exceeds the quota."""
+    def pin(
+        self, salt: int, keys: Sequence[int], seconds: float, tenant: str = "", boundaries: Sequence[int] = ()
+    ) -> int:
+        """Keep as much of a prefix as is cached, and return its length, or 0 if it exceeds the quota.
+
+        A recurrent state serves only its own length, so the checkpoints at `boundaries` are kept too.
+        """
+        return max(self._pin(salt, keys[:length], seconds, tenant) for length in (*boundaries, len(keys)))
+
+    def expire(self) -> None:
+        """Turn the pins whose time is up into ordinary cached sequences, and recount those that shrank."""
+        while self._cache.shrunk_pins:
+            if pin := self._by_entry.get(self._cache.shrunk_pins.pop()):
+                self._count(pin, -1)
+                pin.pages = self._pages_of(pin.entry)
+                self._count(pin, +1)
+                if pin.entry not in self._cache.pinned:
+                    self._forget(pin)
+        if (now := self._clock()) >= self._next_expiry:
+            self._unpin([pin for pin in self._by_entry.values() if pin.expiry <= now])
+            self._next_expiry = min((pin.expiry for pin in self._by_entry.values()), default=math.inf)
+
+    def _pin(self, salt: int, keys: Sequence[int], seconds: float, tenant: str) -> int:
         self.expire()
         (name,) = hash_blocks(salt, keys, len(keys))
         entry, previous = self._cache.match_prefix(salt, keys), self._by_name.get(name)
         expiry = max(self._clock() + seconds, previous.expiry if previous else 0)
-        pin = _Pin(name, entry, expiry, tenant, _pages_of(entry))
+        pin = _Pin(name, entry, expiry, tenant, self._pages_of(entry))
         if not entry.length or not self._make_room(pin, previous):
             self._cache.discard(entry)
             return 0
@@ -77,19 +98,6 @@ class Pins:
         self._count(pin, +1)
         self._next_expiry = min(self._next_expiry, expiry)
         return entry.length
-
-    def expire(self) -> None:
-        """Turn the pins whose time is up into ordinary cached sequences, and recount those that shrank."""
-        while self._cache.shrunk_pins:
-            if pin := self._by_entry.get(self._cache.shrunk_pins.pop()):
-                self._count(pin, -1)
-                pin.pages = _pages_of(pin.entry)
-                self._count(pin, +1)
-                if pin.entry not in self._cache.pinned:
-                    self._forget(pin)
-        if (now := self._clock()) >= self._next_expiry:
-            self._unpin([pin for pin in self._by_entry.values() if pin.expiry <= now])
-            self._next_expiry = min((pin.expiry for pin in self._by_entry.values()), default=math.inf)
 
     def _make_room(self, new: _Pin, previous: _Pin | None) -> bool:
         """End the newest pins of tenants over an equal part, if that is enough. An operator's never end."""
@@ -127,6 +135,5 @@ class Pins:
         self._total.add(pin.pages, sign)
         self._by_tenant[pin.tenant].add(pin.pages, sign)
 
-
-def _pages_of(entry: CacheEntry) -> NDArray[np.int32]:
-    return np.array([page for page in entry.tables[0].pages if page is not None], np.int32)
+    def _pages_of(self, entry: CacheEntry) -> NDArray[np.int32]:
+        return np.array(self._cache.pages_of(entry), np.int32)

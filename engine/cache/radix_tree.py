@@ -55,6 +55,11 @@ class PagedRadixTree:
         page, length = self._descend(self._root, list(tokens))
         return length, self._seq_ids_below(page) if length else iter(())
 
+    def iter_prefixes(self, tokens: Sequence[int]) -> tuple[int, Iterator[Hashable]]:
+        """Like `iter_match`, but finds the sequences that `tokens` start with, from the longest."""
+        page, length = self._descend(self._root, list(tokens))
+        return length, self._seq_ids_above(page if page.end == length else page.parent)
+
     def fork(self, seq_id: Hashable, parent_seq_id: Hashable, forked_offset: int) -> None:
         """Start a sequence with the parent's first `forked_offset` tokens."""
         self._check_unused(seq_id)
@@ -135,6 +140,11 @@ class PagedRadixTree:
             else:
                 yield from reversed(child.seq_ids)
                 branches.append(reversed(child.children.values()))
+
+    def _seq_ids_above(self, page: _Page) -> Iterator[Hashable]:
+        while page is not self._root:
+            yield from page.seq_ids
+            page = page.parent
 
     def _split(self, page: _Page, depth: int) -> _Page:
         """The page that ends at `depth` on the path to `page`, made by cutting one in two if need be."""

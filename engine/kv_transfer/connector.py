@@ -15,6 +15,7 @@ from radixserve.engine.kv_transfer.host import HostTier
 from radixserve.engine.kv_transfer.inbox import Inbox
 from radixserve.engine.kv_transfer.restorer import Restorer
 from radixserve.engine.kv_transfer.saver import Saver
+from radixserve.engine.kv_transfer.search import BlockSearch, CheckpointSearch
 from radixserve.engine.kv_transfer.tier import PageSource
 from radixserve.engine.models.checkpoint import model_files
 from radixserve.engine.runner.claims import claim
@@ -23,7 +24,7 @@ from radixserve.engine.runner.page_mover import PageMover
 from radixserve.engine.scheduler.connector import KVConnector
 from radixserve.engine.scheduler.sequence import Sequence as ScheduledSequence
 from radixserve.engine.types.settings import Settings
-from radixserve.kernels.interface import PoolSpec
+from radixserve.kernels.interface import AttentionSpec, PoolSpec, StatePoolSpec
 
 # Release 0.1.0 ran these on transformers' code, and so its fingerprints for them describe no RoPE.
 _FINGERPRINTED_WITHOUT_ROPE = ("granite", "granitemoe", "mixtral", "qwen3_moe", "glm4_moe")
@@ -58,7 +59,9 @@ class TieredConnector(KVConnector):
         self.inbox = Inbox()
         sources: list[PageSource] = [*self.tiers, *([self.inbox] if settings.prefill_replicas else [])]
         self._saver = Saver(mover, host, disk)
-        self.restorer = Restorer(sources, self._saver, mover, managers, lookback)
+        page_size = settings.page_size
+        search = CheckpointSearch(page_size) if forward.kv_store.states else BlockSearch(page_size, lookback)
+        self.restorer = Restorer(sources, self._saver, mover, managers, search)
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -72,8 +75,11 @@ class TieredConnector(KVConnector):
     def record_evicted(self, entry: CacheEntry, first: int) -> None:
         self._saver.record_evicted(entry, first)
 
-    def is_loading(self, sequence: ScheduledSequence, num_cached: int) -> bool:
-        return self.restorer.is_loading(sequence, num_cached)
+    def record_checkpoint(self, entry: CacheEntry) -> None:
+        self._saver.record_checkpoint(entry)
+
+    def is_loading(self, sequence: ScheduledSequence, entry: CacheEntry) -> bool:
+        return self.restorer.is_loading(sequence, entry)
 
     def finish_loads(self, cache: KVCache) -> bool:
         return self.restorer.finish_loads(cache)
@@ -97,7 +103,7 @@ class TieredConnector(KVConnector):
             tier.flush()
 
 
-def _describe_pool(spec: PoolSpec) -> dict[str, Any]:
+def _describe_pool(spec: PoolSpec | StatePoolSpec) -> dict[str, Any]:
     """Without the options that are off, so that a new one leaves stored caches valid."""
     return {name: value for name, value in asdict(spec).items() if value is not False}
 
@@ -105,8 +111,9 @@ def _describe_pool(spec: PoolSpec) -> dict[str, Any]:
 def describe_layout(settings: Settings, forward: ForwardPass) -> dict[str, Any]:
     """All besides the model's files that decides a page's bytes. Its keys are part of the disk format."""
     backend, config = forward.model.backend, forward.model.config.pretrained
+    attention = [spec for spec in forward.model.mixer_specs if isinstance(spec, AttentionSpec)]
     # Some RoPE scalings depend on the context length. A few digits tell them apart on any host.
-    turns = [spec.rope[1].tolist() for spec in forward.model.attention_specs if spec.rope is not None]
+    turns = [spec.rope[1].tolist() for spec in attention if spec.rope is not None]
     if (
         config.model_type in _FINGERPRINTED_WITHOUT_ROPE
         and config.rope_parameters.get("rope_type") not in _ROPE_TYPES_THAT_FOLLOW_THE_CONTEXT

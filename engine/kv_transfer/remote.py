@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from radixserve.engine.cache.block_table import CacheEntry
-from radixserve.engine.cache.blocks import BlockRange, hash_blocks
+from radixserve.engine.cache.blocks import BlockRange, hash_blocks, hash_partial_block
 from radixserve.engine.cache.kv_cache import KVCache
 from radixserve.engine.kv_transfer import disk_format
 from radixserve.engine.kv_transfer.connector import TieredConnector
@@ -28,15 +28,20 @@ class KVTransfer:
         self._layout = connector.fingerprint
 
     def find_missing(self, request: Request) -> list[bytes]:
-        """The hashes of the prompt's full blocks that this engine has nowhere."""
+        """The hashes of the prompt's blocks that this engine has nowhere. A state goes with the last."""
+        hashes = self._hashes(request)
         with self._cached_prefix(request) as entry:
-            uncached = self._hashes(request)[entry.length // self._cache.page_size :]
-        return [each for each in uncached if not any(BlockKey(each, 0) in tier for tier in self._own_tiers)]
+            uncached = hashes[max(entry.length, entry.num_matched) // self._cache.page_size :]
+        missing = [each for each in uncached if not any(BlockKey(each, 0) in t for t in self._own_tiers)]
+        if self._cache.keeps_states and missing and missing[-1] != hashes[-1]:
+            missing.append(hashes[-1])
+        return missing
 
     def pack(self, request: Request, wanted: Sequence[bytes]) -> Callable[[], KVPayload]:
         """Copy out the wanted blocks of a prompt that has just been computed. The result finishes the job."""
         with self._cached_prefix(request) as entry:
-            blocks = BlockRange.of(entry, self._mover.pools)
+            is_whole = entry.length == len(request.prompt_ids)
+            blocks = BlockRange.of(entry, self._mover.pools, 0, self._hashes(request) if is_whole else None)
             copies: list[tuple[BlockRange, Callable[[], Page]]] = []
             for start in range(0, len(wanted), self._round_blocks):
                 for _, read in copies[-len(self._mover.pools) :]:
@@ -68,7 +73,10 @@ class KVTransfer:
         }
 
     def _hashes(self, request: Request) -> list[bytes]:
-        return hash_blocks(request.salt, request.cache_keys(), self._cache.page_size)
+        keys, page_size = request.cache_keys(), self._cache.page_size
+        hashes = hash_blocks(request.salt, keys, page_size)
+        tail = keys[len(hashes) * page_size :] if self._cache.keeps_states else []
+        return hashes + hash_partial_block(request.salt, hashes, tail)
 
     @contextmanager
     def _cached_prefix(self, request: Request) -> Iterator[CacheEntry]:

@@ -26,6 +26,13 @@ class Saver:
         if self._saves_completed:
             self._completed.append(BlockRange.of(entry, self._mover.pools, first))
 
+    def record_checkpoint(self, entry: CacheEntry) -> None:
+        """Its state and its last block. The blocks before that went as they were completed."""
+        if self._saves_completed and entry.checkpoint_hashes:
+            *earlier, last = entry.checkpoint_hashes
+            self.record_completed(entry, len(earlier))
+            self._used.append([BlockKey(last, pool) for pool in range(len(self._mover.pools))])
+
     def save(self) -> None:
         if self._evicted or self._completed or self._used:
             catch_fault("Saving to a tier", self._save)  # a block that can't be saved is only a later miss
@@ -40,7 +47,7 @@ class Saver:
     def mark_used(self, entry: CacheEntry) -> None:
         """A prefix that always hits on the device must not age out of the disk meanwhile."""
         if self._disk:
-            pools = range(len(self._mover.pools))
+            pools = range(len(entry.tables))
             self._used.append([BlockKey(block, pool) for block in entry.hashes for pool in pools])
 
     def _save(self) -> None:
@@ -61,7 +68,9 @@ class Saver:
             for key in offered:
                 tier.refresh(key)
         missing = {key.hash for key in offered if key not in tier} if tier.enabled else set()
-        ranges = [blocks.select(missing) for blocks in ranges]
+        for index, blocks in enumerate(ranges):  # checkpoints have blocks in common, which go once
+            ranges[index] = blocks.select(missing)
+            missing.difference_update(ranges[index].hashes)
         keys = [BlockKey(block, pool) for blocks in ranges for block in blocks.hashes]
         num_bytes = len(keys) * self._mover.pools[pool].shape[1]
         if keys and tier.has_room_for(len(keys), num_bytes):

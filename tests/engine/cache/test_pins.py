@@ -4,7 +4,6 @@ import math
 import pytest
 
 from radixserve.engine import SamplingParams, StartupError
-from radixserve.engine.cache import pins as pins_module
 from radixserve.engine.cache.pins import Pins
 from radixserve.engine.types.data import TokenData
 from tests.engine.cache.fake_device import make_cache
@@ -90,8 +89,8 @@ def test_a_pin_that_a_failed_step_cut_short_is_recounted_and_can_be_renewed(num_
 
 def test_a_new_pin_reads_no_other_pins_pages(monkeypatch):
     cache, read = make_cache(400), []
-    pins, pages_of = Pins(cache, share=1), pins_module._pages_of
-    monkeypatch.setattr(pins_module, "_pages_of", lambda entry: read.append(entry) or pages_of(entry))
+    pins, pages_of = Pins(cache, share=1), cache.pages_of
+    monkeypatch.setattr(cache, "pages_of", lambda entry: read.append(entry) or pages_of(entry))
     for last in range(50):
         keys = [*[7] * 40, 100 + last]
         entry = cache.match_prefix(0, keys)
