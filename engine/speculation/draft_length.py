@@ -34,6 +34,10 @@ class AcceptanceRates:
         weight = self._num_drafts / (self._num_drafts + _PRIOR_DRAFTS)
         return weight * sum(self.rates[:size]) + (1 - weight) * self._prior.expected_tokens(size)
 
+    def rest(self, num_steps: int) -> None:
+        """As if nothing was tried for so many steps."""
+        self.rates[0] += (1 - (1 - _FORGETTING_RATE) ** num_steps) * (_HOPED_FIRST_RATE - self.rates[0])
+
     def record(self, num_tried: int, accepted: Sequence[int]) -> None:
         """Ranks that weren't tried drift back towards hope, so that they get another chance."""
         self._num_drafts += num_tried > 0

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from radixserve.engine.requests.choice import Choice
 from radixserve.engine.scheduler.draft_tree import DraftTree
-from radixserve.kernels.interface import AttentionSpec, LayerCache
+from radixserve.kernels.interface import AttentionSpec, Batch, LayerCache
 
 
 @dataclass(frozen=True)
@@ -36,17 +36,20 @@ class Drafter(ABC):
     # Attention layers of its own, which get room in the target's pages and so share its prefix cache. KV
     # at a position may depend on the next token: a cache hit then recomputes one token. `observe` may
     # write KV from `Verified.start` on, and `propose` from just before the root to `scratch_tokens` past it.
-    attention_specs: tuple[AttentionSpec, ...] = ()
+    mixer_specs: tuple[AttentionSpec, ...] = ()
     scratch_tokens = 0
 
     def bind(self, caches: Sequence[LayerCache]) -> None:  # noqa: B027
-        """Receive the KV of `attention_specs`. A choice's row of the block tables is its slot."""
+        """Receive the KV of `mixer_specs`. A choice's row of the block tables is its slot."""
 
     def reset(self, choices: Sequence[Choice]) -> None:  # noqa: B027
         """These choices have just been given their slots."""
 
     def observe(self, results: Sequence[Verified]) -> None:  # noqa: B027
-        """Called after every step, whether or not it had drafts."""
+        """Called after each step, whether or not it had drafts, but for those that `follow` is given."""
+
+    def follow(self, hidden: Tensor, token_ids: Tensor, batch: Batch) -> None:  # noqa: B027
+        """While no drafts are asked for: write its own KV for a pass in which every sequence decoded."""
 
     @abstractmethod
     def propose(self, choices: Sequence[Choice], max_nodes: int) -> list[DraftTree]:

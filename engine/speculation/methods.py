@@ -42,7 +42,7 @@ def create_drafter(
         case _:
             from radixserve.engine.speculation.heads.loading import load_head
 
-            return load_head(options, target, source.context_length)
+            return load_head(source, target, platform.capture)
 
 
 def _load_draft_model(
@@ -63,7 +63,7 @@ def _load_draft_model(
     model = source.load(platform.backend)
     store = KVStore(
         platform.backend,
-        model.attention_specs,
+        model.mixer_specs,
         platform.kv_dtype,
         settings,
         length,

@@ -6,20 +6,25 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from torch import Tensor
+
 from radixserve.engine.requests.choice import Choice
-from radixserve.engine.runner.runner import Runner
+from radixserve.engine.runner.runner import PassFollower, Runner
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
-from radixserve.engine.scheduler.draft_tree import DraftTree
+from radixserve.engine.scheduler.draft_tree import MAX_DRAFT_TOKENS, DraftTree
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.speculation.draft_length import AcceptanceRates, DraftLengthController
 from radixserve.engine.speculation.drafter import Drafter, Verified
 from radixserve.engine.speculation.lookup import PredictionDrafter
-from radixserve.engine.types.faults import catch_fault
+from radixserve.engine.types.faults import DrafterFault, catch_fault
+from radixserve.kernels.interface import Batch
 
 logger = logging.getLogger(__name__)
 
 _REST_STEPS = 64  # without drafts, after a fault
 _MAX_FAULTS_IN_A_ROW = 3
+# When drafts haven't paid for some steps in a row, the engine decodes as if it had no drafter for a while.
+_DECLINED_STEPS, _IDLE_STEPS = 2, 24
 
 
 class Speculator:
@@ -36,8 +41,23 @@ class Speculator:
         self._slot_rates: dict[int, AcceptanceRates] = {}
         self._is_controlled_step = False  # whether the controller had a say, and so learns from it
         self._verification_start = 0.0
-        self._num_resting_steps = 0
+        self._num_resting_steps = self._num_declined_steps = 0
         self._num_faults: Counter[tuple[Drafter, str]] = Counter()  # in a row, by the call that failed
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the engine's drafter has no use for the results of a step that only decodes."""
+        return self.drafter is None or self._num_resting_steps > 1
+
+    @property
+    def follower(self) -> PassFollower | None:
+        """What an idle drafter needs instead, if it has KV to keep up."""
+        return self._follow if self.drafter and self.drafter.mixer_specs else None
+
+    def can_wait(self, step: ScheduledRequests[Choice]) -> bool:
+        """Whether the next step may be launched before this one's results are read."""
+        needs_results = not self.is_idle or self.follower
+        return not (needs_results or any(chunk.sequence.request.predicted_ids for chunk in step.chunks))
 
     def add_drafts(
         self, step: ScheduledRequests[Choice], scheduler: Scheduler[Choice], runner: Runner
@@ -57,12 +77,21 @@ class Speculator:
         chunks = [
             chunk
             for chunk in step.generation
-            if self._drafter_of(chunk.sequence) and not chunk.sequence.num_pending_tokens
+            if (self.drafter or chunk.sequence.request.predicted_ids)
+            and not chunk.sequence.num_pending_tokens
         ]
         # A step with a prompt in it has no idle arithmetic for drafts to use.
         if not chunks or (self._controller and step.context):
             return
         size = self._choose_size(step, chunks)
+        self._num_declined_steps = 0 if size else self._num_declined_steps + 1
+        if self._num_declined_steps > _DECLINED_STEPS and not any(
+            c.sequence.request.predicted_ids for c in chunks
+        ):
+            self._num_resting_steps, self._num_declined_steps = _IDLE_STEPS, 0
+            for rates in (self._drafter_rates[each] for each in self._drafters):
+                rates.rest(_IDLE_STEPS)
+            return
         started = time.perf_counter()
         for drafter in self._drafters:
             if size >= drafter.min_nodes and (own := self._reserve(drafter, chunks, size, scheduler)):
@@ -102,6 +131,11 @@ class Speculator:
         """Draft nothing for a while, in case that is what made a step fail."""
         self._num_resting_steps = _REST_STEPS
 
+    def _follow(self, hidden: Tensor, token_ids: Tensor, batch: Batch) -> None:
+        drafter = self.drafter
+        if drafter and not self._call(drafter, "observe", partial(drafter.follow, hidden, token_ids, batch)):
+            raise DrafterFault
+
     def _call(self, drafter: Drafter, name: str, call: Callable[[], None]) -> bool:
         """Requests get on without a drafter that fails, and one that keeps failing is given up."""
         if not catch_fault(f"The drafter's {name}", call):
@@ -121,9 +155,8 @@ class Speculator:
         drafters = {drafter for chunk in chunks if (drafter := self._drafter_of(chunk.sequence))}
         num_tokens = step.state.num_tokens
         smallest = min(drafter.min_nodes for drafter in drafters)
-        largest = min(
-            max(drafter.max_nodes for drafter in drafters), (step.max_tokens - num_tokens) // len(chunks)
-        )
+        room = min(step.max_tokens - num_tokens, MAX_DRAFT_TOKENS)
+        largest = min(max(drafter.max_nodes for drafter in drafters), room // len(chunks))
         if largest < smallest:
             return 0
         if self._controller is None:

@@ -18,7 +18,7 @@ def accept_path(choice: Choice, draft: DraftTree, samples: Sequence[Sample]) -> 
     node = ROOT
     while True:
         sample, length = samples[1 + node], len(choice.token_ids)
-        retokenized_from = choice.accept(sample.token_id, sample.scores)
+        retokenized_from = choice.accept(sample.token_id, sample.scores, follows_draft=node != ROOT)
         child = draft.find_child(node, sample.token_id)
         if child is None or retokenized_from is not None:
             return path, retokenized_from

@@ -10,9 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
+from radixserve.kernels.cpu.compiler import CPU_FEATURES
+
 _MOMENTUM = 0.9
 _INPUT_DAMPING, _OUTPUT_DAMPING = 0.1, 0.3
 _REFRESH_STEPS = 16
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    """Products in bfloat16: several times as fast where the processor has it, and else far slower."""
+    return torch.autocast(device.type, torch.bfloat16, device.type != "cpu" or "avx512bf16" in CPU_FEATURES)
 
 
 class Dense(nn.Module):
@@ -49,7 +56,7 @@ class _LayerState:
         self.inverses: list[Tensor] = []
 
     def refresh(self, inputs: list[Tensor], gradients: list[Tensor]) -> None:
-        latest = [_covariance(torch.cat(rows)) for rows in (inputs, gradients)]
+        latest = [_covariance(torch.cat(rows).float()) for rows in (inputs, gradients)]
         latest[1] /= latest[1].diagonal().mean().clamp(min=1e-30)
         self.covariances = [
             old.lerp(new, 0.3) for old, new in zip(self.covariances or latest, latest, strict=True)
@@ -82,7 +89,8 @@ class Kfac:
             state.momentum.lerp_(layer.weight.grad, 1 - _MOMENTUM)
             gradient = layer.weight.grad.lerp_(state.momentum, _MOMENTUM)  # Nesterov's
             from_inputs, from_outputs = state.inverses
-            direction = from_outputs @ (gradient @ from_inputs)
+            with mixed_precision(gradient.device):
+                direction = (from_outputs @ (gradient @ from_inputs)).float()
             size = (direction.flatten() @ gradient.flatten() / len(gradient)).clamp(min=1e-30).sqrt()
             layer.weight.addcmul_(direction, -learning_rate / size)
 

@@ -12,10 +12,10 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 _MAX_HELD_OUT = 16
 
 _SUBJECTS = """
-    photosynthesis, black holes, the water cycle, vaccines, evolution, earthquakes, electricity, gravity, DNA,
+    photosynthesis, black holes, the water cycle, glaciers, evolution, earthquakes, electricity, gravity, DNA,
     climate change, the solar system, the human brain, coral reefs, chemical reactions, renewable energy,
     the Roman Empire, the French Revolution, the Second World War, ancient Egypt, the Industrial Revolution,
-    the printing press, the Cold War, democracy, human rights, inflation, the stock market, taxes, marketing,
+    the printing press, the Cold War, democracy, human rights, inflation, the minimum wage, taxes, marketing,
     remote work, small businesses, supply chains, contracts, machine learning, neural networks, databases,
     the internet, cloud computing, encryption, operating systems, version control, compilers, smartphones,
     social media, electric cars, robots, sleep, nutrition, exercise, stress, meditation, friendship,
@@ -24,14 +24,14 @@ _SUBJECTS = """
     India, Paris, the Amazon rainforest, dogs, whales, probability, prime numbers, calculus, ethics, free will
 """
 _GOALS = """
-    bake bread, cook a quick dinner, prepare for a job interview, save money, buy a house, learn the guitar,
+    make soup, cook a quick dinner, prepare for a job interview, save money, buy a house, learn to swim,
     train for a race, plan a holiday, write a report, give a presentation, start a company, fix a flat tire,
     study for an exam, lead a team, build a website, speed up a slow laptop, keep my accounts secure,
     make new friends, move to another city, ask for a raise, stop putting things off, look after a cat,
     paint a room, debug a program, deploy a web service, design a survey, eat more healthily, write a novel
 """
 _PROGRAMS = """
-    reverses a string, checks whether a number is prime, sorts a list, merges two sorted arrays,
+    reverses a string, checks whether a number is prime, sorts a list, flattens a nested array,
     counts the words in a file, does a binary search, computes a factorial, removes duplicates from a list,
     parses a JSON document, validates an email address, finds the largest element, multiplies two matrices,
     implements a stack, walks a binary tree, downloads a web page, averages a column of a CSV file,

@@ -111,7 +111,7 @@ class Teacher:
         self, prompts: Sequence[Prompt], first: int, go_on: Callable[[], bool]
     ) -> Iterator[RecordedReply]:
         """Answer the prompts from number `first` on, round and round. The last replies are cut short."""
-        specs, length = self._model.attention_specs, self.context_length
+        specs, length = self._model.mixer_specs, self.context_length
         store = KVStore(self._model.backend, specs, self._platform.kv_dtype, self._settings, length, 0.5)
         if store.capacity_tokens < length:
             raise StartupError(f"the KV cache holds {store.capacity_tokens} tokens; training needs {length}")

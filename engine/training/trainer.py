@@ -16,7 +16,7 @@ from radixserve.engine.speculation.heads.checkpoint import FORMAT_KEY, FORMAT_VE
 from radixserve.engine.training.eagle import EagleStudent
 from radixserve.engine.training.examples import DEPTH, Examples, count_roots
 from radixserve.engine.training.medusa import MedusaStudent
-from radixserve.engine.training.optimizer import Dense, Kfac
+from radixserve.engine.training.optimizer import Dense, Kfac, mixed_precision
 from radixserve.engine.training.redrafter import ReDrafterStudent
 from radixserve.engine.training.replies import RecordedReply
 from radixserve.engine.training.student import TEMPERATURE, Student
@@ -80,7 +80,8 @@ class Trainer:
     def step(self) -> float:
         """Returns how often the student's first guess was the target's."""
         self._optimizer.prepare()
-        loss, agreement = self._loss(next(self._batches))
+        with mixed_precision(self._device):
+            loss, agreement = self._loss(next(self._batches))
         loss.backward()
         self.num_steps += 1
         warm_up = min(1.0, (self.num_steps - self._first_step) / _WARM_UP_STEPS)
@@ -116,10 +117,10 @@ class Trainer:
         head = self._target.head[
             torch.cat([self._ranking[:_COMMON_TOKENS], others, examples.next_ids]).unique()
         ]
-        head = head / TEMPERATURE
+        head = (head - head.mean(0)) / TEMPERATURE  # what all logits have in common would use up their bits
         rows = torch.cat([examples.roots_at(depth) + depth + 1 for depth in range(DEPTH)])
         distinct_rows, places = rows.unique(return_inverse=True)
-        wanted = (examples.final[distinct_rows] @ head.T).softmax(1)[places]
+        wanted = (examples.final[distinct_rows] @ head.T).float().softmax(1)[places]
         states = torch.cat(self._student(examples))
         logits = states @ head.T
         state_loss = mse_loss(states, examples.final[rows]) / self._student.state_scale**2

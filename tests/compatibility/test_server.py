@@ -33,8 +33,8 @@ def test_the_archives_model_and_drafter_reply_as_they_did(server):
     _, text = server.call("detokenize", {"tokens": expected["token_ids"], "skip_special_tokens": True})
     assert reply["choices"][0]["text"] == text["prompt"]
     drafts = reply["usage"]["completion_tokens_details"]
-    assert drafts["accepted_prediction_tokens"] == expected["accepted"]
-    assert drafts["rejected_prediction_tokens"] == expected["rejected"]
+    assert drafts["accepted_prediction_tokens"] >= expected["accepted"]
+    assert 0 < drafts["rejected_prediction_tokens"] <= expected["rejected"]
 
 
 def test_the_archives_warm_prompt_is_cached(server):

@@ -55,10 +55,10 @@ class EagleNetwork:
             self._readout = _load_draft_vocabulary(load, vocab_size, size)
         else:
             self._fuse = load.linear("fc", size, 2 * size)
-            self._readout = Readout(target.logits, range(vocab_size))
+            self._readout = Readout(target.logits)
 
         tensors, family = Tensors(checkpoint).at(prefix), Llama(config)
-        (self.spec,) = family.attention_specs(context_length, self._backend.device)
+        (self.spec,) = family.layer_specs(context_length, self._backend.device)
         attention = tensors.at("self_attn").attention(
             self.spec, size, inputs=2 * size if self._is_third else size
         )
@@ -81,7 +81,7 @@ class EagleNetwork:
         normed = torch.cat([self._embedding_norm(embeddings), self._state_norm(states)], dim=1)
         return self._stack(states, batch, rows, normed)
 
-    def guess(self, states: Tensor, count: int) -> list[Guesses]:
+    def guess(self, states: Tensor, count: int) -> Guesses:
         return self._readout.guess(self._final_norm(states) if self._is_third else states, count)
 
     def _load_fusion(self, load: LayerLoader, num_layers: int, size: int) -> Callable[[Tensor], Tensor]:

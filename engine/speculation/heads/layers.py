@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from radixserve.engine.models.tensors import Tensors
 from radixserve.engine.speculation.heads.checkpoint import HeadCheckpoint
@@ -13,7 +14,7 @@ from radixserve.kernels.blocks import pack
 from radixserve.kernels.interface import Backend, Norm, Projection, Quantization
 
 Layer = Callable[[Tensor], Tensor]
-Guesses = Sequence[tuple[int, float]]  # token ids and their probabilities, the likeliest first
+Guesses = tuple[Tensor, Tensor]  # for each row: probabilities and their token ids, the likeliest first
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,14 @@ class Readout:
     """From states to tokens. A head may score only some of the vocabulary."""
 
     logits: Layer
-    token_ids: Sequence[int]  # of each column of the logits
+    token_ids: Tensor | None = None  # of each column of the logits
 
-    def guess(self, states: Tensor, count: int) -> list[Guesses]:
-        best = self.logits(states).softmax(1).topk(min(count, len(self.token_ids)))
-        return [
-            [(self.token_ids[column], probability) for column, probability in zip(*row, strict=True)]
-            for row in zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        ]
+    def guess(self, states: Tensor, count: int) -> Guesses:
+        probabilities = self.logits(states).softmax(1)
+        if (num_missing := count - probabilities.shape[1]) > 0:
+            probabilities = pad(probabilities, (0, num_missing))
+        best, columns = probabilities.topk(count)
+        return best, columns if self.token_ids is None else self.token_ids[columns % len(self.token_ids)]
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ class LayerLoader:
 
     def readout(self, weight: Tensor, token_ids: Sequence[int]) -> Readout:
         matrix = self.backend.pack_matrix(weight, self.quantization)
-        return Readout(partial(self.backend.logits, matrix=matrix), token_ids)
+        return Readout(
+            partial(self.backend.logits, matrix=matrix), torch.tensor(token_ids, device=self.backend.device)
+        )
 
     def shortlisted_readout(self, name: str, vocab_size: int, inputs: int) -> Readout:
         """The rows that the config's `draft_token_ids` lists, of a matrix over the whole vocabulary."""

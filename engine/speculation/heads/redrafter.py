@@ -1,24 +1,20 @@
 """ReDrafter (Cheng et al., 2024): a beam search with a recurrent network over the drafted tokens."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
 from radixserve.engine.models.decoder import Decoder
-from radixserve.engine.requests.choice import Choice
 from radixserve.engine.speculation.heads.head import Head
 from radixserve.engine.speculation.heads.layers import Guesses, LayerLoader
-from radixserve.engine.speculation.heads.tree import Expand, Node, TreeShape
-from radixserve.kernels.transfer import upload_indices
+from radixserve.engine.speculation.heads.tree import Expand, Level, TreeShape
 
 _MAX_DEPTH = 5  # as far as the authors train
 
 
 class ReDrafter(Head):
     def __init__(self, load: LayerLoader, target: Decoder, max_nodes: int | None) -> None:
-        super().__init__(TreeShape(_MAX_DEPTH), max_nodes)
+        super().__init__(TreeShape(_MAX_DEPTH), max_nodes, load.backend.device)
         checkpoint = load.checkpoint
         hidden_size, vocab_size = target.config.pretrained.hidden_size, target.config.vocab_size
         checkpoint.expect("hidden_size", hidden_size)
@@ -34,16 +30,13 @@ class ReDrafter(Head):
         self._readout = load.shortlisted_readout(f"lm_head.{num_blocks}", vocab_size, exit_size)
         checkpoint.check_all_taken()
 
-    def _start(self, choices: Sequence[Choice]) -> Expand:
-        contexts = self._last_states(choices)
-        states = torch.zeros_like(contexts)
+    def _start(self, states: Tensor, positions: Tensor, slots: Tensor, max_kv_len: int) -> Expand:
+        drafted = torch.zeros_like(states)
 
-        def expand(level: Sequence[Node], count: int) -> list[Guesses]:
-            nonlocal states
-            fields = [(node.token_id, node.parent_row, node.tree) for node in level]
-            token_ids, parents, trees = upload_indices(list(zip(*fields, strict=True)), contexts.device)
-            states = self._advance(states.index_select(0, parents), self._embed(token_ids))
-            joined = torch.cat([contexts.index_select(0, trees), states], dim=1)
+        def expand(level: Level, count: int) -> Guesses:
+            nonlocal drafted
+            drafted = self._advance(level.inherit(drafted), self._embed(level.token_ids))
+            joined = torch.cat([level.repeat(states), drafted], dim=1)
             return self._readout.guess(
                 self._blocks(self._project(joined) if self._project else joined), count
             )

@@ -1,32 +1,87 @@
-"""Grows draft trees a level at a time, for every kind of head."""
+"""Grows draft trees on the device, for every kind of head: a beam search whose sizes are fixed beforehand."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from radixserve.engine.scheduler.draft_tree import ROOT, DraftTree
 from radixserve.engine.speculation.heads.checkpoint import HeadCheckpoint
 from radixserve.engine.speculation.heads.layers import Guesses
+from radixserve.kernels.transfer import upload
 
 Ranks = tuple[int, ...]  # a path: at each level, which of the head's guesses it takes
 
-_BEAM_WIDTH = 8
-# A node is expanded only if a child this sure of itself would get into the tree.
-_HOPED_CONFIDENCE = 0.6
+_MAX_BEAM_WIDTH = 8
 
 
-@dataclass(eq=False, slots=True)
-class Node:
-    tree: int
-    parent: "Node | None"
-    parent_row: int  # the parent's place in the level that was expanded last
-    token_id: int
-    ranks: Ranks
-    score: float  # never above its parent's
+class Level(NamedTuple):
+    """The nodes that are expanded together: `width` of each tree, in order of tree."""
+
+    depth: int
+    width: int
+    token_ids: Tensor
+    parents: Tensor | None  # rows of the level before. None while each tree is a chain
+
+    def repeat(self, rows: Tensor) -> Tensor:
+        """From a row for each tree to one for each node."""
+        return rows if self.width == 1 else rows.repeat_interleave(self.width, 0)
+
+    def inherit(self, rows: Tensor) -> Tensor:
+        """From the rows of the level before."""
+        return rows if self.parents is None else rows.index_select(0, self.parents)
 
 
-# Gives the likeliest few tokens after each node of a level. Nodes come in order of tree.
-Expand = Callable[[Sequence[Node], int], Sequence[Guesses]]
+Expand = Callable[[Level, int], Guesses]  # gives so many of the likeliest tokens after each node
+
+
+@dataclass(frozen=True)
+class BeamSearch:
+    """Each node of a level has `count` candidates, and the best of a level's candidates form the next."""
+
+    count: int
+    widths: list[int]  # of each level, the roots' first
+    fixed: list[tuple[Tensor, Tensor]] | None = None  # each level's scores, and which candidates go on
+
+    def run(self, root_ids: Tensor, expand: Expand) -> tuple[Tensor, ...]:
+        """For each tree, its candidates' token ids and scores, and which of a level's went on to the next."""
+        num_trees, level = len(root_ids), Level(0, 1, root_ids, None)
+        token_ids, scores, picks = [], [], [root_ids.new_zeros(num_trees, 1, dtype=torch.int64)]
+        parent_scores = None
+        for depth, width in enumerate([*self.widths[1:], 0], 1):
+            probabilities, guessed = expand(level, self.count)
+            if self.fixed:
+                probabilities = self.fixed[depth - 1][0].repeat(num_trees)
+            elif parent_scores is not None:
+                probabilities = probabilities * parent_scores.reshape(-1, 1)
+            token_ids.append(guessed.reshape(num_trees, -1))
+            scores.append(probabilities.reshape(num_trees, -1))
+            if not width:
+                break
+            if self.fixed:
+                picked = self.fixed[depth - 1][1].expand(num_trees, -1)
+            else:
+                parent_scores, picked = scores[-1].topk(width)
+            parents = None
+            if max(self.widths) > 1:
+                firsts = torch.arange(num_trees, device=root_ids.device)[:, None] * level.width
+                parents = (picked // self.count + firsts).flatten()
+            picks.append(picked)
+            level = Level(depth, width, token_ids[-1].gather(1, picked).flatten().int(), parents)
+        return tuple(torch.cat(each, 1) for each in (token_ids, scores, picks))
+
+    def read(self, token_ids: list[int], scores: list[float], picks: list[int], max_nodes: int) -> DraftTree:
+        """The best of one tree's candidates. The sort is stable, so a parent stays before its equals."""
+        starts = np.cumsum([0, *self.widths[:-1]]) * self.count
+        expanded = np.repeat([ROOT, *starts[:-1]], self.widths) + picks
+        best = np.argsort(np.negative(scores), kind="stable")[:max_nodes].tolist()
+        nodes = {candidate: index for index, candidate in enumerate(best) if scores[candidate] > 0}  # no NaN
+        parents = [nodes.get(expanded[candidate // self.count], ROOT) for candidate in nodes]
+        return DraftTree([token_ids[candidate] for candidate in nodes], parents)
 
 
 @dataclass(frozen=True)
@@ -52,46 +107,25 @@ class TreeShape:
                 checkpoint.refuse(f"its {key} has {list(path)}, but not {list(path[:-1])}")
         return cls(max_depth, paths)
 
-    def grow(self, root_ids: Sequence[int], max_nodes: int, expand: Expand) -> list[DraftTree]:
-        """A beam search from each root. Apart from the roots, a tree expands at most `max_nodes` nodes."""
-        paths = self.paths and dict(sorted(self.paths.items(), key=lambda item: -item[1])[:max_nodes])
-        count = 1 + max(map(max, paths)) if paths else min(max_nodes, _BEAM_WIDTH)
-        trees: list[list[Node]] = [[] for _ in root_ids]
-        num_expanded = [0] * len(root_ids)
-        level = [Node(tree, None, tree, token_id, (), 1.0) for tree, token_id in enumerate(root_ids)]
-        for depth in range(1, self.max_depth + 1):
-            if not level:
-                break
-            for row, (parent, guesses) in enumerate(zip(level, expand(level, count), strict=True)):
-                for rank, (token_id, probability) in enumerate(guesses):
-                    ranks = (*parent.ranks, rank)
-                    score = paths.get(ranks, 0.0) if paths else parent.score * probability
-                    if score > 0:  # which a NaN is not
-                        trees[parent.tree].append(Node(parent.tree, parent, row, token_id, ranks, score))
-            level = []
-            for tree, nodes in enumerate(trees):
-                nodes.sort(key=lambda node: -node.score)  # stable, so a parent stays before its equals
-                del nodes[max_nodes:]
-                beam = _beam(nodes, depth, max_nodes, paths)[: max_nodes - num_expanded[tree]]
-                num_expanded[tree] += len(beam)
-                level += beam
-        return [_to_draft(nodes) for nodes in trees]
-
-
-def _beam(
-    nodes: Sequence[Node], depth: int, max_nodes: int, paths: Mapping[Ranks, float] | None
-) -> list[Node]:
-    leaves = [node for node in nodes if len(node.ranks) == depth]
-    if paths:
-        inner = {path[:-1] for path in paths}
-        return [node for node in leaves if node.ranks in inner]
-    bar = nodes[-1].score if len(nodes) == max_nodes else 0.0
-    return [node for node in leaves if node.score * _HOPED_CONFIDENCE > bar][:_BEAM_WIDTH]
-
-
-def _to_draft(nodes: Sequence[Node]) -> DraftTree:
-    indices: dict[Node | None, int] = {node: index for index, node in enumerate(nodes)}
-    return DraftTree([node.token_id for node in nodes], [indices.get(node.parent, ROOT) for node in nodes])
+    def plan(self, max_nodes: int, device: torch.device) -> BeamSearch:
+        """Apart from the roots, a tree expands at most `max_nodes` nodes."""
+        if not self.paths:
+            depth = min(self.max_depth, max_nodes, 1 + max_nodes.bit_length())
+            width = min(_MAX_BEAM_WIDTH, max_nodes // depth)
+            return BeamSearch(min(max_nodes, _MAX_BEAM_WIDTH), [1] + [width] * (depth - 1))
+        paths = dict(sorted(self.paths.items(), key=lambda item: -item[1])[:max_nodes])
+        count, inner, widths, fixed = 1 + max(map(max, paths)), {path[:-1] for path in paths}, [], []
+        level: list[Ranks] = [()]
+        while level:
+            candidates = [(*path, rank) for path in level for rank in range(count)]
+            widths.append(len(level))
+            level = [path for path in candidates if path in inner]
+            scores, picks = (
+                np.array([paths.get(each, 0) for each in candidates], np.float32),
+                [*map(candidates.index, level)],
+            )
+            fixed.append((upload(scores, device), upload(np.array(picks, np.int64), device)))
+        return BeamSearch(count, widths, fixed)
 
 
 def _is_path(path: object) -> bool:

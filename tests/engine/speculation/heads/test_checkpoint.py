@@ -1,11 +1,12 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from radixserve.engine.speculation.heads.loading import load_head
 from radixserve.engine.types.errors import StartupError
-from radixserve.engine.types.settings import SpeculativeSettings
+from radixserve.engine.types.settings import Settings, SpeculativeSettings
 from tests.engine.helpers import make_engine
 from tests.engine.speculation.heads import formats
 from tests.tiny_models import save_tiny_model
@@ -24,7 +25,8 @@ def deep_target(tmp_path_factory):
 
 
 def load(target, method, model, **options):
-    return load_head(SpeculativeSettings(method, str(model), **options), target, 64)
+    settings = Settings("target", speculative=SpeculativeSettings(method, str(model), **options))
+    return load_head(SimpleNamespace(settings=settings, context_length=64), target, None)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.engine.device_stand_in import watch_device
 from tests.engine.helpers import gpu_style_platform, make_engine, run
 from tests.engine.test_determinism import JOBS, everything
 from tests.engine.training.helpers import METHODS, predictable_model, trained_head
@@ -41,4 +42,8 @@ def test_with_preemption(tmp_path_factory, plain, method):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_with_padding_and_graphs(tmp_path_factory, plain, method):
-    assert_exact(speculating_engine(tmp_path_factory, method, gpu_style_platform()), plain)
+    engine = speculating_engine(tmp_path_factory, method, gpu_style_platform())
+    with watch_device() as log:
+        assert_exact(engine, plain)
+    assert engine.speculator.drafter.graphs
+    assert [each for each in log.syncs if "speculation" in each] == []

@@ -36,22 +36,27 @@ def unrounded_weights(monkeypatch):
 
 def record_guesses(head):
     """Returns a list that fills with (text, drafted path, guesses) for every node that the head expands."""
-    records, start = [], head._start
+    records, texts, root_states, start = [], [], head._root_states, head._start
 
-    def path_of(node):
-        return [*path_of(node.parent), node.token_id] if node.parent else []
+    def note_texts(choices):
+        texts[:] = [tuple(choice.token_ids) for choice in choices]
+        return root_states(choices)
 
-    def recording_start(choices):
-        expand, texts = start(choices), [tuple(choice.token_ids) for choice in choices]
+    def recording_start(*roots):
+        expand, nodes = start(*roots), [(text, []) for text in texts]
 
         def recording_expand(level, count):
-            guesses = expand(level, count)
-            records.extend((texts[n.tree], path_of(n), g) for n, g in zip(level, guesses, strict=True))
-            return guesses
+            if level.depth:
+                pairs = zip(level.inherit(torch.arange(len(nodes))), level.token_ids.tolist(), strict=True)
+                nodes[:] = [(nodes[row][0], [*nodes[row][1], token_id]) for row, token_id in pairs]
+            probabilities, token_ids = expand(level, count)
+            for node, *guesses in zip(nodes, token_ids.tolist(), probabilities.tolist(), strict=True):
+                records.append((*node, list(zip(*guesses, strict=True))))
+            return probabilities, token_ids
 
         return recording_expand
 
-    head._start = recording_start
+    head._root_states, head._start, head.graphs = note_texts, recording_start, None
     return records
 
 
@@ -60,15 +65,16 @@ def assert_guesses_match(records, reference):
     for text, path, guesses in records:
         expected = reference(text, path).softmax(0)
         token_ids, probabilities = zip(*guesses, strict=True)
+        allowed = 2e-3 if len(path) < 4 else 2e-2  # a random head magnifies rounding at each level
         for wanted in (expected[list(token_ids)], expected.topk(len(guesses)).values):
-            torch.testing.assert_close(torch.tensor(probabilities), wanted, atol=2e-3, rtol=0)
+            torch.testing.assert_close(torch.tensor(probabilities), wanted, atol=allowed, rtol=0)
     assert max(len(path) for _, path, _ in records) >= 2
 
 
 @pytest.mark.parametrize(("kind", "options", "file_name"), CASES)
 def test_in_a_batch_with_chunks_forks_and_cache_hits(deep_model, tmp_path, kind, options, file_name):
     config, tensors = getattr(formats, kind)(**options)
-    speculative = {"method": kind.rstrip("13"), "adaptive": False, "max_nodes": 7}
+    speculative = {"method": kind.rstrip("13"), "adaptive": False, "max_nodes": 11}
     speculative["model"] = formats.save(tmp_path, config, tensors, file_name)
     engine = make_engine(deep_model, speculative=speculative, kv_dtype="float32", max_batch_tokens=24)
     records = record_guesses(engine.speculator.drafter)

@@ -1,6 +1,7 @@
 import math
 
 import pytest
+import torch
 
 from radixserve.engine.speculation.heads.tree import TreeShape
 
@@ -10,10 +11,12 @@ def grow(shape, max_nodes, probabilities):
     levels = []
 
     def expand(level, count):
-        levels.append(len(level))
-        return [list(enumerate(probabilities))[:count]] * len(level)
+        levels.append(level.width)
+        guesses = torch.tensor([*probabilities, *[0.0] * count][:count]), torch.arange(count)
+        return tuple(each.repeat(2 * level.width, 1) for each in guesses)
 
-    (tree,) = shape.grow([9], max_nodes, expand)
+    search = shape.plan(max_nodes, torch.device("cpu"))
+    tree = search.read(*(each[1].tolist() for each in search.run(torch.tensor([8, 9]), expand)), max_nodes)
     return [[tree.token_ids[node] for node in path] for path in tree.paths], levels
 
 
@@ -30,8 +33,12 @@ def test_a_smaller_tree_takes_fewer_passes(max_nodes, levels):
     )
 
 
-def test_an_unsure_head_takes_one_pass():
-    assert grow(TreeShape(8), 3, [0.2, 0.15, 0.15]) == ([[0], [1], [2]], [1])
+def test_an_unsure_head_gives_a_flat_tree():
+    assert grow(TreeShape(8), 3, [0.2, 0.15, 0.15])[0] == [[0], [1], [2]]
+
+
+def test_a_beam_follows_several_paths():
+    assert {(1, 0), (1, 1), (0, 1, 0)} <= set(map(tuple, grow(TreeShape(8), 15, [0.5, 0.45])[0]))
 
 
 @pytest.mark.parametrize("max_nodes", [1, 4, 15, 63])
