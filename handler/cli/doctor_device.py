@@ -5,17 +5,18 @@ import shutil
 import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from radixserve.engine.runner.platform import Platform, choose_platform
-from radixserve.engine.runner.self_check import check_attention_shapes
+from radixserve.engine.runner.self_check import check_mixers
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
 from radixserve.handler.cli.doctor_memory import examine_memory, num_processes
 from radixserve.handler.cli.findings import Finding
 from radixserve.handler.cli.model_size import ModelSize
-from radixserve.kernels.interface import AttentionSpec
+from radixserve.kernels.interface import AttentionSpec, Backend
 
 _TYPICAL_LAYER = AttentionSpec(num_heads=8, num_kv_heads=2, head_dim=64, scale=0.125)
 
@@ -69,7 +70,7 @@ def _place(settings: Settings, size: ModelSize | None) -> tuple[Platform | None,
         return None, Finding(
             "FAIL", "Device", str(error), "change the setting, or the driver or build of torch"
         )
-    return platform, _device(platform.backend.device, settings)
+    return platform, _device(platform.backend, settings)
 
 
 def _model(size: ModelSize) -> Finding:
@@ -80,8 +81,8 @@ def _model(size: ModelSize) -> Finding:
     )
 
 
-def _device(device: torch.device, settings: Settings) -> Finding:
-    if device.type == "cuda":
+def _device(backend: Backend, settings: Settings) -> Finding:
+    if (device := backend.device).type == "cuda":
         needed, found = num_processes(settings), torch.cuda.device_count()
         if needed > found:
             text = f"the ranks and replicas need {needed} GPUs, and torch sees {found}"
@@ -92,16 +93,26 @@ def _device(device: torch.device, settings: Settings) -> Finding:
         return Finding(
             "warn", "Device", text, "install a CUDA build of torch, and check CUDA_VISIBLE_DEVICES"
         )
-    return Finding("ok", "Device", "the CPU")
+    return Finding("ok", "Device", f"the CPU, {_name_instructions(backend)}")
+
+
+def _name_instructions(backend: Any) -> str:
+    from radixserve.kernels.cpu.compiler import CPU_FEATURES
+
+    names = {"avx512f": "AVX-512", "avx2": "AVX2"}
+    if backend.precision == "int16":
+        names = {"avx512vnni": "AVX-512 VNNI"} | names
+    elif backend.precision == "bfloat16":
+        names = {"avx512bf16": "AVX-512 BF16"} | names
+    used = next((name for feature, name in names.items() if feature in CPU_FEATURES), "NEON")
+    return f"multiplying in {backend.precision} with {used}"
 
 
 def _kernels(size: ModelSize | None, platform: Platform, settings: Settings) -> Finding:
     backend = platform.backend
     try:
         layers = size.layers(backend.device) if size else [_TYPICAL_LAYER]
-        check_attention_shapes(
-            backend, layers, platform.kv_dtype, size.config.family if size else None, settings
-        )
+        check_mixers(backend, layers, platform.kv_dtype, size.config.family if size else None, settings)
     except Exception as error:  # a compiler's failure is a finding too
         fix = "upgrade numba, and delete its cached code (NUMBA_CACHE_DIR, or __pycache__ in radixserve)"
         if backend.device.type == "cuda":

@@ -1,7 +1,7 @@
 """The memory that a model will take, from its config and its files' headers. No weight is read."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,18 +13,22 @@ from safetensors import SafetensorError, safe_open
 
 from radixserve.engine.models.checkpoint import fetch_config, locate, weight_files
 from radixserve.engine.models.config import ModelConfig
+from radixserve.engine.models.families.vision import find_vision
 from radixserve.engine.models.hub import cached_folder
 from radixserve.engine.models.shard import Shard
+from radixserve.engine.models.weights import TOWERS, predicts_later_tokens
 from radixserve.engine.runner.kv_layout import KVLayout
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.formats.quantize import GROUP_SIZE
-from radixserve.kernels.interface import AttentionSpec
+from radixserve.kernels.interface import AttentionSpec, MixerSpec
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
-_QUANTIZED_BYTES = {"int8": 1 + 2 / GROUP_SIZE, "int4": 0.5 + 2 / GROUP_SIZE}  # a code, and a group's scale
-_TABLES = ("embed_tokens.weight", "lm_head.weight")
+# A code, and a group's scale.
+_QUANTIZED_BYTES = {"int8": 1 + 2 / GROUP_SIZE, "int4": 0.5 + 2 / GROUP_SIZE, "fp8": 1}
+_TABLES = ("embed_tokens.weight", "embeddings.weight", "embed_tokens_per_layer.weight", "lm_head.weight")
+_SCALES = ("_scale_inv", "_scales")  # of quantized checkpoints, which are widened as they load
 
 
 class _Header(NamedTuple):
@@ -39,16 +43,17 @@ class ModelSize:
     def __init__(self, settings: Settings) -> None:
         folder, self._headers = _survey(settings.model, settings.revision)
         config = ModelConfig.read(folder, settings.trust_remote_code)
-        largest = max(self._headers, key=lambda header: math.prod(header.shape))
+        floats = [header for header in self._headers if header.dtype in (*_DTYPES, "F32")]
+        largest = max(floats or self._headers, key=lambda header: math.prod(header.shape))
         self.config = replace(config, stored_dtype=_DTYPES.get(largest.dtype, torch.float32))
         self.context_length = config.context_length(settings.max_model_len)
         self.settings = settings
         self._drafter_bytes = _drafter_bytes(settings.speculative.model) if settings.speculative.model else 0
         config.check_settings(settings)
 
-    def layers(self, device: torch.device) -> list[AttentionSpec]:
+    def layers(self, device: torch.device) -> Sequence[MixerSpec]:
         if self.config.family:
-            return self.config.attention_specs(self.context_length, device)
+            return self.config.mixer_specs(self.context_length, device)
         config = self.config.pretrained
         num_heads = config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
@@ -67,19 +72,30 @@ class ModelSize:
         return _stored_bytes(self._headers)
 
     def kv_layout(self, platform: Platform) -> KVLayout:
-        shard = Shard(0, self.settings.tensor_parallel)
-        layers = [shard.of_attention(layer) for layer in self.layers(torch.device("cpu"))]
+        shard, cpu = Shard(0, self.settings.tensor_parallel), torch.device("cpu")
+        layers = [shard.of_mixer(layer) for layer in self.layers(cpu)]
+        if self.settings.speculative.method == "mtp" and self.config.family:
+            layers.append(self.config.family.mixer_spec("full_attention", self.context_length, cpu))
         return KVLayout(platform.backend, layers, platform.kv_dtype, self.settings, self.context_length)
 
     def _tensor_bytes(self, platform: Platform) -> Iterator[float]:
         backend, quantization = platform.backend, self.settings.quantization
-        has_embeddings = any(header.name.endswith(_TABLES[0]) for header in self._headers)
+        has_embeddings = any(header.name.endswith(_TABLES[:2]) for header in self._headers)
+        has_tower = self.config.multimodal and find_vision(self.config.multimodal.to_dict())
         for name, shape, _ in self._headers:
-            if name.endswith("lm_head.weight") and self.config.ties_embeddings and has_embeddings:
+            is_tied = name.endswith("lm_head.weight") and self.config.ties_embeddings and has_embeddings
+            is_tower = bool(self.config.multimodal and TOWERS.match(name))
+            is_idle = (
+                predicts_later_tokens(name, self.config.pretrained)
+                and self.settings.speculative.method != "mtp"
+            )
+            if is_tied or is_idle or (is_tower and not has_tower) or name.endswith(_SCALES):
                 continue
+            if name.endswith("_blocks"):  # of MXFP4, with two values in a byte
+                shape = [*shape[:2], 2 * math.prod(shape[2:])]
             is_table = name.endswith(_TABLES)
             # Vision towers and transformers' own models load at the width of the activations.
-            is_packed = self.config.family is not None and len(shape) in (2, 3) and "vision" not in name
+            is_packed = self.config.family is not None and len(shape) in (2, 3) and not is_tower
             width: float = backend.dtype.itemsize
             if is_packed and quantization != "none":
                 width = _QUANTIZED_BYTES["int8" if is_table else quantization]

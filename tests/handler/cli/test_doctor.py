@@ -123,6 +123,20 @@ def test_converting_weights_in_transformers_counts_toward_the_peak(tiny_model, t
     assert ModelSize(settings_of(tiny_model)).loading_bytes(platform) == 0
 
 
+@pytest.mark.parametrize(
+    ("features", "dtype", "named"),
+    [
+        ({"avx2"}, "int16", "AVX2"),
+        ({"avx2", "avx512f", "avx512vnni"}, "float32", "AVX-512"),
+        ({"avx2", "avx512f", "avx512vnni"}, "int16", "AVX-512 VNNI"),
+    ],
+)
+def test_the_instructions_in_use_are_named(features, dtype, named, monkeypatch):
+    monkeypatch.setattr("radixserve.kernels.cpu.compiler.CPU_FEATURES", {"fma", "f16c", *features})
+    finding = next(examine_device({"m": settings_of("none", dtype=dtype)}, has_model=False))
+    assert finding.text == f"the CPU, multiplying in {dtype} with {named}"
+
+
 def test_unusable_models_and_devices_are_findings(tiny_model, tmp_path):
     assert "no such folder" in on_device("Model", tmp_path / "absent").text
     assert "sizes that do are 1, 2" in on_device("Model", tiny_model, tensor_parallel=3).text

@@ -20,19 +20,19 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="compare.py read
 def pairing(our_seconds, error=None):
     ours = measure("single", "radixserve", 1, [TimedReply(0, our_seconds, output_tokens=60, error=error)])
     peer = measure("single", "llama.cpp", 1, [TimedReply(0, 3, output_tokens=60)])
-    return Pairing.of(describe_environment([], {}), [ours, peer])
+    return Pairing.of(describe_environment([], {}), [ours, peer], limits=[1.05])
 
 
 def test_rows_merge_and_are_judged_against_their_own_targets(tmp_path):
     path = tmp_path / "results.json"
     save_results(path, Results("model", peer={"8bit-single": pairing(2.1)}))
     results = load_results(path, "model")
-    results.peer["16bit-single"] = pairing(2.1)
+    results.peer["16bit-single"] = pairing(1.8)
     results.engine["16bit-single"] = pairing(0.1, error="HTTP 500")
     markdown = to_markdown(results)
     assert (
-        "| 16-bit | `single` | llama.cpp | 28.6 (2.10 s) | 20.0 (3.00 s) | **1.43x** | 1.4x | yes |\n"
-        "| 8-bit | `single` | llama.cpp | 28.6 (2.10 s) | 20.0 (3.00 s) | **1.43x** | 1.5x | no |\n"
+        "| 16-bit | `single` | 33.3 (1.80 s) | 20.0 (3.00 s) | - | **1.67x** | 58% | 1.55x | yes |\n"
+        "| 8-bit | `single` | 28.6 (2.10 s) | 20.0 (3.00 s) | - | **1.43x** | 50% | 2.0x | no |\n"
     ) in markdown
     assert "| failed | 20.0 (3.00 s) | - | 0.9x | failed |" in markdown
     write_chart(tmp_path / "chart.png", results)
