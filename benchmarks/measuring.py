@@ -11,7 +11,7 @@ from comparison.hardware import describe_hardware
 
 from radixserve.engine import SamplingParams
 from radixserve.engine.core.engine import Engine
-from radixserve.engine.core.interface import AnyEngine
+from radixserve.engine.core.interface import STEP_SECONDS, AnyEngine
 from radixserve.engine.types.data import Data
 from radixserve.engine.types.outputs import Usage
 from radixserve.engine.types.settings import parse_settings
@@ -64,7 +64,7 @@ def _steps(engine: AnyEngine, jobs: Sequence[Job], clients: int, cache_salt: str
         for prompt, params in islice(unsent, clients - num_live):
             engine.add(engine.prepare(uuid.uuid4().hex, prompt, params, cache_salt))
             num_live += 1
-        for output in engine.step():
+        for output in engine.step(STEP_SECONDS):
             if output.error:
                 raise RuntimeError(output.error)
             if output.usage:

@@ -11,6 +11,7 @@ from measuring import SMALL_MODEL, print_table, start_engine, time_jobs
 from radixserve.engine import Grammar, SamplingParams
 from radixserve.engine.cache.kinds import CacheManager
 from radixserve.engine.cache.kv_cache import KVCache
+from radixserve.engine.core.interface import STEP_SECONDS
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence
 from radixserve.engine.types.data import TokenData
@@ -36,18 +37,18 @@ def python_share(quantization: str) -> str:
     params = SamplingParams(temperature=0, ignore_eos=True)
     engine.add(engine.prepare("stream", [TokenData(range(1000, 1128))], params))
     engine.step()
-    in_kernels, run = [0.0], ThreadPool.run
+    in_kernels, run = [0.0], ThreadPool._run
 
     def timed_run(*arguments: Any) -> None:
         started = time.perf_counter()
         run(*arguments)
         in_kernels[0] += time.perf_counter() - started
 
-    num_steps, started = 256, time.perf_counter()
-    with patch.object(ThreadPool, "run", timed_run):
-        for _ in range(num_steps):
-            engine.step()
-    total = time.perf_counter() - started
+    first, started = engine.stats()["totals"]["steps"], time.perf_counter()
+    with patch.object(ThreadPool, "_run", timed_run):
+        for _ in range(64):
+            engine.step(STEP_SECONDS)
+    total, num_steps = time.perf_counter() - started, engine.stats()["totals"]["steps"] - first
     return f"{1 - in_kernels[0] / total:.1%} of {total / num_steps * 1000:.1f} ms"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
+from radixserve.engine.core.interface import STEP_SECONDS
 from radixserve.engine.distributed.interface import create_engine
 from radixserve.engine.requests.request import Request
 from radixserve.engine.text.roles import check_roles
@@ -167,7 +168,7 @@ class LLM:
             num_tokens = 0
             while self._engine.has_work:
                 num_finished = 0
-                for output in self._engine.step():
+                for output in self._engine.step(STEP_SECONDS):
                     gather(completions[output.request_id], output)
                     num_tokens += sum(len(delta.token_ids) for delta in output.choices)
                     num_finished += not output.choices

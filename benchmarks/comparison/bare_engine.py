@@ -12,6 +12,7 @@ from itertools import islice
 import msgspec
 
 from radixserve.engine.core.engine import Engine
+from radixserve.engine.core.interface import STEP_SECONDS
 from radixserve.engine.types.data import TokenData
 from radixserve.engine.types.params import SamplingParams
 from radixserve.engine.types.settings import parse_settings
@@ -32,7 +33,7 @@ def drive(engine: Engine, requests: Sequence[Request], clients: int) -> list[Tim
             live[request_id] = request, TimedReply(sent_at=time.perf_counter())
             params = SamplingParams(max_tokens=request.max_tokens, temperature=0, ignore_eos=True)
             engine.add(engine.prepare(request_id, [TokenData(request.prompt)], params))
-        outputs = engine.step()
+        outputs = engine.step(STEP_SECONDS)
         now = time.perf_counter()
         for output in outputs:
             request, reply = live[output.request_id]

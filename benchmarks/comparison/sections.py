@@ -33,7 +33,7 @@ class Comparison:
     on_result: Callable[[], None]
 
     def measure_row(self, row: Row, sections: Collection[str]) -> None:
-        """Pair one fresh server of ours with each section's others in turn, so that few are loaded at once."""
+        """Pair one fresh server of ours with each section's others in turn, so that few are loaded."""
         wanted = set(sections) - {"startup"} - ({"transformers"} if row.bits != 16 else set())
         if not wanted:
             return

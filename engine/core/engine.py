@@ -84,12 +84,13 @@ class Engine:
         self._requests.forget(request_id, keep_kv=True)
         self.connector.save()
 
-    def step(self) -> list[RequestStreamOutput]:
-        """Run one forward pass. With overlap, what it returns is the output of the pass before.
+    def step(self, seconds: float = 0.0) -> list[RequestStreamOutput]:
+        """Run one forward pass, or while all requests decode, as many as take about `seconds`.
 
-        A pass that fails is tried again by later calls. Raises only EngineFailure.
+        With overlap, it returns the output of the step before. A step that fails is tried again by later
+        calls. Raises only EngineFailure.
         """
-        if fault := catch_fault("Recovery", self._step):
+        if fault := catch_fault("Recovery", lambda: self._step(seconds)):
             raise EngineFailure(f"the engine can't recover from a fault ({fault.kind})")
         return self._requests.take_outputs()
 
@@ -111,6 +112,6 @@ class Engine:
         """The blocks stored and removed since `cursor`, which an earlier call gave."""
         return self.connector.events.read(cursor)
 
-    def _step(self) -> None:
+    def _step(self, seconds: float) -> None:
         self.pins.expire()
-        self._core.step()
+        self._core.step(seconds)

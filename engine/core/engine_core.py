@@ -1,5 +1,6 @@
 """Runs steps, and recovers from those that fail."""
 
+import math
 import secrets
 import time
 from collections.abc import Container
@@ -11,6 +12,7 @@ from radixserve.engine.core.output_processor import OutputProcessor
 from radixserve.engine.requests.builder import RequestBuilder
 from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.runner import LaunchedStep
+from radixserve.engine.scheduler.batch import ScheduledRequests
 from radixserve.engine.scheduler.connector import KVConnector
 from radixserve.engine.types.data import TokenData
 from radixserve.engine.types.errors import EngineFailure
@@ -21,6 +23,9 @@ from radixserve.engine.types.params import SamplingParams
 _IDLE_SECONDS = 0.002
 # In a row. Far more than tracing a fault takes, even while each halving finds another culprit.
 _MAX_FRUITLESS_FAULTS = 100
+_MAX_PASSES = 8
+# On a GPU, the host's work for this many sequences hides behind one pass, so they need no more.
+_SEQUENCES_PER_PASS = 32
 
 
 class EngineCore:
@@ -32,16 +37,17 @@ class EngineCore:
         self._connector: KVConnector = parts.connector
         self._output_processor = OutputProcessor(parts, requests)
         self._bisector = FaultBisector(self._scheduler)
-        self._overlap = parts.platform.overlap and self._speculator.drafter is None
+        self._overlap = parts.platform.overlap
         self._in_flight: LaunchedStep | None = None
         self._num_tokens = 0  # of the step under way
         self._num_fruitless_faults = 0
+        self._pass_seconds = math.inf  # of the last step that only decoded
 
-    def step(self) -> None:
+    def step(self, seconds: float) -> None:
         """Leaves its output with the requests."""
         if not self._connector.finish_loads(self._scheduler.cache):
             self._restart()  # no request is to blame: its prefix can always be computed
-        elif fault := catch_fault("A step", self._step):
+        elif fault := catch_fault("A step", lambda: self._step(seconds)):
             self._recover(fault)
         self._connector.save()
 
@@ -52,35 +58,49 @@ class EngineCore:
         self._requests.add(request)
         try:
             for _ in range(min(2, self._parts.max_model_len - 2)):
-                if launched := self._launch(self._requests.by_id[request_id]):
-                    self._output_processor.process(launched)
+                if step := self._schedule(self._requests.by_id[request_id]):
+                    self._output_processor.process(self._launch(step, None))
         finally:
             self._requests.forget(request_id, keep_kv=False)
 
-    def _step(self) -> None:
-        self._num_tokens = 0
-        launched = self._launch(self._bisector.trial)
+    def _step(self, seconds: float) -> None:
+        started, self._num_tokens = time.perf_counter(), 0
+        step = self._schedule(self._bisector.trial)
         previous, self._in_flight = self._in_flight, None
-        if not launched and not previous and self._requests.by_id:
-            time.sleep(_IDLE_SECONDS)
-        if previous:
-            self._collect(previous)
-        if launched and self._may_overlap(launched):
-            self._in_flight = launched
-        elif launched:
-            self._collect(launched)
+        if step is None:
+            if previous:
+                self._collect(previous)
+            elif self._requests.by_id:
+                time.sleep(_IDLE_SECONDS)
+        else:
+            only_decodes = self._only_decodes(step)
+            launched = self._decode(step, previous, seconds) if only_decodes else self._launch(step, previous)
+            if self._may_overlap(step, only_decodes):
+                self._in_flight = launched
+            else:
+                self._collect(launched)
+            if only_decodes:
+                self._pass_seconds = (time.perf_counter() - started) / (previous or launched).step.num_passes
         # KV that is still in flight counts as written: a device that fails after the launch stays failed.
         self._scheduler.cache.commit_step()
         self._requests.report()
         self._bisector.record_good_step()
         self._num_fruitless_faults = 0
 
-    def _may_overlap(self, launched: LaunchedStep) -> bool:
+    def _only_decodes(self, step: ScheduledRequests[Choice]) -> bool:
+        """Whether the device can go on from each token by itself."""
+        return (
+            not step.context
+            and self._speculator.is_idle
+            and all(chunk.samplers and not chunk.sequence.request.reads_reply for chunk in step.generation)
+        )
+
+    def _may_overlap(self, step: ScheduledRequests[Choice], only_decodes: bool) -> bool:
         if not self._overlap or self._bisector.trial is not None:
             return False
-        return not any(chunk.sequence.request.reads_reply for chunk in launched.step.chunks)
+        return only_decodes or self._speculator.can_wait(step)
 
-    def _launch(self, admissible: Container[Choice] | None) -> LaunchedStep | None:
+    def _schedule(self, admissible: Container[Choice] | None) -> ScheduledRequests[Choice] | None:
         step = self._scheduler.schedule(self._bisector.max_tokens, admissible)
         for choice in step.failed:
             self._requests.record_failure(choice.request.request_id, choice.failure or "")
@@ -88,14 +108,51 @@ class EngineCore:
             if step.page_copies:  # for sequences that were preempted, and stay in the prefix cache
                 self._runner.prepare_pages(step)
             return None
-        self._num_tokens = step.state.num_tokens
+        self._num_tokens = len(step.generation) + sum(chunk.num_tokens for chunk in step.context)
         self._runner.begin(step)
         self._speculator.add_drafts(step, self._scheduler, self._runner)
-        launched = self._runner.launch(step)
-        self._scheduler.advance(step)
-        self._requests.totals["steps"] += 1
-        self._requests.totals["computed_tokens"] += step.state.num_tokens
+        return step
+
+    def _decode(
+        self, step: ScheduledRequests[Choice], previous: LaunchedStep | None, seconds: float
+    ) -> LaunchedStep:
+        most = min(_MAX_PASSES, math.ceil(seconds / self._pass_seconds))
+        if self._overlap:  # nothing then stops the passes at a reply's end, which a recurrent state needs
+            keeps_states = self._scheduler.cache.keeps_states
+            most = 1 if keeps_states else min(most, math.ceil(len(step.generation) / _SEQUENCES_PER_PASS))
+        if most > 1 and self._bisector.trial is None:
+            self._scheduler.add_passes(step, most)
+        launched = self._runner.decode(step, self._speculator.follower, stops_early=not self._overlap)
+        self._advance(step)
+        if previous:
+            self._collect(previous)
         return launched
+
+    def _launch(self, step: ScheduledRequests[Choice], previous: LaunchedStep | None) -> LaunchedStep:
+        """If a reply has to be read before the next token is drawn, that overlaps the forward pass."""
+        launched = self._runner.launch(step)
+        self._advance(step)
+        if previous and any(chunk.sequence.request.reads_reply for chunk in step.chunks):
+            self._collect(previous)
+            self._drop_outdated_samplers(step)
+            previous = None
+        self._runner.sample(launched)
+        if previous:
+            self._collect(previous)
+        return launched
+
+    def _advance(self, step: ScheduledRequests[Choice]) -> None:
+        self._scheduler.advance(step)
+        self._requests.totals["steps"] += step.num_passes
+        self._requests.totals["computed_tokens"] += step.num_passes * step.state.num_tokens
+
+    def _drop_outdated_samplers(self, step: ScheduledRequests[Choice]) -> None:
+        """Since the launch a choice may have ended, or its grammar may have jumped ahead."""
+        for chunk in step.chunks:
+            for choice in chunk.samplers.copy():
+                if not (choice.is_live and choice.num_computed_tokens == len(choice.token_ids) == chunk.stop):
+                    chunk.samplers.remove(choice)
+                    self._scheduler.record_tokens(choice)
 
     def _collect(self, launched: LaunchedStep) -> None:
         self._output_processor.process(launched)

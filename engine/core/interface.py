@@ -12,6 +12,9 @@ if TYPE_CHECKING:  # these bring in torch
     from radixserve.engine.requests.request import Request
     from radixserve.engine.text.tokenizer import Tokenizer
 
+# Quick passes share this much time, which is also the longest that a token or a new request waits for them.
+STEP_SECONDS = 0.04
+
 
 class AnyEngine(Protocol):
     """Use it from one thread. Only `prepare`, `cache_events` and the tokenizer may be used from others."""
@@ -42,8 +45,8 @@ class AnyEngine(Protocol):
     def cancel(self, request_id: str) -> None:
         """Stop every choice of a request, which then gives no more output. Unknown ids are ignored."""
 
-    def step(self) -> list[RequestStreamOutput]:
-        """Work for a moment, and give what is new. Raises only EngineFailure."""
+    def step(self, seconds: float = 0.0) -> list[RequestStreamOutput]:
+        """Work for a moment, or up to `seconds`, and give what is new. Raises only EngineFailure."""
 
     def stats(self) -> dict[str, Any]: ...
 

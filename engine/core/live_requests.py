@@ -107,7 +107,7 @@ class LiveRequests:
             first.first_token_time = time.monotonic()
             if seconds := request.params.pin_seconds:
                 first.num_pinned_tokens = self._pins.pin(
-                    request.salt, request.cache_keys(), seconds, request.tenant
+                    request.salt, request.cache_keys(), seconds, request.tenant, request.boundaries
                 )
         prompt_logprobs, first.prompt_logprobs = first.prompt_logprobs, None
         deltas = [choice.take_delta() for choice in advanced]

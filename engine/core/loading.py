@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from radixserve.engine.cache.kv_cache import KVCache
 from radixserve.engine.kv_transfer.connector import TieredConnector
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.multimodal.encoder import ImageEncoder
@@ -56,13 +55,17 @@ class Executor:
         settings: Settings,
         context_length: int,
         sampler: Sampler,
-    ) -> tuple[ForwardPass, PageMover]:
-        platform, layers = self.platform, [*model.attention_specs, *drafter_layers]
+        provisional_tokens: int,
+    ) -> ForwardPass:
+        platform, layers = self.platform, [*model.mixer_specs, *drafter_layers]
         store = KVStore(
-            platform.backend, layers, platform.kv_dtype, settings, context_length, self.memory_share
+            *(platform.backend, layers, platform.kv_dtype, settings, context_length, self.memory_share),
+            provisional_tokens=provisional_tokens,
         )
-        forward = ForwardPass(model, store, platform.capture, sampler.last_tokens)
-        return forward, PageMover([pool.pages for pool in store.pools])
+        return ForwardPass(model, store, platform.capture, sampler.last_tokens)
+
+    def new_mover(self, store: KVStore) -> PageMover:
+        return PageMover([pool.pages for pool in store.pools])
 
 
 def load_parts(settings: Settings, source: ModelSource, executor: Executor) -> EngineParts:
@@ -72,14 +75,23 @@ def load_parts(settings: Settings, source: ModelSource, executor: Executor) -> E
     model = executor.load_model(source)
     image_encoder = source.load_image_encoder(backend)
     weight_bytes = model.weight_bytes + (image_encoder.tower.weight_bytes if image_encoder else 0)
-    sampler = Sampler(backend, settings.max_running, keep_last_tokens=platform.overlap)
+    sampler = Sampler(
+        backend, settings.max_running, source.config.vocab_size, keep_last_tokens=platform.overlap
+    )
     drafter = create_drafter(settings, source, model, platform, sampler, executor.memory_share)
 
-    drafter_layers = drafter.attention_specs if drafter else ()
-    forward, mover = executor.start(model, drafter_layers, settings, source.context_length, sampler)
-    store, num_layers = forward.kv_store, len(model.attention_specs)
-    max_model_len = _fit_context(source.context_length, store, settings)
-    model.bind(store.layer_caches[:num_layers], drafter.tapped_layers if drafter else ())
+    drafter_layers = drafter.mixer_specs if drafter else ()
+    measure_step = None if settings.kv_cache_tokens else platform.measure_step
+    num_tokens, context_length = platform.max_batch_tokens, source.context_length
+    provisional_tokens = 2 * num_tokens if measure_step else 0
+    forward = executor.start(model, drafter_layers, settings, context_length, sampler, provisional_tokens)
+    store, num_layers = forward.kv_store, len(model.mixer_specs)
+    tapped_layers = drafter.tapped_layers if drafter else ()
+    if measure_step:
+        model.bind(store.layer_caches[:num_layers], tapped_layers)
+        store.grow(measure_step(forward, num_tokens, context_length))
+    max_model_len, mover = _fit_context(context_length, store, settings), executor.new_mover(store)
+    model.bind(store.layer_caches[:num_layers], tapped_layers)
     if drafter:
         drafter.bind(store.layer_caches[num_layers:])
 
@@ -88,7 +100,7 @@ def load_parts(settings: Settings, source: ModelSource, executor: Executor) -> E
         check_graphs(forward, max_model_len)
     managers, lookback = store.new_managers(), 1 if drafter_layers else 0
     connector = TieredConnector(settings, source.folder, forward, mover, managers, lookback)
-    cache = KVCache(managers, settings.prefix_cache, lookback, connector)
+    cache = store.new_cache(managers, lookback, connector)
     scheduler: Scheduler[Choice] = Scheduler(
         cache, platform.max_batch_tokens, settings.max_running, connector
     )

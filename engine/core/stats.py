@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from radixserve.engine.cache.checkpoints import CheckpointCache
 from radixserve.engine.cache.kv_cache import KVCache
 from radixserve.engine.kv_transfer.tier import BaseTier
 from radixserve.engine.runner.kv_store import KVStore
@@ -23,14 +24,17 @@ def kv_stats(cache: KVCache, store: KVStore) -> dict[str, Any]:
         {
             "window": kind.window,
             "total_pages": pool.num_pages,
-            "free_pages": len(pool.free),
+            "free_pages": pool.num_free,
             "cached_pages": pool.num_cached,
             "page_bytes": stored.pages.shape[1],
         }
-        for pool, stored, kind in zip(cache.pools, store.pools, store.layout.kinds, strict=True)
+        for pool, stored, kind in zip(cache.pools, store.pools, store.layout.kinds, strict=False)
     ]
     totals = {key: sum(pool[key] for pool in pools) for key in ("total_pages", "free_pages", "cached_pages")}
-    return {**totals, "page_size": cache.page_size, "page_bytes": pools[0]["page_bytes"], "pools": pools}
+    stats = {**totals, "page_size": cache.page_size, "page_bytes": pools[0]["page_bytes"], "pools": pools}
+    if isinstance(cache, CheckpointCache):  # its states are among the first pool's pages
+        stats |= {"state_pages": cache.state_pages, "checkpoints": cache.num_checkpoints}
+    return stats
 
 
 def tier_stats(

@@ -35,7 +35,7 @@ def warm_cache(path: Path, engine: AnyEngine, pins: Pins) -> None:
         while engine.has_work:
             if errors := [output.error for output in engine.step() if output.error]:
                 raise StartupError(f"{place}: {errors[0]}")
-        if not pins.pin(request.salt, request.cache_keys(), math.inf, tenant):
+        if not pins.pin(request.salt, request.cache_keys(), math.inf, tenant, request.boundaries):
             logger.warning("%s is cached but not pinned: pinning.share is used up", place)
 
 

@@ -8,7 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from radixserve.engine.cache.kv_cache import MIN_SHARED_TOKENS
 from radixserve.engine.multimodal.encoder import ImageEncoder
+from radixserve.engine.multimodal.prompt_images import lay_out
 from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.requests.ngram_index import NgramIndex
 from radixserve.engine.requests.request import Request, salt_of
@@ -33,6 +35,11 @@ class RequestBuilder:
         self._image_encoder = image_encoder
         self._indexes_prompts = source.settings.speculative.method == "ngram"
         self._max_model_len = max_model_len
+        family, whole = source.config.family, source.config.multimodal
+        self._bidirectional_id = (
+            whole.image_token_id if whole and family and family.images_are_bidirectional else None
+        )
+        self._keeps_states = source.config.is_hybrid
         known_ids = {*source.config.eos_token_ids, tokenizer.pretrained.eos_token_id} - {None}
         self._eos_token_ids = frozenset(i for i in known_ids if 0 <= i < tokenizer.vocab_size)
         self._defaults = {**_NEUTRAL_SAMPLING, **source.config.sampling_defaults}
@@ -75,7 +82,9 @@ class RequestBuilder:
             salt=salt,
             arrival_time=time.monotonic(),
             images=images,
+            layout=lay_out(images, len(prompt_ids), self._bidirectional_id) if images else None,
             ngram_index=NgramIndex(prompt_ids, min_size=2) if indexes_prompt else request.ngram_index,
+            boundaries=self._find_boundaries(prompt_ids) if self._keeps_states else (),
             distinct_prompt_ids=np.unique(prompt_ids) if penalizes_prompt else None,
         )
 
@@ -92,18 +101,20 @@ class RequestBuilder:
         self._tokenizer.check_ids("stop_token_ids", params.stop_token_ids)
         self._tokenizer.check_ids("logit_bias", list(params.logit_bias))
         ending_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_token_ids)
+        bad_words = self._spell_bad_words(params.bad_words)
         processors = LogitsProcessors(
             repetition_penalty=params.repetition_penalty or 1.0,
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
             bias=dict(params.logit_bias),
-            bad_phrases=self._spell_bad_words(params.bad_words),
-            min_tokens=params.min_tokens,
+            banned_ids=sorted({phrase[0] for phrase in bad_words if len(phrase) == 1}),
+            bad_phrases=[phrase for phrase in bad_words if len(phrase) > 1],
+            min_tokens=min(params.min_tokens, self._max_model_len),
             ending_token_ids=sorted(ending_ids),
         )
         definition = self._grammars.define(params.grammar, tenant) if params.grammar else None
         predicted_ids = self._predicted_ids(params)
-        edits_by_reply = processors.reads_reply or definition is not None
+        edits_by_reply = bool(processors.bad_phrases) or definition is not None
         return Request(
             request_id="",
             prompt_ids=[],
@@ -120,10 +131,21 @@ class RequestBuilder:
             matcher=self._grammars.compile(definition) if definition else None,
             predicted_ids=predicted_ids,
             ngram_index=NgramIndex(predicted_ids, min_size=1) if predicted_ids else None,
-            edits_logits=edits_by_reply or bool(processors.bias),
+            edits_logits=edits_by_reply or processors.has_marks or bool(processors.bias),
             reads_reply=edits_by_reply or bool(predicted_ids),
             image_encoder=self._image_encoder,
         )
+
+    def _find_boundaries(self, prompt_ids: list[int]) -> tuple[int, ...]:
+        """Where the first and the last message end. Most chat templates end each with end-of-sequence."""
+        inner = np.array(prompt_ids[1:-1])
+        ends = np.flatnonzero(np.isin(inner, list(self._eos_token_ids)))
+        if not len(ends):
+            ends = np.flatnonzero(np.isin(inner, list(self._tokenizer.special_ids)))
+        lengths = {int(end) + 2 for end in (*ends[:1], *ends[-1:])}
+        if max(lengths, default=0) < len(prompt_ids) - MIN_SHARED_TOKENS:  # for the same prompt again
+            lengths.add(len(prompt_ids) - 1)
+        return tuple(sorted(lengths))
 
     def _check_prompt(self, prompt_ids: list[int], generates: bool) -> None:
         if not prompt_ids:

@@ -6,7 +6,6 @@ from functools import cached_property
 
 from radixserve.engine.multimodal.prompt_images import PromptImages, mark_images
 from radixserve.engine.requests.request import ReplySoFar, Request
-from radixserve.engine.sampling.logits_processors import TokenCounts
 from radixserve.engine.sampling.logprobs import Scores
 from radixserve.engine.sampling.matcher import MAX_RETOKENIZED_TOKENS, Jump, Matcher
 from radixserve.engine.scheduler.sequence import Sequence
@@ -37,7 +36,9 @@ class Choice(Sequence):
             self.has_slow_inputs = True
         key = hashlib.blake2b(f"{request.seed} {index}".encode(), digest_size=8)
         self.seed = int.from_bytes(key.digest(), signed=True)
-        self.token_counts = TokenCounts() if request.processors.has_penalty else None  # of the reply
+        self.boundaries, self.layout = request.boundaries, request.layout
+        # The device counts the tokens that it draws, for the penalties. These it has yet to add or take off.
+        self.count_changes: list[tuple[int, int]] = []
         self.finish_reason: FinishReason | None = None
         self.first_token_time: float | None = None
         self.num_pinned_tokens = 0
@@ -105,7 +106,7 @@ class Choice(Sequence):
         is_done = len(self.prompt_logprobs) == self.num_prompt_tokens
         self.num_scored_tokens = None if is_done else len(self.prompt_logprobs) - 1
 
-    def accept(self, token_id: int, scores: Scores | None) -> int | None:
+    def accept(self, token_id: int, scores: Scores | None, follows_draft: bool = False) -> int | None:
         """Append a sampled token, and any that a grammar then forces.
 
         If that retokenizes tokens, returns the position of the first that changed.
@@ -117,10 +118,27 @@ class Choice(Sequence):
             entry = scores.entry(self.request.params.logprobs or 0, self._tokenizer.token_bytes)
             self._held_logprobs.append((self._text.num_decoded, entry))
         self._append(token_id, self._bytes_shown(token_id))
+        if follows_draft:
+            self._recount([token_id], 1)
         # Forced tokens have no logprobs, so a request that wants them takes each token at a step.
         if self.matcher and not self.finish_reason and not scores:
             return self._jump_forward(self.matcher)
         return None
+
+    def accept_all(self, token_ids: list[int], scores: list[Scores] | None) -> None:
+        """Append the tokens of several passes, up to any that ends the reply. It must have no grammar."""
+        request = self.request
+        may_end = len(self.token_ids) + len(token_ids) >= self.max_length or request.params.stop
+        if scores or may_end or not request.ending_token_ids.isdisjoint(token_ids):
+            for index, token_id in enumerate(token_ids):
+                if not self.finish_reason:
+                    self.accept(token_id, scores[index] if scores else None)
+            return
+        self.token_ids += token_ids
+        self._delta.token_ids += token_ids
+        if request.params.skip_special_tokens and not self._tokenizer.special_ids.isdisjoint(token_ids):
+            token_ids = [each for each in token_ids if each not in self._tokenizer.special_ids]
+        self._delta.decoded_text += self._text.push(self._tokenizer.join_bytes(token_ids))
 
     def take_delta(self) -> ChoiceDelta:
         delta, self._delta = self._delta, ChoiceDelta(self.index)
@@ -141,8 +159,6 @@ class Choice(Sequence):
         self.finish_reason = reply.finish_reason
         if self.finish_reason:
             return
-        if self.token_counts:
-            self.token_counts.add(reply.token_ids)
         for token_id in reply.token_ids:
             self._delta.decoded_text += self._push(token_id, self._bytes_shown(token_id), may_stop=False)
             if self.matcher:
@@ -157,8 +173,6 @@ class Choice(Sequence):
     def _append(self, token_id: int, new_bytes: bytes) -> None:
         self.token_ids.append(token_id)
         self._delta.token_ids.append(token_id)
-        if self.token_counts:
-            self.token_counts.add([token_id])
         if self.matcher:
             self.matcher.consume(token_id)
         if token_id in self.request.ending_token_ids:
@@ -192,6 +206,7 @@ class Choice(Sequence):
             # A new spelling that is cut short might not even cover the text already sent.
             jump = matcher.find_jump([])
         num_seen_bytes = self._retract(matcher, jump)
+        self._recount(jump.token_ids, 1)
         for token_id in jump.token_ids:
             shown = self._bytes_shown(token_id)
             self._append(token_id, shown[num_seen_bytes:])
@@ -209,12 +224,15 @@ class Choice(Sequence):
         replaced = self.token_ids[-jump.num_replaced :]
         del self.token_ids[-jump.num_replaced :]
         matcher.roll_back(jump.num_replaced)
-        if self.token_counts:
-            self.token_counts.add(replaced, -1)
+        self._recount(replaced, -1)
         self._num_predicted = min(self._num_predicted, self.num_generated_tokens)
         self._delta.num_replaced_tokens += max(0, jump.num_replaced - len(self._delta.token_ids))
         del self._delta.token_ids[-jump.num_replaced :]
         return len(self._tokenizer.join_bytes(replaced))
+
+    def _recount(self, token_ids: list[int], change: int) -> None:
+        if self.request.processors.has_penalty:
+            self.count_changes += [(token_id, change) for token_id in token_ids]
 
     def _finish(self, reason: FinishReason) -> None:
         self.finish_reason = self._delta.finish_reason = reason

@@ -1,6 +1,6 @@
 """One flat batch through one model."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.graphs import MAX_GRAPH_TOKENS, Capture, GraphCache
-from radixserve.engine.runner.inputs import pack_inputs, unpack_inputs
+from radixserve.engine.runner.inputs import pack_increments, pack_inputs, unpack_inputs
 from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.scheduler.batch import BatchState, ScheduledRequests
 from radixserve.engine.scheduler.sequence import S
@@ -28,27 +28,69 @@ class ForwardPass:
     ) -> None:
         self.model = model
         self.kv_store = kv_store
-        self.graphs = GraphCache(self._forward, capture) if capture and model.can_be_captured else None
+        self.graphs: GraphCache[BatchState, Tensor] | None = None
+        if capture and model.can_be_captured:
+            self.graphs = GraphCache(self._forward, capture)
         self._device = model.backend.device
         self._last_tokens = last_tokens
 
-    def run(self, step: ScheduledRequests[S], rows: Sequence[int], eager: bool = False) -> Tensor:
-        """Compute the step's KV, and give the hidden states of the listed tokens."""
+    def run(
+        self, step: ScheduledRequests[S], rows: Sequence[int], eager: bool = False, padded: bool = False
+    ) -> Tensor:
+        """Compute the step's KV, and give the hidden states of the listed tokens.
+
+        `padded` has an eager step do just what its graph would.
+        """
         self.kv_store.prepare(step)
-        shape, selection = step.state, upload_indices(rows, self._device)
-        images = self._upload_images(step)
-        if eager or images or self.graphs is None or shape.num_tokens > MAX_GRAPH_TOKENS:
-            return self._forward(upload(pack_inputs(step, shape), self._device), shape, selection, images)
-        shape = shape.padded()
-        return self.graphs.run(upload(pack_inputs(step, shape), self._device), shape)[selection]
+        selection, images = upload_indices(rows, self._device), self._upload_images(step)
+        eager = eager or bool(images) or not self._has_graph_for(step.state)
+        shape = step.state.padded() if padded or not eager else step.state
+        inputs = upload(pack_inputs(step, shape), self._device)
+        if not eager:
+            return self.replay(shape, inputs)[selection]
+        if padded:
+            return self._forward(shape, inputs, upload_indices(range(shape.num_tokens), self._device))[
+                selection
+            ]
+        return self._forward(shape, inputs, selection, images)
+
+    def decode(self, step: ScheduledRequests[S]) -> Generator[tuple[Tensor, Batch], Tensor, None]:
+        """Run the passes of a step that only decodes. Send it each pass's tokens to get the next pass.
+
+        A pass gives its hidden states, which last until the next graph is replayed, and its batch.
+        """
+        self.kv_store.prepare(step)
+        count, has_graph = len(step.generation), self._has_graph_for(step.state)
+        shape = step.state.padded() if has_graph else step.state
+        inputs = upload(pack_inputs(step, shape), self._device)
+        token_ids, batch = unpack_inputs(inputs, shape)
+        rows = None if has_graph else upload_indices(range(count), self._device)
+        increments = None
+        while True:
+            hidden = self.replay(shape, inputs) if has_graph else self._forward(shape, inputs, rows)
+            drawn = yield hidden if count == shape.num_tokens else hidden[:count], batch
+            if increments is None:
+                increments, token_ids = upload(pack_increments(count, shape), self._device), token_ids[:count]
+            inputs += increments
+            token_ids.copy_(drawn)
+
+    def replay(self, shape: BatchState, inputs: Tensor) -> Tensor:
+        """Run padded inputs, through a graph if their shape has come before."""
+        assert self.graphs is not None
+        return self.graphs.run(shape, inputs)
 
     def drop_graphs(self) -> None:
         self.graphs = None
 
+    def _has_graph_for(self, shape: BatchState) -> bool:
+        # A graph gives every token's state. On CPU that costs a prompt more than Python does.
+        is_worth_it = not shape.num_context or self._last_tokens is not None or self._device.type != "cpu"
+        return self.graphs is not None and is_worth_it and shape.num_tokens <= MAX_GRAPH_TOKENS
+
     def _forward(
         self,
-        inputs: Tensor,
         shape: BatchState,
+        inputs: Tensor,
         rows: Tensor | None = None,
         images: Sequence[tuple[Tensor, Tensor]] = (),
     ) -> Tensor:
@@ -56,10 +98,7 @@ class ForwardPass:
         if self._last_tokens is not None:
             pending = self._last_tokens[(-1 - token_ids).clamp_(min=0)]
             token_ids = torch.where(token_ids < 0, pending, token_ids)
-        embeddings = self.model.embed(token_ids)
-        for image_rows, image_embeddings in images:
-            embeddings[image_rows] = image_embeddings
-        return self._run_model(embeddings, batch, rows, inputs, shape)
+        return self._run_model(self.model.embed_inputs(token_ids, images), batch, rows, inputs, shape)
 
     def _run_model(
         self, embeddings: Tensor, batch: Batch, rows: Tensor | None, inputs: Tensor, shape: BatchState

@@ -2,23 +2,26 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from radixserve.engine.scheduler.batch import BatchState
 from radixserve.engine.types.gc_pause import without_garbage_collection
 
 logger = logging.getLogger(__name__)
 
-Replay = Callable[[], Tensor]
+Shape = TypeVar("Shape", bound=Hashable)
+Result = TypeVar("Result")
+Replay = Callable[[], Any]
 Capture = Callable[[Replay], Replay]
 
 # A larger step keeps the device busy for longer than Python takes to launch it.
 MAX_GRAPH_TOKENS = 1024
 _MAX_GRAPHS = 96
+_MAX_FAILURES_IN_A_ROW = 4  # after which the fault is taken to be no shape's
 
 
 def cuda_capture() -> Capture:
@@ -47,7 +50,7 @@ def cuda_capture() -> Capture:
                     _end_capture(graph, stream.device, pool)
         first_graph = first_graph or graph
 
-        def replay() -> Tensor:
+        def replay() -> Any:
             graph.replay()
             return result
 
@@ -66,40 +69,51 @@ def _end_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: tuple[
         raise
 
 
-class GraphCache:
-    """Records a size the second time that it comes, as many sizes of mixed steps never come again."""
+class GraphCache(Generic[Shape, Result]):
+    """Records a shape the second time that it comes, as many shapes of mixed steps never come again."""
 
-    def __init__(
-        self, forward: Callable[[Tensor, BatchState], Tensor], capture: Capture, capacity: int = _MAX_GRAPHS
-    ) -> None:
+    def __init__(self, forward: Callable[..., Result], capture: Capture, capacity: int = _MAX_GRAPHS) -> None:
+        """`forward` takes a shape, and then tensors whose sizes follow from it."""
         self._forward = forward
         self._capture = capture
         self._capacity = capacity
-        self.failure: str | None = None  # why no more graphs are recorded
-        self._seen: set[BatchState] = set()
-        self._graphs: OrderedDict[BatchState, tuple[Tensor, Replay]] = OrderedDict()
+        self.failures: dict[Shape, str] = {}  # why each of these shapes runs without a graph
+        self._num_failures_in_a_row = 0
+        self._seen: set[Shape] = set()
+        self._graphs: OrderedDict[Shape, tuple[list[Tensor], Callable[[], Result]]] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def run(self, inputs: Tensor, shape: BatchState) -> Tensor:
-        if shape in self._seen and shape not in self._graphs and not self.failure:
-            self._record(inputs.clone(), shape)
-        if shape not in self._graphs:
-            result = self._forward(inputs, shape)
+    def run(self, shape: Shape, *inputs: Tensor) -> Result:
+        graph = self._graphs.get(shape)
+        if graph is None and shape in self._seen and self._may_record(shape):
+            graph = self._record(shape, [each.clone() for each in inputs])
+        if graph is None:
+            result = self._forward(shape, *inputs)
             self._seen.add(shape)
             return result
         self._graphs.move_to_end(shape)
-        static_inputs, replay = self._graphs[shape]
-        static_inputs.copy_(inputs)
+        buffers, replay = graph
+        for buffer, values in zip(buffers, inputs, strict=True):
+            buffer.copy_(values)
         return replay()
 
-    def _record(self, buffer: Tensor, shape: BatchState) -> None:
-        """A failure, such as running out of memory, costs speed and no request."""
+    def _may_record(self, shape: Shape) -> bool:
+        return shape not in self.failures and self._num_failures_in_a_row < _MAX_FAILURES_IN_A_ROW
+
+    def _record(
+        self, shape: Shape, buffers: list[Tensor]
+    ) -> tuple[list[Tensor], Callable[[], Result]] | None:
+        """A failure, such as running out of memory, costs that shape's speed and no request."""
         try:
-            self._graphs[shape] = buffer, self._capture(lambda: self._forward(buffer, shape))
+            self._graphs[shape] = buffers, self._capture(lambda: self._forward(shape, *buffers))
         except Exception as error:
-            self.failure = f"recording one failed with {error!r}"
-            logger.warning("Steps of new sizes will run without CUDA graphs: %s", self.failure)
+            self.failures[shape] = f"recording one failed with {error!r}"
+            self._num_failures_in_a_row += 1
+            logger.warning("Steps like %s will run without a graph: %s", shape, self.failures[shape])
+            return None
+        self._num_failures_in_a_row = 0
         if len(self._graphs) > self._capacity:
             self._seen.remove(self._graphs.popitem(last=False)[0])
+        return self._graphs[shape]

@@ -14,6 +14,7 @@ _HOST_SHARE = 0.4
 # What a GPU keeps for activations, logits and CUDA graphs: this share of its memory, or at least this much.
 _GPU_RESERVED_SHARE = 0.1
 _GPU_RESERVED_BYTES = 3 * 2**30
+_STEP_MARGIN = 1.5  # for the graphs' own pool, and for what the allocator can't use
 # The limit, the usage and the reclaimable part of the usage, in cgroup v2 and v1.
 _CGROUP_FILES = (
     ("", "memory.max", "memory.current", "inactive_file"),
@@ -49,14 +50,19 @@ class HostMemory(NamedTuple):
         return HostMemory(max(0, self.unclaimed_bytes - num_bytes), self.claimed_bytes + num_bytes)
 
 
-def kv_budget_bytes(device: torch.device, settings: Settings, memory_share: float) -> int:
-    """`memory_share` is this process's part of what its model may take of the device."""
+def kv_budget_bytes(
+    device: torch.device, settings: Settings, memory_share: float, step_bytes: int = 0
+) -> int:
+    """`memory_share` is this process's part of what its model may take of the device.
+
+    `step_bytes` is the most that a step was seen to take on a GPU.
+    """
     if device.type != "cuda":
         return HostMemory.read().kv_budget_bytes(settings, memory_share)
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     own = torch.cuda.memory_reserved(device)
-    return int(gpu_budget_bytes(free, total, own, models_per_gpu(settings)) * memory_share)
+    return int(gpu_budget_bytes(free, total, own, models_per_gpu(settings), step_bytes) * memory_share)
 
 
 def models_per_gpu(settings: Settings) -> int:
@@ -64,10 +70,12 @@ def models_per_gpu(settings: Settings) -> int:
     return math.ceil(settings.colocated_models / torch.cuda.device_count())
 
 
-def gpu_budget_bytes(free: int, total: int, own: int, num_models: int) -> int:
+def gpu_budget_bytes(free: int, total: int, own: int, num_models: int, step_bytes: int = 0) -> int:
     """Each model has an equal slice for its weights and its KV, of which it holds `own` bytes already."""
     reserved = max(int(total * _GPU_RESERVED_SHARE / num_models), _GPU_RESERVED_BYTES)
-    return max(min(free, total // num_models - own) - reserved, free // 4 // num_models)
+    room = min(free, total // num_models - own)
+    budget = max(room - reserved, free // 4 // num_models)
+    return min(budget, room - int(step_bytes * _STEP_MARGIN)) if step_bytes else budget
 
 
 def available_host_bytes() -> int:

@@ -1,12 +1,15 @@
 """How the engine runs on a given device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 
 from radixserve.engine.models.config import ModelConfig
+from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.graphs import Capture, cuda_capture
+from radixserve.engine.runner.memory_profile import measure_step_bytes
 from radixserve.engine.runner.precision import choose_cpu_precision
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
@@ -22,6 +25,8 @@ class Platform:
     overlap: bool = False  # read a step's tokens only after the next step has been launched
     self_check: bool = False  # compare the kernels and a graph replay with a reference at start
     capture: Capture | None = None  # records a forward pass for replay; None runs every step eagerly
+    # Gives the memory of the worst step of so many tokens and such a context, to size the KV pools beside.
+    measure_step: Callable[[ForwardPass, int, int], int] | None = None
 
 
 def choose_platform(
@@ -32,6 +37,11 @@ def choose_platform(
     Without a `config`, the choice is that for a typical model.
     """
     device = _choose_device(settings.device, local_rank, local_size)
+    for name in ("kv_dtype", "quantization"):
+        if getattr(settings, name) == "fp8" and not _has_fp8(device):
+            raise StartupError(
+                f"setting {name}: fp8 needs a GPU of compute capability 8.9 or later; try int8"
+            )
     if device.type == "cpu":
         from radixserve.kernels.cpu.compiler import missing_features
 
@@ -40,10 +50,12 @@ def choose_platform(
                 f"this processor lacks {', '.join(missing).upper()}, which the CPU kernels need"
             )
         precision = getattr(torch, choose_cpu_precision(settings, config, local_size))
+        backend: Any = create_backend(device, precision, True, num_processes=local_size, rank=local_rank)
         return Platform(
-            backend=create_backend(device, precision, True, num_processes=local_size, rank=local_rank),
+            backend=backend,
             kv_dtype="float16" if settings.kv_dtype == "auto" else settings.kv_dtype,
             max_batch_tokens=settings.max_batch_tokens or 512,
+            capture=backend.capture if settings.tensor_parallel == 1 else None,
         )
 
     if settings.dtype == "int16":
@@ -59,7 +71,12 @@ def choose_platform(
         overlap=True,
         self_check=True,
         capture=cuda_capture() if settings.cuda_graphs else None,
+        measure_step=measure_step_bytes,
     )
+
+
+def _has_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def _choose_device(name: str, local_rank: int, local_size: int) -> torch.device:

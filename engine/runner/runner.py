@@ -1,19 +1,26 @@
 """Launches a scheduled step: the forward pass, prompt logprobs and sampling."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.forward import ForwardPass
-from radixserve.engine.runner.sampler import PendingSamples, Sampler, SampleRow
+from radixserve.engine.runner.logit_editor import SampleRow
+from radixserve.engine.runner.sampler import PendingSamples, Sampler
 from radixserve.engine.sampling.logprobs import Scores, score
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
 from radixserve.engine.scheduler.connector import KVConnector
+from radixserve.kernels.interface import Batch
 from radixserve.kernels.transfer import upload_indices
 
 # A whole prompt's logits would take gigabytes.
 _SCORING_SLICE = 128
+
+
+# Is given each pass of a step that only decodes: its states, the tokens drawn from them, and its batch.
+PassFollower = Callable[[Tensor, Tensor, Batch], None]
 
 
 @dataclass
@@ -21,8 +28,9 @@ class LaunchedStep:
     step: ScheduledRequests[Choice]
     # Chunk by chunk and sampler by sampler: the draw after the last token, then after each draft node.
     samples: PendingSamples
-    hidden: Tensor
-    rows: list[range]  # of `hidden`, for each chunk: some of its last tokens, then all its draft nodes
+    hidden: Tensor | None = None  # unless it came from `Runner.decode`
+    # Of `hidden`, for each chunk: some of its last tokens, then all its draft nodes.
+    rows: Sequence[range] = ()
 
 
 class Runner:
@@ -43,34 +51,60 @@ class Runner:
         self._connector.save()
         self.forward.kv_store.prepare(step)
 
+    def decode(
+        self, step: ScheduledRequests[Choice], follower: PassFollower | None, stops_early: bool
+    ) -> LaunchedStep:
+        """Queue all the passes of a step in which every sequence decodes, and none reads its reply.
+
+        With `stops_early` each pass is waited for, and one that may have ended a reply is the last.
+        """
+        self._connector.save()
+        passes, drawn = self.forward.decode(step), []
+        hidden, batch = next(passes)
+        draws = self._sampler.prepare([SampleRow(chunk.sequence, chunk.stop) for chunk in step.generation])
+        while True:
+            drawn.append(self._sampler.sample(self.forward.model.logits(hidden), draws))
+            token_ids = drawn[-1][0]
+            if follower:
+                follower(hidden, token_ids, batch)
+            if len(drawn) == step.num_passes or (stops_early and _ends_a_reply(draws.rows, token_ids)):
+                step.num_passes = len(drawn)
+                return LaunchedStep(step, PendingSamples(drawn, draws.scored))
+            draws.positions.add_(1)
+            hidden, batch = passes.send(token_ids)
+
     def launch(self, step: ScheduledRequests[Choice]) -> LaunchedStep:
-        """Queue a step's work on the device."""
+        """Queue any step's forward pass. `sample` then draws its tokens."""
         kept_tokens: list[int] = []
         chunk_rows: list[range] = []
-        sampled_rows: list[int] = []
-        sample_rows: list[SampleRow] = []
         num_tokens = 0
         for chunk in step.chunks:
-            num_tokens += chunk.num_tokens
+            num_tokens += (size := chunk.num_tokens)
             keeps_all = self._keeps_all_states or chunk.sequence.num_scored_tokens is not None
-            count = chunk.num_tokens if keeps_all else bool(chunk.samplers) + len(chunk.draft)
+            count = size if keeps_all else bool(chunk.samplers) + size - (chunk.stop - chunk.start)
             chunk_rows.append(range(len(kept_tokens), len(kept_tokens) + count))
             kept_tokens += range(num_tokens - count, num_tokens)
-            for choice in chunk.samplers:
-                sampled_rows += chunk_rows[-1][-1 - len(chunk.draft) :]
-                sample_rows += SampleRow.for_tree(choice, chunk.draft)
-
         self._connector.save()
         hidden = self.forward.run(step, kept_tokens)
         for chunk, rows in zip(step.chunks, chunk_rows, strict=True):
             if chunk.sequence.num_scored_tokens is not None:
                 self._score_prompt(chunk, hidden[rows.start : rows.stop])
-        if not sample_rows:
-            return LaunchedStep(step, PendingSamples.empty(), hidden, chunk_rows)
-        takes_all = sampled_rows == list(range(len(kept_tokens)))
-        states = hidden if takes_all else hidden[upload_indices(sampled_rows, hidden.device)]
-        samples = self._sampler.sample(self.forward.model.logits(states), sample_rows)
-        return LaunchedStep(step, samples, hidden, chunk_rows)
+        return LaunchedStep(step, PendingSamples(), hidden, chunk_rows)
+
+    def sample(self, launched: LaunchedStep) -> None:
+        sampled_rows: list[int] = []
+        sample_rows: list[SampleRow] = []
+        for chunk, rows in zip(launched.step.chunks, launched.rows, strict=True):
+            for choice in chunk.samplers:
+                own = SampleRow.for_tree(choice, chunk.stop, chunk.draft)
+                sampled_rows += rows[-len(own) :]
+                sample_rows += own
+        if sample_rows and (hidden := launched.hidden) is not None:
+            if sampled_rows != list(range(len(hidden))):
+                hidden = hidden[upload_indices(sampled_rows, hidden.device)]
+            logits = self.forward.model.logits(hidden)  # first, so that it runs while masks are made
+            draws = self._sampler.prepare(sample_rows)
+            launched.samples = PendingSamples([self._sampler.sample(logits, draws)], draws.scored)
 
     def _score_prompt(self, chunk: Chunk[Choice], hidden: Tensor) -> None:
         next_ids = chunk.sequence.token_ids[chunk.start + 1 : chunk.stop + 1]
@@ -80,3 +114,8 @@ class Runner:
             listed, logprobs = score(self.forward.model.logits(hidden[start : start + len(targets)]), targets)
             scores += map(Scores, listed.tolist(), logprobs.tolist())
         chunk.sequence.record_prompt_scores(chunk.start, scores)
+
+
+def _ends_a_reply(rows: Sequence[SampleRow], token_ids: Tensor) -> bool:
+    pairs = zip(rows, token_ids.tolist(), strict=True)
+    return any(token_id in row.choice.request.ending_token_ids for row, token_id in pairs)

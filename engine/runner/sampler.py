@@ -9,29 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from radixserve.engine.requests.choice import Choice
-from radixserve.engine.sampling.logits_processors import ProcessedRow, process_logits
+from radixserve.engine.runner.logit_editor import Edits, LogitEditor, SampleRow
 from radixserve.engine.sampling.logprobs import Scores, score
 from radixserve.engine.sampling.rejection import judge_draft
-from radixserve.engine.scheduler.draft_tree import DraftTree
 from radixserve.engine.types.params import MIN_TEMPERATURE
 from radixserve.kernels.interface import Backend, SamplingState
 from radixserve.kernels.transfer import Download, upload, upload_indices
-
-
-class SampleRow(NamedTuple):
-    """A place to draw at: after a choice's tokens, and then some drafted ones."""
-
-    choice: Choice
-    drafted: Sequence[int] = ()
-    is_probe: bool = False
-
-    @classmethod
-    def for_tree(cls, choice: Choice, draft: DraftTree) -> list["SampleRow"]:
-        nodes = [
-            cls(choice, [draft.token_ids[step] for step in path], node >= draft.num_candidates)
-            for node, path in enumerate(draft.paths)
-        ]
-        return [cls(choice), *nodes]
 
 
 class Sample(NamedTuple):
@@ -39,29 +22,41 @@ class Sample(NamedTuple):
     scores: Scores | None
 
 
+class Draws(NamedTuple):
+    """The rows of a pass, with what drawing at them needs on the device."""
+
+    rows: Sequence[SampleRow]
+    slots: Tensor
+    positions: Tensor
+    edits: Edits | None
+    scored: list[int]  # the rows that want logprobs
+    scored_rows: Tensor | None
+    judged: list[int]  # the rows that have a caller's draft
+
+
 class PendingSamples:
     """A step's tokens, which may still be on the device."""
 
-    def __init__(self, download: Download, scored_rows: Sequence[int]) -> None:
-        self._download = download
+    def __init__(self, passes: Sequence[Sequence[Tensor]] = (), scored_rows: Sequence[int] = ()) -> None:
+        """Each pass has what `Sampler.sample` gave."""
+        columns = passes[0] if len(passes) == 1 else map(torch.cat, zip(*passes, strict=True))
+        self._download = Download(*columns)
         self._scored_rows = scored_rows
 
-    @classmethod
-    def empty(cls) -> "PendingSamples":
-        return cls(Download(torch.empty(0)), ())
-
-    def read(self) -> list[Sample]:
-        token_ids, *columns = self._download.read()
-        scores = dict(zip(self._scored_rows, map(Scores, *columns), strict=True)) if columns else {}
-        return [Sample(token_id, scores.get(row)) for row, token_id in enumerate(token_ids)]
+    def read(self) -> tuple[list[int], dict[int, list[Scores]]]:
+        """Every row's token, pass after pass, and each scored row's scores."""
+        token_ids, *columns = self._download.read() or [[]]
+        scores, count = [*map(Scores, *columns)] if columns else [], len(self._scored_rows)
+        return token_ids, {row: scores[index::count] for index, row in enumerate(self._scored_rows)}
 
 
 class Sampler:
-    def __init__(self, backend: Backend, num_slots: int, keep_last_tokens: bool) -> None:
+    def __init__(self, backend: Backend, num_slots: int, vocab_size: int, keep_last_tokens: bool) -> None:
         def column(dtype: torch.dtype) -> Tensor:
             return torch.zeros(num_slots, dtype=dtype, device=backend.device)
 
         self._backend = backend
+        self._editor = LogitEditor(backend, num_slots, vocab_size)
         self._state = SamplingState(
             temperature=column(torch.float32),
             top_k=column(torch.int32),
@@ -87,6 +82,7 @@ class Sampler:
         }
         for name, values in columns.items():
             getattr(self._state, name)[slots] = upload(values, self._backend.device)
+        self._editor.reset_slots(choices, slots)
 
     def draw(self, logits: Tensor, slots: Sequence[int], positions: Sequence[int]) -> Tensor:
         """A token per row, with no logits processor applied."""
@@ -94,43 +90,34 @@ class Sampler:
             logits, self._state, *upload_indices([slots, positions], self._backend.device).unbind()
         )
 
-    def sample(self, logits: Tensor, rows: Sequence[SampleRow]) -> PendingSamples:
-        """Draw a token for each row of `logits`, which is edited in place."""
-        device = self._backend.device
-        scored = [index for index, row in enumerate(rows) if row.choice.request.params.logprobs is not None]
-        if scored:
-            scored_rows = upload_indices(scored, device)
-            unedited_logits = logits[scored_rows]
-        processed = [
-            _processed_row(index, row)
-            for index, row in enumerate(rows)
-            if row.choice.request.edits_logits and not row.is_probe
-        ]
-        if processed:
-            process_logits(logits, processed)
+    def prepare(self, rows: Sequence[SampleRow]) -> Draws:
+        """The replies of the choices that read theirs must be up to date."""
+        device, params = self._backend.device, [row.choice.request.params for row in rows]
+        columns = [row.choice.slot for row in rows], [row.length + len(row.drafted) for row in rows]
+        slots, positions = upload_indices(columns, device).unbind()
+        scored = [index for index, each in enumerate(params) if each.logprobs is not None]
+        judged = [index for index, each in enumerate(params) if each.draft]
+        edits = self._editor.prepare(rows, slots, positions)
+        return Draws(
+            rows, slots, positions, edits, scored, upload_indices(scored, device) if scored else None, judged
+        )
 
-        slots = [row.choice.slot for row in rows]
-        token_ids = self.draw(logits, slots, [row.choice.length + len(row.drafted) for row in rows])
-        for index, row in enumerate(rows):
-            if row.choice.request.params.draft and (verdict := _verdict(row, logits[index])) is not None:
+    def sample(self, logits: Tensor, draws: Draws) -> list[Tensor]:
+        """A token for each row of `logits`, which is edited in place, and then the scored rows' `Scores`."""
+        unedited_logits = None if draws.scored_rows is None else logits[draws.scored_rows]
+        if draws.edits:
+            self._editor.apply(logits, draws.edits)
+        token_ids = self._backend.sample(logits, self._state, draws.slots, draws.positions)
+        for index in draws.judged:
+            if (verdict := _verdict(draws.rows[index], logits[index])) is not None:
                 token_ids[index] = verdict
+        if draws.edits:
+            self._editor.count(token_ids, draws.edits)
         if self.last_tokens is not None:
-            self.last_tokens[upload_indices(slots, device)] = token_ids
-        scores = score(unedited_logits, token_ids[scored_rows]) if scored else ()
-        return PendingSamples(Download(token_ids, *scores), scored)
-
-
-def _processed_row(index: int, row: SampleRow) -> ProcessedRow:
-    choice, processors = row.choice, row.choice.request.processors
-    tail = [*choice.reply_tail(processors.longest_bad_phrase), *row.drafted]
-    return ProcessedRow(
-        index,
-        processors,
-        choice.request.distinct_prompt_ids,
-        choice.token_counts.after(row.drafted) if choice.token_counts else None,
-        processors.banned_tokens(tail, choice.num_generated_tokens + len(row.drafted)),
-        choice.matcher.allowed_tokens(row.drafted) if choice.matcher else None,
-    )
+            self.last_tokens[draws.slots] = token_ids
+        if unedited_logits is None:
+            return [token_ids]
+        return [token_ids, *score(unedited_logits, token_ids[draws.scored_rows])]
 
 
 def _verdict(row: SampleRow, logits: Tensor) -> int | None:

@@ -1,15 +1,19 @@
 """Follows one reply through a compiled grammar."""
 
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from radixserve.engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 MAX_RETOKENIZED_TOKENS = 4
 _MAX_JUMP_TOKENS = 2048  # each is appended to the reply inside the step
@@ -19,6 +23,7 @@ _MAX_STALL_SECONDS = 2.0
 _MAX_STEP_SECONDS = 0.15
 # A mask's cost follows the vocabulary. A request with many choices or drafts may take this much for each.
 _USUAL_SECONDS_PER_CALL, _USUAL_VOCAB_SIZE = 0.002, 50_000
+_MIN_BATCHED_MASKS = 8  # fewer aren't worth waking threads for
 
 
 class Jump(NamedTuple):
@@ -35,6 +40,7 @@ class _Stalls:
     step_seconds: float = 0.0
     stepped: set[int] = field(default_factory=set)  # the matchers that have had their mask in this step
     excess: str = ""  # the limit that was passed
+    is_quick: bool = False  # whether its last mask took no longer than is usual, as far as is known
 
     def note_mask(self, matcher: "Matcher") -> None:
         """A choice asks for one mask without drafts in each step, so its second means a new step."""
@@ -44,10 +50,11 @@ class _Stalls:
         self.stepped.add(id(matcher))
 
     @contextmanager
-    def counting(self) -> Iterator[None]:
+    def counting(self, is_mask: bool = True) -> Iterator[None]:
         started = time.thread_time()
         yield
         spent = time.thread_time() - started
+        self.is_quick = (is_mask or self.is_quick) and spent <= self.usual_seconds and not self.seconds
         self.seconds = max(0.0, self.seconds + spent - _FREE_SECONDS_PER_CALL)
         self.step_seconds += max(0.0, spent - self.usual_seconds)
         if self.seconds > _MAX_STALL_SECONDS:
@@ -118,7 +125,7 @@ class Matcher:
         """The tokens that the grammar forces next, spelled as the tokenizer would spell them in context."""
         if self._stalls.excess:
             return Jump(0, [])
-        with self._stalls.counting():
+        with self._stalls.counting(is_mask=False):
             forced = self._matcher.compute_ff_tokens()[:_MAX_JUMP_TOKENS]
             return (
                 self._retokenize(reply_tail, forced) if forced and self._may_retokenize else Jump(0, forced)
@@ -136,3 +143,39 @@ class Matcher:
         while kept < len(reply_tail) and retokenized[kept] == reply_tail[kept]:
             kept += 1
         return Jump(len(reply_tail) - kept, retokenized[kept:])
+
+
+def fill_masks(places: Sequence[tuple[Matcher, Sequence[int]]], vocab_size: int) -> NDArray[np.int32]:
+    """`allowed_tokens` of each matcher after its drafted tokens, as rows of words. None allows all.
+
+    Requests whose masks have been quick get one each from a single call, on several threads. If that call is
+    slow, they are next timed one by one, so that a slow grammar is found.
+    """
+    masks = np.full((len(places), -(-vocab_size // 32)), -1, np.int32)
+    quick = {
+        id(matcher._stalls): (matcher, row)
+        for row, (matcher, drafted) in enumerate(places)
+        if matcher._stalls.is_quick and not drafted
+    }
+    batched = list(quick.values()) if len(quick) >= _MIN_BATCHED_MASKS else []
+    if batched:
+        from llguidance.numpy import fill_next_token_bitmask_par
+
+        started = time.perf_counter()
+        fill_next_token_bitmask_par(_executor(), [(each._matcher, row) for each, row in batched], masks)
+        is_quick = time.perf_counter() - started < _MAX_STEP_SECONDS / 4
+        for matcher, _ in batched:
+            matcher._stalls.note_mask(matcher)
+            matcher._stalls.is_quick = is_quick
+    for row in sorted({*range(len(places))}.difference(row for _, row in batched)):
+        matcher, drafted = places[row]
+        if mask := matcher.allowed_tokens(drafted):
+            masks[row] = np.frombuffer(mask, np.int32, masks.shape[1])
+    return masks
+
+
+@functools.cache
+def _executor() -> "LLExecutor":
+    from llguidance import LLExecutor
+
+    return LLExecutor()

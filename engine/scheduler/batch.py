@@ -34,6 +34,7 @@ class BatchState:
     num_tokens: int
     max_kv_len: int
     tree_depth: int = 0  # of the deepest draft, or 0 if none needs a tree mask
+    has_layouts: bool = False  # whether any sequence has an `ImageLayout`
 
     def padded(self) -> "BatchState":
         """Tokens cost work, so their buckets are fine. Empty sequences don't, so theirs are coarse."""
@@ -43,9 +44,14 @@ class BatchState:
             num_context=_round_up(self.num_context, 4),
             num_generation=_round_up(self.num_generation, 4) if self.num_context else num_tokens,
             num_tokens=num_tokens,
-            max_kv_len=_round_up(max(self.max_kv_len, 256), 4),
+            max_kv_len=kv_bucket(self.max_kv_len),
             tree_depth=_round_up(self.tree_depth, 4),
+            has_layouts=self.has_layouts,
         )
+
+
+def kv_bucket(length: int) -> int:
+    return _round_up(max(length, 256), 4)
 
 
 def _round_up(count: int, base: int) -> int:
@@ -58,7 +64,7 @@ def _round_up(count: int, base: int) -> int:
 
 @dataclass
 class ScheduledRequests(Generic[S]):
-    """Generation requests (one new token) and context requests (the rest), for one forward pass."""
+    """Generation requests (one new token) and context requests (the rest), for a forward pass."""
 
     generation: list[Chunk[S]] = field(default_factory=list)
     context: list[Chunk[S]] = field(default_factory=list)
@@ -66,6 +72,7 @@ class ScheduledRequests(Generic[S]):
     failed: list[S] = field(default_factory=list)  # still waiting, but their inputs will never come
     page_copies: list[PageCopy] = field(default_factory=list)
     max_tokens: int = 0  # the step's budget, whose rest drafts may use
+    num_passes: int = 1  # a step that only decodes may go on for more tokens, each fed from the one before
 
     @cached_property
     def chunks(self) -> list[Chunk[S]]:
@@ -82,10 +89,12 @@ class ScheduledRequests(Generic[S]):
     def state(self) -> BatchState:
         drafts = [chunk.draft for chunk in self.context]
         branches = not all(draft.is_chain for draft in drafts)
+        lengths = [chunk.stop for chunk in self.generation] + [c.stop + len(c.draft) for c in self.context]
         return BatchState(
             num_context=len(self.context),
             num_generation=len(self.generation),
             num_tokens=len(self.generation) + sum(chunk.num_tokens for chunk in self.context),
-            max_kv_len=max((chunk.start + chunk.num_tokens for chunk in self.chunks), default=0),
+            max_kv_len=max([0, *lengths]) + self.num_passes - 1,
             tree_depth=max(len(path) for draft in drafts for path in draft.paths) if branches else 0,
+            has_layouts=any(chunk.sequence.layout for chunk in self.chunks),
         )

@@ -9,8 +9,8 @@ from radixserve.engine.scheduler.sequence import Sequence
 class KVConnector(BlockListener):
     """As it stands it keeps nothing, which suits pools with no tier below them."""
 
-    def is_loading(self, sequence: Sequence, num_cached: int) -> bool:
-        """Whether more of a sequence's prefix than the pools have is on its way. Asking sets that off."""
+    def is_loading(self, sequence: Sequence, entry: CacheEntry) -> bool:
+        """Whether more of a sequence's prefix than its entry has is on its way. Asking sets that off."""
         return False
 
     def finish_loads(self, cache: KVCache) -> bool:

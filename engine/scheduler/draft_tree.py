@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 ROOT = -1
+MAX_DRAFT_TOKENS = 1024  # in a step. More never pay, and their logits would take gigabytes
 
 
 @dataclass(frozen=True)

@@ -29,15 +29,16 @@ class Plan(Generic[S]):
         return self._spent[tenant] < max(1, self.portion)
 
     def furthest_stop(self, sequence: S) -> int:
-        """As far as its tenant's portion lets a sequence go, which is a token at least."""
+        """As far as its tenant's portion lets a sequence go, which is a token or a whole image at least."""
         allowance = max(0, min(self.budget, self.portion - self._spent[sequence.tenant]))
         start = sequence.num_computed_tokens
-        return min(sequence.length, max(start + 1, self.stops.get(sequence, start) + allowance))
+        stop = min(sequence.length, max(start + 1, self.stops.get(sequence, start) + allowance))
+        return sequence.layout.round_up(stop) if sequence.layout else stop
 
     def grant(self, sequence: S, stop: int) -> None:
         num_tokens = stop - self.stops.get(sequence, sequence.num_computed_tokens)
         self.stops[sequence] = stop
-        self.budget -= num_tokens
+        self.budget = max(0, self.budget - num_tokens)
         self._spent[sequence.tenant] += num_tokens
 
     def revoke(self, sequence: S) -> None:
@@ -59,11 +60,30 @@ class Plan(Generic[S]):
 
     def computes_key(self, sequence: S, position: int, length: int) -> bool:
         """Whether the step computes `position` for another whose first `length` keys are this sequence's."""
-        keys = sequence.cache_keys(0, length)
         return any(
             other.num_computed_tokens <= position < self.stops[other]
-            and other.salt == sequence.salt
-            and other.cache_keys(length - 1, length) == keys[-1:]
-            and other.cache_keys(0, length) == keys
+            and _start_alike(sequence, other, length)
             for other in self.prefilling
         )
+
+    def find_common_prefix(self, sequence: S, min_length: int) -> tuple[S, int] | None:
+        """Another with which the sequence shares keys that this step computes, and at least `min_length`.
+
+        It comes with the number of shared keys, counted to one past where the step stops.
+        """
+        for other in self.prefilling:
+            least = max(min_length, other.num_computed_tokens + 1)
+            most = min(sequence.num_reusable_tokens, len(other.token_ids), self.stops[other] + 1)
+            if least <= most and _start_alike(sequence, other, least):
+                pairs = zip(sequence.cache_keys(least, most), other.cache_keys(least, most), strict=True)
+                return other, next((index for index, (a, b) in enumerate(pairs, least) if a != b), most)
+        return None
+
+
+def _start_alike(first: S, second: S, length: int) -> bool:
+    """The last keys are compared first, since they are the likeliest to differ."""
+    return (
+        first.salt == second.salt
+        and first.cache_keys(length - 1, length) == second.cache_keys(length - 1, length)
+        and first.cache_keys(0, length) == second.cache_keys(0, length)
+    )

@@ -6,17 +6,16 @@ from collections.abc import Container
 from typing import Generic
 
 from radixserve.engine.cache.block_table import CacheEntry
-from radixserve.engine.cache.kv_cache import KVCache
+from radixserve.engine.cache.kv_cache import MIN_SHARED_TOKENS, KVCache
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
 from radixserve.engine.scheduler.connector import KVConnector
+from radixserve.engine.scheduler.draft_tree import NO_DRAFT
 from radixserve.engine.scheduler.plan import Plan
 from radixserve.engine.scheduler.sequence import MAX_SKIPS, S
 from radixserve.engine.scheduler.shares import Shares
 from radixserve.engine.scheduler.status import SequenceStatus
 from radixserve.engine.scheduler.waiting import WaitingQueue
 
-# A common prefix shorter than this is cheaper to compute twice than to wait a step for.
-_MIN_AWAITED_PREFIX = 16
 # How far admission looks past sequences that wait for a prefix, and past tenants that find no room: a long
 # queue must cost nothing.
 _MAX_PASSED = 32
@@ -85,16 +84,17 @@ class Scheduler(Generic[S]):
         self.candidate = None
         self._free_slots = list(reversed(range(self._num_slots)))
 
-    def record_tokens(self, sequence: S, num_accepted_drafts: int = 0) -> None:
-        """A token that was pending has been appended, after any drafted ones, whose KV exists."""
-        sequence.num_pending_tokens -= 1
+    def record_tokens(self, sequence: S, num_accepted_drafts: int = 0, num_drawn: int = 1) -> None:
+        """Tokens that were pending have been appended, after any drafted ones, whose KV exists."""
+        sequence.num_pending_tokens -= num_drawn
         sequence.num_computed_tokens += num_accepted_drafts
 
     def roll_back(self, sequence: S, length: int) -> None:
         """Forget the KV of a running sequence from position `length` on, as its tokens there will change."""
         if sequence.status is SequenceStatus.RUNNING and length < sequence.num_computed_tokens:
             sequence.num_computed_tokens = length
-            self.cache.truncate(self._cache_tokens(sequence), length)
+            entry = sequence.cache_entry = self.cache.roll_back(self._cache_tokens(sequence), length)
+            sequence.num_computed_tokens = entry.length
 
     def reserve_ahead(self, chunk: Chunk[S], num_tokens: int) -> bool:
         """Take pages for a draft after a scheduled chunk, unless that would preempt somebody."""
@@ -103,6 +103,14 @@ class Scheduler(Generic[S]):
             return False
         self.cache.reserve(entry, chunk.start, stop)
         return True
+
+    def add_passes(self, step: ScheduledRequests[S], num_passes: int) -> None:
+        """Let a step that only decodes run up to this many passes, if there are pages for all of them."""
+        chunks, page_size = step.generation, self.cache.page_size
+        num_more = min(num_passes, *[chunk.sequence.max_length - chunk.stop for chunk in chunks]) - 1
+        crossing = (chunk for chunk in chunks if chunk.start % page_size + num_more >= page_size)
+        if num_more > 0 and all(self.reserve_ahead(chunk, num_more) for chunk in crossing):
+            step.num_passes += num_more
 
     def schedule(
         self, max_tokens: int | None = None, admissible: Container[S] | None = None
@@ -120,14 +128,15 @@ class Scheduler(Generic[S]):
 
     def advance(self, step: ScheduledRequests[S]) -> None:
         """Record that a step was launched. Its sampled tokens are pending until `record_tokens`."""
+        num_passes, page_size = step.num_passes, self.cache.page_size
         for chunk in step.chunks:
             sequence = chunk.sequence
-            sequence.num_computed_tokens = chunk.stop
+            sequence.num_computed_tokens = chunk.stop + num_passes - 1
             for sampler in chunk.samplers:
-                sampler.num_pending_tokens += 1
+                sampler.num_pending_tokens += num_passes
             # A reply is cached a page at a time, and its last tokens when it ends: the tree isn't free.
-            is_mid_page = chunk.stop - chunk.start == 1 and chunk.stop % self.cache.page_size
-            if chunk.start >= sequence.num_prompt_tokens and is_mid_page and not chunk.draft:
+            is_mid_page = chunk.stop - chunk.start == 1 and chunk.start % page_size + num_passes < page_size
+            if chunk.start >= sequence.num_prompt_tokens and is_mid_page and chunk.draft is NO_DRAFT:
                 continue
             entry = self._cache_tokens(sequence)
             self.cache.slide_windows(entry, keep_before=sequence.num_prompt_tokens)
@@ -216,9 +225,7 @@ class Scheduler(Generic[S]):
                 num_blocked += 1
                 if sequence.skips_left and len(self.waiting.lines) > 1:
                     sequence.skips_left -= 1
-            elif self._prefix_is_coming(plan, sequence, entry) or self._connector.is_loading(
-                sequence, entry.length
-            ):
+            elif self._prefix_is_coming(plan, sequence, entry) or self._connector.is_loading(sequence, entry):
                 deferred[tenant] += 1
             elif not sequence.is_ready(entry.length):
                 unready[tenant] += 1
@@ -254,16 +261,25 @@ class Scheduler(Generic[S]):
     def _has_room(self, plan: Plan[S], sequence: S, entry: CacheEntry) -> bool:
         """Pages for the first chunk alone would only lead to a preemption in mid-prompt."""
         stop = sequence.length + plan.num_promised_tokens
-        return bool(self._count_open_slots(plan) and plan.budget) and self.cache.can_reserve(
-            entry, entry.length, stop
-        )
+        return bool(self._count_open_slots(plan) and plan.budget) and self.cache.can_admit(entry, stop)
 
     def _prefix_is_coming(self, plan: Plan[S], sequence: S, entry: CacheEntry) -> bool:
         """Whether this step computes more of the sequence's prefix for somebody else."""
+        if not self.cache.reuse_prefixes:
+            return False
+        if self.cache.keeps_states:
+            return self._checkpoint_is_coming(plan, sequence, entry)
         position = entry.length + self.cache.lookback
-        length = max(position + 1, _MIN_AWAITED_PREFIX)
-        can_share = self.cache.reuse_prefixes and length <= sequence.num_reusable_tokens
-        return can_share and plan.computes_key(sequence, position, length)
+        length = max(position + 1, MIN_SHARED_TOKENS)
+        return length <= sequence.num_reusable_tokens and plan.computes_key(sequence, position, length)
+
+    def _checkpoint_is_coming(self, plan: Plan[S], sequence: S, entry: CacheEntry) -> bool:
+        """The one that computes the prefix is asked to leave a checkpoint where the two part."""
+        if found := plan.find_common_prefix(sequence, entry.length + MIN_SHARED_TOKENS):
+            other, length = found
+            if other.cache_entry and length <= plan.stops[other]:
+                self.cache.want_checkpoint(other.cache_entry, length)
+        return found is not None
 
     def _admit(self, plan: Plan[S], sequence: S, entry: CacheEntry) -> None:
         sequence.cache_entry, sequence.num_computed_tokens = entry, entry.length
@@ -272,24 +288,29 @@ class Scheduler(Generic[S]):
         sequence.move_to(SequenceStatus.RUNNING)
         sequence.held_slot, sequence.skips_left = self._free_slots.pop(), MAX_SKIPS
         self.running.append(sequence)
+        boundaries = sequence.boundaries or (sequence.num_prompt_tokens - 1,)
+        self.cache.plan_checkpoints(entry, boundaries, sequence.length)
         plan.shares.record_admission(sequence)
         plan.admitted.append(sequence)
         plan.prefilling.append(sequence)
         self._extend(plan, sequence)
 
     def _to_step(self, plan: Plan[S]) -> ScheduledRequests[S]:
+        for sequence in plan.prefilling:
+            if entry := sequence.cache_entry:
+                self.cache.reserve_checkpoints(entry, sequence.num_computed_tokens, plan.stops[sequence])
         admitted = [sequence for sequence in plan.admitted if sequence.status is SequenceStatus.RUNNING]
         step = ScheduledRequests(
             admitted=admitted,
             failed=plan.failed,
             page_copies=self.cache.take_copies(),
-            max_tokens=plan.max_tokens,
+            max_tokens=plan.max_tokens - max(0, plan.budget - self.cache.max_draft_tokens),
         )
         for sequence, stop in plan.stops.items():
             start = sequence.num_computed_tokens
             chunk = Chunk(sequence, start, stop, [sequence] if stop == sequence.length else [])
             # Where KV depends on the next token, each fork has to compute the last position for itself.
-            if sequence.forks and chunk.samplers and not self.cache.lookback:
+            if sequence.forks and chunk.samplers and self.cache.forks_share_last_token:
                 for fork in sequence.forks[: self._count_open_slots(plan)]:
                     fork.held_slot = self._free_slots.pop()
                     chunk.samplers.append(fork)
@@ -314,7 +335,10 @@ class Scheduler(Generic[S]):
 
     def _release(self, sequence: S, keep_kv: bool) -> None:
         if sequence.cache_entry:
-            if keep_kv:
+            # Passes may have gone on past a reply's end, from where a recurrent state can't come back.
+            if keep_kv and not (
+                self.cache.keeps_states and sequence.num_computed_tokens > len(sequence.token_ids)
+            ):
                 self.cache.free(self._cache_tokens(sequence))
             else:
                 self.cache.discard(sequence.cache_entry)

@@ -24,10 +24,9 @@ class Shares(Generic[S]):
         own = self._tenants().get(tenant, [])
         if own and tenant not in self._pages:
             self._pages[tenant] = self._count_pages(own)
-        return max(
-            (len(own) + num_more_slots) / self._num_slots,
-            (self._pages.get(tenant, 0) + num_more_pages) / self._cache.pools[0].num_pages,
-        )
+        num_slots = len(own) + num_more_slots
+        num_pages = self._pages.get(tenant, 0) + num_more_pages + num_slots * self._cache.state_pages
+        return max(num_slots / self._num_slots, num_pages / self._cache.pools[0].num_pages)
 
     def record_admission(self, sequence: S) -> None:
         if self._by_tenant is not None:

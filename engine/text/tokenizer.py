@@ -26,7 +26,7 @@ class ImageSource(Protocol):
     """What a model that takes images adds to its tokenizer."""
 
     placeholder: str
-    placeholder_id: int
+    margin: str
     chat_template: str | None
 
     def read(self, files: Sequence[ImageFile], salt: int) -> list[ImageData]: ...
@@ -152,7 +152,7 @@ class Tokenizer:
         if continue_final_message:
             options |= {"add_generation_prompt": False, "continue_final_message": True}
         if self._images:
-            return self._render_with_images(messages, files, self._images.placeholder, options)
+            return self._render_with_images(messages, files, self._images, options)
         if files:
             raise RequestError("messages", _TEXT_ONLY)
         text = self._apply_template([with_string(each, "") for each in messages], options)
@@ -162,19 +162,19 @@ class Tokenizer:
         self,
         messages: Sequence[Mapping[str, Any]],
         files: Sequence[ImageFile],
-        placeholder: str,
+        images: ImageSource,
         options: Mapping[str, Any],
     ) -> list[Data]:
         from radixserve.engine.text.message_parts import PlaceholderGuard, with_parts, with_string
 
-        guard = PlaceholderGuard(placeholder)
+        guard = PlaceholderGuard(placeholder := images.placeholder)
         messages = [
             with_parts(each) if self._template_takes_parts else with_string(each, placeholder)
             for each in guard.hide(messages)
         ]
-        first, *rest = map(
-            guard.reveal, self._apply_template(messages, guard.hide(options)).split(placeholder)
-        )
+        text = self._apply_template(messages, guard.hide(options))
+        text = text.replace(placeholder, images.margin + placeholder + images.margin)
+        first, *rest = map(guard.reveal, text.split(placeholder))
         if len(rest) != len(files):
             raise RequestError(
                 "messages", f"the chat template shows {len(rest)} of their {len(files)} images"
@@ -207,7 +207,9 @@ class Tokenizer:
         if self._images and earlier and isinstance(earlier[-1], ImageData):
             # On its own, SentencePiece would give it the space that starts a text.
             token_ids = self.encode(self._images.placeholder + piece.text, add_special_tokens=False)
-            return token_ids[token_ids.index(self._images.placeholder_id) + 1 :]
+            return token_ids[
+                token_ids.index(self.pretrained.convert_tokens_to_ids(self._images.placeholder)) + 1 :
+            ]
         return self.encode(piece.text, piece.add_special_tokens and not any(earlier))
 
     def _spell(self, token_id: int) -> bytes:

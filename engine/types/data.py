@@ -40,6 +40,7 @@ class ImageData:
     token_ids: Sequence[int]  # placeholders, and the tokens that the model wants around them
     digest: int  # of its pixels, its shape and the preprocessing settings
     tiles: "Tensor | None" = None  # the preprocessed pixels, if they are at hand
+    num_columns: int = 0  # of the grid that its tokens form, if RoPE turns them by their rows and columns
 
     def __len__(self) -> int:
         return len(self.token_ids)

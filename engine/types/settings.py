@@ -36,7 +36,7 @@ _METHODS_WITH_WEIGHTS = ("draft", "medusa", "redrafter", "eagle")
 
 @dataclass(frozen=True)
 class SpeculativeSettings:
-    method: Literal["none", "draft", "ngram", "lookahead", "medusa", "redrafter", "eagle"] = "none"
+    method: Literal["none", "draft", "ngram", "lookahead", "medusa", "redrafter", "eagle", "mtp"] = "none"
     model: str | None = None
     adaptive: bool = True
     max_nodes: int | None = None
@@ -71,8 +71,8 @@ class Settings:
     model: str
     device: str = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16", "int16"] = "auto"
-    kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
-    quantization: Literal["none", "int8", "int4"] = "none"
+    kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"] = "auto"
+    quantization: Literal["none", "int8", "int4", "fp8"] = "none"
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     colocated_models: int = 1

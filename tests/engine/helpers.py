@@ -55,9 +55,9 @@ def submit(engine, prompt, params, cache_salt=None):
     return request.request_id, Completion(request.prompt_ids, [Reply() for _ in range(params.n)])
 
 
-def drain(engine, completions):
+def drain(engine, completions, seconds=0.0):
     while engine.has_work:
-        for output in engine.step():
+        for output in engine.step(seconds):
             gather(completions[output.request_id], output)
     engine.scheduler.cache.check_integrity()
 

@@ -96,38 +96,40 @@ def test_no_step_waits_for_the_device(tiny_model):
             assert not [output.error for output in engine.step() if output.error]
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert not engine.runner.forward.graphs.failure
+    assert not engine.runner.forward.graphs.failures
 
 
 @needs_gpu
 def test_graphs_outlive_evictions_and_a_failed_recording():
     weight, capture = torch.randn(4096, 64, device="cuda"), cuda_capture()
     for _ in range(2):  # the second cache finds every graph of the first one gone
-        graphs = GraphCache(lambda inputs, shape: inputs @ weight, capture, capacity=2)
+        graphs = GraphCache(lambda shape, inputs: inputs @ weight, capture, capacity=2)
         for size in (1, 1, 2, 2, 4, 4, 2, 1, 1, 2):
             inputs = torch.randn(size, 4096, device="cuda")
-            actual = graphs.run(inputs, BatchState(0, size, size, 256))
+            actual = graphs.run(BatchState(0, size, size, 256), inputs)
             torch.testing.assert_close(actual, inputs @ weight, atol=1e-3, rtol=0)
             torch.cuda.empty_cache()
-        assert not graphs.failure
+        assert not graphs.failures
         del graphs, actual
         with pytest.raises(ZeroDivisionError):
             capture(lambda: (weight * 2, 1 / 0))
         assert torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
-def test_a_recording_that_fails_while_serving_costs_no_request(tiny_model, caplog):
+def test_a_recording_that_fails_while_serving_costs_no_request_and_no_other_graph(tiny_model, caplog):
     attempts = []
 
     def capture(forward):
         attempts.append(forward)
-        if len(attempts) > 1:
+        if len(attempts) == 1:
             raise torch.OutOfMemoryError("no room")
         return forward
 
     engine = start(tiny_model, "cpu", replace(gpu_style_platform(), capture=capture))
     assert tokens(engine, jobs(temperature=0)) == tokens(start(tiny_model, "cpu"), jobs(temperature=0))
-    assert len(attempts) == 2
+    graphs = engine.runner.forward.graphs
+    assert (len(graphs.failures), len(graphs)) == (1, len(attempts) - 1)
+    assert len(graphs) > 0
     assert "no room" in caplog.text
 
 

@@ -17,17 +17,19 @@ from radixserve.engine.kv_transfer.remote import KVTransfer
 from radixserve.engine.llm import Completion, Reply, gather
 from radixserve.engine.types.data import TokenData
 from tests.engine.helpers import gpu_style_platform, make_engine, random_prompt, run
+from tests.engine.models.recent import HYBRIDS
 from tests.engine.speculation.heads import formats
 from tests.engine.speculation.test_methods import Oracle
 from tests.tiny_models import save_tiny_model
 
-NUM_DRAWS = int(os.environ.get("FUZZ_DRAWS", 21))
+NUM_DRAWS = int(os.environ.get("FUZZ_DRAWS", 28))
 NUM_REQUESTS = int(os.environ.get("FUZZ_REQUESTS", 60))  # in each draw
 NUM_JOBS = NUM_REQUESTS  # different ones, for each model
 MODELS = {
     "full attention": ("llama", {}),
     "windows in every other layer": ("gemma2", {"head_dim": 16, "sliding_window": 9}),
     "windows in all layers": ("mistral", {"head_dim": 16, "sliding_window": 9}),
+    "recurrent states": ("qwen3_5_moe_text", HYBRIDS["qwen3_5_moe_text"]),
 }
 METHODS = ["none", "ngram", "lookahead", "draft", "eagle", "oracle", "oracle with KV"]
 CONTEXT = 192
@@ -121,7 +123,9 @@ def speculative_settings(method, folder, expected, tmp_path, monkeypatch):
 
         def create_oracle(_settings, _source, target, *_):
             oracle = Oracle(expected)
-            oracle.attention_specs = tuple(target.attention_specs[-1:]) if "KV" in method else ()
+            oracle.mixer_specs = tuple(s for s in target.mixer_specs if hasattr(s, "window"))[-1:] * (
+                "KV" in method
+            )
             return oracle
 
         monkeypatch.setattr("radixserve.engine.core.loading.create_drafter", create_oracle)
@@ -177,7 +181,7 @@ def test_a_random_crowd_changes_no_reply_and_leaks_nothing(
             engine.connector.inbox.release(request_id)
             del live[request_id]
             totals["cancelled"] += 1
-        for output in engine.step():
+        for output in engine.step(generator.choice([0, 10])):
             assert output.error is None
             engine.connector.inbox.release(output.request_id)
             completion, expected = live[output.request_id]
@@ -189,7 +193,9 @@ def test_a_random_crowd_changes_no_reply_and_leaks_nothing(
                 del live[output.request_id]
                 totals["compared"] += 1
         engine.scheduler.cache.check_integrity()
-        pinned_pages = {page for entry in engine.scheduler.cache.pinned for page in entry.tables[0].pages}
+        pinned_pages = {
+            page for entry in engine.scheduler.cache.pinned for page in engine.scheduler.cache.pages_of(entry)
+        }
         assert engine.pins.num_pages == len(pinned_pages - {None})
         if not arrivals and not live:
             break

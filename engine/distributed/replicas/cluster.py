@@ -81,7 +81,7 @@ class Cluster:
         self._dispatcher.cancel(request_id)
         self._outputs = [output for output in self._outputs if output.request_id != request_id]
 
-    def step(self) -> list[RequestStreamOutput]:
+    def step(self, seconds: float = 0.0) -> list[RequestStreamOutput]:
         """What the replicas have to say, waiting a moment if they have nothing."""
         self._exchange()
         if not self._outputs and self.has_work:

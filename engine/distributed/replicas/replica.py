@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 
+from radixserve.engine.core.interface import STEP_SECONDS
 from radixserve.engine.distributed.replicas.messages import (
     Answer,
     Cancel,
@@ -151,7 +152,7 @@ class Replica:
 
     def _step(self) -> bool:
         """True if a request has ended."""
-        outputs = self._engine.step()
+        outputs = self._engine.step(STEP_SECONDS)
         for output in outputs:
             self._pass_on(output)
         return any(not output.choices for output in outputs)

@@ -13,14 +13,15 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, distributed
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore  # where their types are declared
 
+from radixserve.engine.distributed.tensor_parallel.commands import STOP, Command, decode, encode
 from radixserve.engine.distributed.tensor_parallel.placement import Placement
+from radixserve.engine.runner.graphs import Capture, Replay
 from radixserve.engine.types.errors import EngineFailure, StartupError
-
-STOP = "stop"
 
 # A rank that dies is noticed at once. These bound the wait for one that is stuck.
 _STEP_TIMEOUT = timedelta(minutes=3)
@@ -28,14 +29,13 @@ _LOADING_TIMEOUT = timedelta(minutes=30)
 _IDLE_TIMEOUT = timedelta(days=36_500)
 _STOP_TIMEOUT = timedelta(seconds=5)
 
+_MESSAGE_WORDS = 1024  # of the first message, which holds all but the longest commands
+
 _group_numbers = itertools.count()
 
 
 class Group:
-    """Joins on construction. Talk to the other ranks only inside `collective`.
-
-    A command is a list for JSON: the name of a method of the follower, then its arguments.
-    """
+    """Joins on construction. Talk to the other ranks only inside `collective`."""
 
     joined: ClassVar["Group | None"] = None  # torch.distributed allows a process one
 
@@ -45,7 +45,7 @@ class Group:
         self.rank, self.size = placement.rank, placement.size
         self._sums_in_order = deterministic or device.type == "cpu"
         self._devices: distributed.ProcessGroup | None = None  # None stands for gloo
-        self._posted: list[list[Any]] = []
+        self._posted: list[Command] = []
         self._ended: str | None = None
         self._lock = threading.RLock()
         Group.joined = self
@@ -77,17 +77,42 @@ class Group:
 
     def post(self, *command: Any) -> None:
         """Have the followers do this before the next command that is sent."""
-        self._posted.append(list(command))
+        self._posted.append(command)
 
     def command(self, *command: Any) -> None:
-        commands, self._posted = [*self._posted, list(command)], []
-        self.tell_followers(commands, _STOP_TIMEOUT if command == (STOP,) else None)
+        words, self._posted = encode([*self._posted, command]), []
+        padding = np.zeros(max(0, _MESSAGE_WORDS - 1 - len(words)), np.int32)
+        message = torch.from_numpy(np.concatenate([[len(words)], words, padding], dtype=np.int32))
+        for part in filter(len, message.tensor_split([_MESSAGE_WORDS])):
+            _send(part, range(1, self.size), _STOP_TIMEOUT if command == (STOP,) else _STEP_TIMEOUT)
 
-    def tell_followers(self, value: Any, timeout: timedelta | None = None) -> None:
-        _send_json(value, range(1, self.size), timeout or _STEP_TIMEOUT)
+    def hear_commands(self) -> Iterator[Command]:
+        message = _receive(torch.empty(_MESSAGE_WORDS, dtype=torch.int32), 0, _IDLE_TIMEOUT)
+        if (num_more := (length := 1 + int(message[0])) - _MESSAGE_WORDS) > 0:
+            message = torch.cat([message, _receive(message.new_empty(num_more), 0, _STEP_TIMEOUT)])
+        return decode(message[1:length].numpy())
+
+    def tell_followers(self, value: Any) -> None:
+        _send_json(value, range(1, self.size), _STEP_TIMEOUT)
 
     def hear_leader(self) -> Any:
         return _receive_json(0, _IDLE_TIMEOUT)
+
+    def capturing_together(self, capture: Capture) -> Capture:
+        """NCCL needs all ranks to replay a graph, or none. So one that a rank can't record, none keeps."""
+
+        def capture_together(forward: Replay) -> Replay:
+            recorded = torch.zeros(1)
+            try:
+                replay = capture(forward)
+                recorded += 1
+            finally:
+                distributed.all_reduce(recorded)
+            if recorded < self.size:
+                raise RuntimeError("another rank couldn't record it")
+            return replay
+
+        return capture_together
 
     def report(self, value: Any) -> None:
         """Tell rank 0, which may still be loading."""
@@ -174,20 +199,25 @@ def _stay_on_loopback(placement: Placement) -> None:
             os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
 
 
+def _send(tensor: Tensor, ranks: range, timeout: timedelta) -> None:
+    for sending in [distributed.isend(tensor, rank) for rank in ranks]:
+        assert sending is not None
+        sending.wait(timeout)
+
+
+def _receive(tensor: Tensor, rank: int, timeout: timedelta) -> Tensor:
+    receiving = distributed.irecv(tensor, rank)
+    assert receiving is not None
+    receiving.wait(timeout)
+    return tensor
+
+
 def _send_json(value: Any, ranks: range, timeout: timedelta) -> None:
     text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
     for tensor in (torch.tensor([len(text)]), text):
-        for sending in [distributed.isend(tensor, rank) for rank in ranks]:
-            assert sending is not None
-            sending.wait(timeout)
+        _send(tensor, ranks, timeout)
 
 
 def _receive_json(rank: int, timeout: timedelta) -> Any:
-    def receive(tensor: Tensor) -> Tensor:
-        receiving = distributed.irecv(tensor, rank)
-        assert receiving is not None
-        receiving.wait(timeout)
-        return tensor
-
-    length = int(receive(torch.empty(1, dtype=torch.int64)))
-    return json.loads(receive(torch.empty(length, dtype=torch.uint8)).numpy().tobytes())
+    length = int(_receive(torch.empty(1, dtype=torch.int64), rank, timeout))
+    return json.loads(_receive(torch.empty(length, dtype=torch.uint8), rank, timeout).numpy().tobytes())

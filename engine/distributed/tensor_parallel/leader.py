@@ -19,6 +19,7 @@ from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.models.loading import read_config
 from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.runner.forward import ForwardPass
+from radixserve.engine.runner.graphs import Capture
 from radixserve.engine.runner.kv_store import KVStore, TableEntry, TokenMove
 from radixserve.engine.runner.page_mover import PageMover
 from radixserve.engine.runner.platform import Platform
@@ -26,7 +27,7 @@ from radixserve.engine.runner.sampler import Sampler
 from radixserve.engine.scheduler.batch import BatchState
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
-from radixserve.kernels.interface import AttentionSpec, Batch
+from radixserve.kernels.interface import AttentionSpec, Batch, MixerSpec
 
 
 def start_engine(settings: Settings, platform: Platform | None = None, memory_share: float = 1.0) -> Engine:
@@ -54,10 +55,17 @@ class LeadingExecutor(Executor):
         settings: Settings,
         context_length: int,
         sampler: Sampler,
-    ) -> tuple[ForwardPass, PageMover]:
-        layers = model.attention_specs
-        store = LeadingStore(self._rank, layers, drafter_layers, settings, context_length, self.memory_share)
-        return LeadingForwardPass(model, store, sampler.last_tokens), LeadingMover(store)
+        provisional_tokens: int,
+    ) -> ForwardPass:
+        layers, rank = model.mixer_specs, self._rank
+        store = LeadingStore(
+            rank, layers, drafter_layers, settings, context_length, self.memory_share, provisional_tokens
+        )
+        return LeadingForwardPass(model, store, rank.capture, sampler.last_tokens)
+
+    def new_mover(self, store: KVStore) -> PageMover:
+        assert isinstance(store, LeadingStore)
+        return LeadingMover(store)
 
 
 class LeadingStore(KVStore):
@@ -66,11 +74,12 @@ class LeadingStore(KVStore):
     def __init__(
         self,
         rank: Rank,
-        layers: Sequence[AttentionSpec],
+        layers: Sequence[MixerSpec],
         drafter_layers: Sequence[AttentionSpec],
         settings: Settings,
         context_length: int,
         memory_share: float,
+        provisional_tokens: int,
     ) -> None:
         self.group = rank.group
         with self.group.collective():
@@ -78,14 +87,24 @@ class LeadingStore(KVStore):
         _check_layouts(rank.layout, [report["layout"] for report in self._reports])
         backend, kv_dtype = rank.platform.backend, rank.platform.kv_dtype
         super().__init__(
-            backend, [*layers, *drafter_layers], kv_dtype, settings, context_length, memory_share
+            *(backend, [*layers, *drafter_layers], kv_dtype, settings, context_length, memory_share),
+            num_shared_layers=len(layers),
+            provisional_tokens=provisional_tokens,
         )
         shared = {id(cache.pool) for cache in self.layer_caches[: len(layers)]}
         indices = [index for index, pool in enumerate(self.pools) if id(pool) in shared]
         self.follower_pools = {index: theirs for theirs, index in enumerate(indices)}
         with self.group.collective():
-            self.group.tell_followers([self.num_slots, [len(self.pools[index].pages) for index in indices]])
+            self.group.tell_followers([self.num_slots, self._follower_page_counts()])
             self.follower_page_bytes: list[int] = self.group.collect_reports()[0]
+
+    def grow(self, step_bytes: int) -> None:
+        super().grow(step_bytes)
+        self.group.post("allocate", self._follower_page_counts())
+
+    def replay_drafts(self, pages: Sequence[int], rows: Sequence[Sequence[int]]) -> None:
+        super().replay_drafts(pages, rows)
+        self.group.post("replay_drafts", pages, rows)
 
     def copy_pages(self, copies: Sequence[PageCopy]) -> None:
         super().copy_pages(copies)
@@ -103,25 +122,42 @@ class LeadingStore(KVStore):
         if moves:
             self.group.post("move_tokens", list(moves))
 
-    def _budget_bytes(self, memory_share: float) -> float:
-        budgets: list[float] = [report["budget_bytes"] for report in self._reports]
-        return min(super()._budget_bytes(memory_share), *budgets)
+    def _follower_page_counts(self) -> list[int]:
+        return [len(pool.pages) for index, pool in enumerate(self.kv_pools) if index in self.follower_pools]
+
+    def _budget_bytes(self, step_bytes: int) -> float:
+        """A follower's step takes less than this rank's, which has the logits."""
+        budgets: list[float] = [report["budget_bytes"] - step_bytes for report in self._reports]
+        return min(super()._budget_bytes(step_bytes), *budgets)
 
 
 class LeadingForwardPass(ForwardPass):
     """The followers get embeddings, so they need neither the table, nor images, nor the sampled tokens."""
 
-    def __init__(self, model: LanguageModel, kv_store: LeadingStore, last_tokens: Tensor | None) -> None:
-        super().__init__(model, kv_store, None, last_tokens)
+    def __init__(
+        self,
+        model: LanguageModel,
+        kv_store: LeadingStore,
+        capture: Capture | None,
+        last_tokens: Tensor | None,
+    ) -> None:
+        super().__init__(model, kv_store, capture, last_tokens)
         self._group = kv_store.group
+
+    def replay(self, shape: BatchState, inputs: Tensor) -> Tensor:
+        """Every rank's graphs see the same shapes in the same order, and so record and evict alike."""
+        with self._group.collective():
+            self._group.command("replay", astuple(shape), len(inputs))
+            return super().replay(shape, self._group.broadcast(inputs))
 
     def _run_model(
         self, embeddings: Tensor, batch: Batch, rows: Tensor | None, inputs: Tensor, shape: BatchState
     ) -> Tensor:
-        assert rows is not None  # only a graph asks for none
+        if rows is None:  # within `replay`
+            return self.model.forward(self._group.broadcast(embeddings), batch)
         indices = torch.cat([inputs, rows])
         with self._group.collective():
-            self._group.command("forward", astuple(shape), len(inputs), len(rows))
+            self._group.command("forward", astuple(shape), len(inputs), len(rows), embeddings.shape[1])
             self._group.broadcast(indices)
             return self.model.forward(self._group.broadcast(embeddings), batch, rows)
 

@@ -9,6 +9,7 @@ from radixserve.engine.distributed.tensor_parallel.group import Group
 from radixserve.engine.distributed.tensor_parallel.placement import read_placement
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.shard import Shard
+from radixserve.engine.runner.graphs import Capture
 from radixserve.engine.runner.platform import Platform, choose_platform
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
@@ -24,6 +25,10 @@ class Rank:
     @property
     def shard(self) -> Shard:
         return Shard(self.group.rank, self.group.size, self.group.sum)
+
+    @property
+    def capture(self) -> Capture | None:
+        return self.platform.capture and self.group.capturing_together(self.platform.capture)
 
 
 @contextmanager
@@ -44,6 +49,7 @@ def joining(
         "page_size": settings.page_size,
         "quantization": settings.quantization,
         "deterministic": settings.deterministic,
+        "cuda_graphs": platform.capture is not None,
         "max_model_len": config.context_length(settings.max_model_len),
     }
     group = Group(placement, device, settings.deterministic)

@@ -190,7 +190,7 @@ class Service:
     def _step(self) -> bool:
         """Run one engine step. True if it produced something that should be sent at once."""
         try:
-            outputs = self._engine.step()
+            outputs = self._engine.step(SLICE_SECONDS)
             self._observe(outputs)
         except Exception as error:
             self._fail({exchange for exchange, _ in self._running.values()}, error)

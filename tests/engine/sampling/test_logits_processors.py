@@ -1,10 +1,18 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
-from radixserve.engine import SamplingParams
-from radixserve.engine.sampling.logits_processors import TokenCounts
-from tests.engine.helpers import generate, load_reference, make_engine, random_prompt, reference_logits, run
+from radixserve.engine import Draft, SamplingParams
+from tests.engine.helpers import (
+    generate,
+    load_reference,
+    make_engine,
+    random_prompt,
+    reference_logits,
+    run,
+    triton_platform,
+)
 
 PROMPT = random_prompt(150)
 
@@ -44,12 +52,16 @@ def test_penalties_and_bias_follow_their_definitions_in_one_batch(engine, tiny_m
     assert len(set(map(tuple, actual))) == len(options)
 
 
-def test_token_counts_follow_retractions_and_are_left_alone_by_drafts():
-    counts = TokenCounts()
-    counts.add([5, 9, 5, 3])
-    counts.add([3], -1)
-    assert [each.tolist() for each in counts.after([9, 4])] == [[5, 9, 4], [2, 2, 1]]
-    assert [each.tolist() for each in counts.after([])] == [[5, 9], [2, 1]]
+def test_counts_are_right_after_drafts_and_in_the_triton_kernel(tiny_model):
+    options = {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "logit_bias": {7: 6.0, 9: 5.5}}
+    params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, **options)
+    expected = greedy_by_definition(load_reference(tiny_model), params)
+    drafted = replace(params, draft=Draft([*expected[:5], 7, 7]))
+    for platform in (None, triton_platform(256)):
+        engine = make_engine(tiny_model, platform, kv_dtype="float32", speculative={"adaptive": False})
+        (completion,) = run(engine, [(PROMPT, drafted)])
+        assert completion.token_ids == expected
+        assert completion.usage.accepted_draft_tokens >= 4
 
 
 def test_min_tokens_holds_off_every_kind_of_stop(engine):

@@ -119,7 +119,7 @@ def test_priority_orders_a_tenants_queue_and_picks_its_victim():
 
 def test_a_tenant_whose_requests_all_wait_for_something_holds_no_other_up():
     class SlowTier(KVConnector):
-        def is_loading(self, sequence, num_cached):
+        def is_loading(self, sequence, entry):
             return sequence.tenant == "slow"
 
     simulation = Simulation(connector=SlowTier())

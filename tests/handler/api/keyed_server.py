@@ -20,7 +20,7 @@ _SERVER = pytest.StashKey()
 _SABOTAGE = """
 import signal, sys, threading
 
-def fail(engine):
+def fail(*_):
     raise sys.modules["radixserve.engine.types.errors"].EngineFailure("sabotage")
 
 def sabotage(*_):

@@ -5,14 +5,20 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 from radixserve.engine.distributed.tensor_parallel.follower import Follower, follow
 from radixserve.engine.distributed.tensor_parallel.group import end_group
 from radixserve.engine.types.errors import EngineFailure, StartupError
 from radixserve.engine.types.settings import parse_settings
-from tests.engine.helpers import make_engine, triton_platform
+from tests.engine.helpers import gpu_style_platform, make_engine, triton_platform
 from tests.handler.servers import ROOT, free_ports
+
+PLATFORMS = {
+    "triton": triton_platform,
+    "graphs": lambda: replace(gpu_style_platform(), kv_dtype="float32", capture=lambda forward: forward),
+}
 
 
 class Followers:
@@ -26,17 +32,20 @@ class Followers:
         ]
 
     @contextmanager
-    def engine(self, size, model, platform=None, *, endings=None, theirs=(), triton=False, **settings):
+    def engine(
+        self, size, model, platform=None, *, endings=None, theirs=(), triton=False, graphs=False, **settings
+    ):
         """`theirs` changes the followers' settings. They must all end as `endings` says, or else cleanly."""
         settings = {"tensor_parallel": size, "kv_dtype": "float32", "kv_cache_tokens": 1024, **settings}
+        kind = "triton" if triton else "graphs" if graphs else None
         port, processes = free_ports(), self.processes[: size - 1]
         for rank, process in enumerate(processes, 1):
             values = {"model": model, "device": "cpu", **settings, **dict(theirs)}
-            order = json.dumps([torchrun_variables(rank, size, port), values, triton], default=str)
+            order = json.dumps([torchrun_variables(rank, size, port), values, kind], default=str)
             print(order, file=process.stdin, flush=True)
         try:
             with mock.patch.dict(os.environ, torchrun_variables(0, size, port)):
-                yield make_engine(model, triton_platform() if triton else platform, **settings)
+                yield make_engine(model, PLATFORMS[kind]() if kind else platform, **settings)
         finally:
             end_group()
             ended = [process.stdout.readline().strip() for process in processes]
@@ -57,11 +66,11 @@ def torchrun_variables(rank, size, port):
 
 if __name__ == "__main__":
     for line in sys.stdin:
-        variables, values, triton = json.loads(line)
+        variables, values, kind = json.loads(line)
         os.environ.update(variables)
         settings = parse_settings(values)
         try:
-            Follower(settings, triton_platform()).run() if triton else follow(settings)
+            Follower(settings, PLATFORMS[kind]()).run() if kind else follow(settings)
             print("stopped", flush=True)
         except (EngineFailure, StartupError) as error:
             print(type(error).__name__, flush=True)

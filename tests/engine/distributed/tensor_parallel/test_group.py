@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 from datetime import timedelta
 from ipaddress import ip_address
 
@@ -14,6 +15,7 @@ from radixserve.engine.kv_transfer.connector import describe_layout
 from radixserve.engine.types.errors import EngineFailure
 from tests.engine.distributed.tensor_parallel.ranks import Followers
 from tests.engine.helpers import (
+    assert_logits_match,
     generate,
     gpu_style_platform,
     load_reference,
@@ -25,6 +27,7 @@ from tests.engine.helpers import (
 )
 from tests.engine.kv_transfer.test_tiers import PROMPT, ask
 from tests.engine.models.checks import BUDGET, TOLERANCE, assert_chunked_and_cached_match
+from tests.engine.models.recent import RECENT, save_recent_model
 from tests.engine.models.test_families import FAMILIES
 from tests.engine.multimodal.pictures import image_part, noise, user
 from tests.engine.speculation.heads import formats
@@ -53,6 +56,30 @@ def test_logits_match_transformers(followers, tmp_path, family):
     save_tiny_model(tmp_path, family, **FAMILIES[family])
     with followers.engine(2, tmp_path, max_batch_tokens=BUDGET) as engine:
         assert_chunked_and_cached_match(engine, load_reference(tmp_path))
+
+
+@pytest.mark.parametrize("name", list(RECENT)[1:-3])
+def test_recent_families_match_transformers(followers, tmp_path, name):
+    with followers.engine(2, save_recent_model(tmp_path, name), max_batch_tokens=BUDGET) as engine:
+        assert_logits_match(engine, load_reference(tmp_path), random_prompt(41), TOLERANCE)
+
+
+def test_a_hybrid_with_drafts_forks_and_checkpoints(followers, tmp_path):
+    save_recent_model(tmp_path, "granitemoehybrid")
+    with followers.engine(2, tmp_path, prefix_cache=False) as engine:
+        alone = everything(run(engine, [job])[0] for job in FEW_JOBS)
+    with followers.engine(
+        2, tmp_path, speculative={"method": "draft", "model": tmp_path, "adaptive": False}
+    ) as engine:
+        assert [everything(run(engine, FEW_JOBS)) for _ in range(2)] == [alone] * 2
+
+
+def test_every_rank_replays_graphs(followers, tiny_model):
+    with followers.engine(2, tiny_model) as engine:
+        expected = everything(run(engine, FEW_JOBS))
+    with followers.engine(2, tiny_model, graphs=True) as engine:
+        assert everything(run(engine, FEW_JOBS)) == expected
+        assert len(engine.runner.forward.graphs) > 0
 
 
 def test_two_kv_heads_are_replicated_over_four_ranks(followers, tmp_path):
@@ -89,7 +116,7 @@ def test_with_three_ranks_a_reply_still_depends_on_nothing_else(followers, tmp_p
     with followers.engine(3, tmp_path, kv_dtype="float16", prefix_cache=False) as engine:
         alone = everything(run(engine, [job])[0] for job in FEW_JOBS)
     with followers.engine(
-        3, tmp_path, gpu_style_platform(29), kv_dtype="float16", kv_cache_tokens=128
+        3, tmp_path, replace(gpu_style_platform(29), capture=None), kv_dtype="float16", kv_cache_tokens=128
     ) as engine:
         assert everything(run(engine, FEW_JOBS)) == alone
         assert engine.stats()["preemptions"] > 0
@@ -155,7 +182,8 @@ def test_every_ranks_kv_comes_back_from_the_host_and_from_disk(followers, tmp_pa
 
 def test_the_ranks_size_their_kv_by_the_one_with_least_memory(followers, tiny_model, monkeypatch):
     monkeypatch.setattr(
-        "radixserve.engine.runner.kv_store.kv_budget_bytes", lambda _device, _settings, share: 2**20 * share
+        "radixserve.engine.runner.kv_store.kv_budget_bytes",
+        lambda _device, _settings, share, _: 2**20 * share,
     )
     with followers.engine(2, tiny_model, kv_cache_tokens=None) as engine:
         kv = engine.stats()["kv"]
@@ -192,6 +220,7 @@ def test_a_stuck_rank_is_given_up_on(followers, tiny_model, monkeypatch):
         monkeypatch.setattr(
             "radixserve.engine.distributed.tensor_parallel.group._STEP_TIMEOUT", timedelta(seconds=0.5)
         )
+        torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=0.5))
         stuck.send_signal(signal.SIGSTOP)
         try:
             with pytest.raises(EngineFailure, match="Timed out"):

@@ -79,24 +79,24 @@ def test_a_slow_check_commits_no_status_and_stalls_nobody(host, release):
     assert host.read(slow)[0] == 400
 
 
-@pytest.mark.parametrize("broken", ["step", "launch"])
+@pytest.mark.parametrize("broken", ["step", "forward pass"])
 def test_a_failed_step_reaches_each_client_in_the_only_way_left(host, engine, monkeypatch, broken):
     started = host.open("v1/completions", LONG)
     host.service.advance()
     host.service.reply(started).take_piece()
     fresh = host.open("v1/completions", LONG)
-    launch = engine.runner.launch
+    begin = engine.runner.begin
 
-    def launch_no_reply(step):
+    def begin_no_reply(step):
         if any(chunk.sequence.request.request_id.startswith("cmpl") for chunk in step.chunks):
             break_down()
-        return launch(step)
+        return begin(step)
 
     with monkeypatch.context() as patch:
         if broken == "step":
             patch.setattr(engine, "step", break_down)
         else:
-            patch.setattr(engine.runner, "launch", launch_no_reply)
+            patch.setattr(engine.runner, "begin", begin_no_reply)
         status, events = host.read(started)
         assert (status, events[-1]["error"]["type"]) == (200, "server_error")
         assert events[-1]["status"] == 500
