@@ -7,7 +7,6 @@ collected. Kernels cost nothing, and neither does launching them. With `--agains
 
 import argparse
 import json
-import os
 import random
 import statistics
 import subprocess
@@ -126,6 +125,9 @@ def step_seconds(engine: Any, workload: str, size: int) -> float:
 
 def serve() -> None:
     """Measure each case that arrives on a line of the standard input."""
+    if against := sys.argv[2:]:  # an editable install would supply the modules that the release lacks
+        sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in finder.__module__]
+        sys.path[:0] = against
     with tempfile.TemporaryDirectory() as folder:
         engine = null_engine(folder)
     engine.num_steps, backend = 0, engine.runner.forward.model.backend
@@ -153,8 +155,8 @@ def main() -> None:
     options = parser.parse_args()
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     workers: list[Any] = [
-        subprocess.Popen([sys.executable, __file__, "--serve"], env=os.environ | variables, **pipes)
-        for variables in [{}, *([{"PYTHONPATH": options.against}] if options.against else [])]
+        subprocess.Popen([sys.executable, __file__, "--serve", *folder], **pipes)
+        for folder in [[], *([[options.against]] if options.against else [])]
     ]
 
     def ask(worker: Any, case: tuple[str, int]) -> float:
@@ -175,4 +177,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    serve() if sys.argv[1:] == ["--serve"] else main()
+    serve() if sys.argv[1:2] == ["--serve"] else main()
