@@ -6,6 +6,7 @@ The contenders take turns, and each figure is the median of the rounds.
 import argparse
 import random
 import tempfile
+from statistics import median
 from typing import Any
 
 import torch
@@ -67,12 +68,15 @@ def main() -> None:
     # Without instructions for bfloat16, torch's wins only at one row at a time.
     steps["their prefill"], steps["their float32"] = ((each, 1) for each in their_steps(wide))
     steps["their bfloat16"] = their_steps(narrow)[1], 2
+    rates: list[tuple[float, float]] = []
+    backend: Any = reader.runner.forward.model.backend
+    steps["ceilings"] = lambda: rates.append((read_rate(), operation_rate(backend.precision != "float32"))), 1
     seconds = seconds_each(steps, rounds)
 
-    backend: Any = reader.runner.forward.model.backend
+    bytes_a_second, operations_a_second = map(median, zip(*rates, strict=True))
     operations = 2 * sum(each.numel() for each in narrow.model.layers.parameters())
-    prefill_limit = operation_rate(backend.precision != "float32") / operations
-    decode_limit = read_rate() / (2 * narrow.num_parameters())
+    prefill_limit = operations_a_second / operations
+    decode_limit = bytes_a_second / (2 * narrow.num_parameters())
     their_decode = 1 / min(seconds["their float32"], seconds["their bfloat16"])
     figures = {
         "One stream": (1 / seconds["decode"], decode_limit, their_decode),

@@ -4,9 +4,20 @@ The text is Python's language reference, which ships with the interpreter.
 """
 
 import argparse
+import io
+import json
+from collections.abc import Callable
+from functools import partial
+from itertools import product
 from pydoc_data.topics import topics
+from urllib.request import urlopen
 
+import numpy as np
 import torch
+from compare import BUILD
+from comparison.contenders import start_peer
+from comparison.rows import PEERS, ROWS
+from comparison.workspace import Workspace
 from measuring import SMALL_MODEL, print_table, start_engine
 from torch import Tensor
 
@@ -15,13 +26,9 @@ from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.scheduler.sequence import Sequence
 
 FORMATS = [
-    ("float32", "none", "float16"),
-    ("int16", "none", "float16"),
-    ("bfloat16", "none", "float16"),
-    ("float32", "none", "bfloat16"),
-    ("float32", "none", "int8"),
-    ("float32", "int8", "float16"),
-    ("float32", "int4", "float16"),
+    *({"dtype": each} for each in ("float32", "int16", "bfloat16")),
+    *({"kv_dtype": each} for each in ("bfloat16", "int8")),
+    *({"quantization": each} for each in ("int8", "int4")),
 ]
 TOPICS = ["execmodel", "objects", "import", "function", "class", "exceptions", "assignment", "comparisons"]
 PASSAGE_TOKENS = 512
@@ -36,10 +43,16 @@ def log_probabilities(engine: Engine, token_ids: list[int]) -> Tensor:
     return forward.model.logits(hidden).log_softmax(1).cpu()
 
 
+def ask_peer(url: str, token_ids: list[int]) -> Tensor:
+    with urlopen(f"{url}/score", json.dumps(token_ids).encode()) as reply:
+        return torch.from_numpy(np.load(io.BytesIO(reply.read()))).log_softmax(1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--passages", type=int, default=len(TOPICS))
+    parser.add_argument("--peers", action="store_true", help="also the servers that compare.py runs")
     options = parser.parse_args()
 
     # Widening the checkpoint's weights to float32 is exact, so this is the float32 model.
@@ -48,24 +61,28 @@ def main() -> None:
     passages = [engine.tokenizer.encode(text)[:PASSAGE_TOKENS] for text in texts]
     references = [log_probabilities(engine, passage) for passage in passages]
     num_tokens, rows = sum(map(len, passages)), []
-    for dtype, quantization, kv_dtype in FORMATS:
-        settings = {"quantization": quantization, "kv_dtype": kv_dtype, "kv_cache_tokens": PASSAGE_TOKENS}
-        engine = start_engine(options.model, dtype=dtype, **settings)
+
+    def measure(name: str, score: Callable[[list[int]], Tensor]) -> None:
         divergence = agreements = 0.0
         for passage, reference in zip(passages, references, strict=True):
-            measured = log_probabilities(engine, passage)
+            measured = score(passage)
             divergence += float(torch.kl_div(measured, reference, log_target=True).sum())
             agreements += float((measured.argmax(1) == reference.argmax(1)).sum())
-        rows.append(
-            [
-                dtype,
-                quantization,
-                kv_dtype,
-                f"{divergence / num_tokens:.2g}",
-                f"{agreements / num_tokens:.1%}",
-            ]
+        rows.append([name, f"{divergence / num_tokens:.2g}", f"{agreements / num_tokens:.1%}"])
+
+    for settings in FORMATS:
+        engine = start_engine(
+            options.model, **{"dtype": "float32", "kv_cache_tokens": PASSAGE_TOKENS} | settings
         )
-    header = ["`dtype`", "`quantization`", "`kv_dtype`", "KL divergence (nats per token)", "Top-1 agreement"]
+        name = ", ".join(f"`{key}={value}`" for key, value in settings.items())
+        measure(name, partial(log_probabilities, engine))
+    workspace = Workspace(
+        options.model, BUILD / "peers", BUILD / "transformers", BUILD / "gguf", BUILD / "logs"
+    )
+    for peer, row in product(PEERS if options.peers else (), (ROWS["16bit-single"], ROWS["8bit-single"])):
+        with start_peer(workspace, peer, row) as contender, contender.processes.running():
+            measure(f"{PEERS[peer]}, {row.gguf_format}", partial(ask_peer, contender.server.url))
+    header = ["", "KL divergence (nats per token)", "Top-1 agreement"]
     print_table(f"{options.model}, {num_tokens} tokens", header, rows)
 
 
