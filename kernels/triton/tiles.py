@@ -20,9 +20,9 @@ class Gpu(NamedTuple):
     multiprocessors: int = 1
 
     @property
-    def has_large_shared_memory(self) -> bool:
-        """163 KiB for a program on the A100, and 227 on later data-centre GPUs."""
-        return self.capability in (80, 90, 100, 103)
+    def has_room_for_large_tiles(self) -> bool:
+        """These have 227 KiB of shared memory, and their tensor cores need no operand in registers."""
+        return self.capability in (90, 100, 103)
 
 
 class Tile(NamedTuple):
@@ -49,7 +49,7 @@ def attention_tile(
     if queries == "token":
         return Tile(16, keys, num_warps=4, num_stages=_PIPELINED)
     # 64 rows are the fewest that Hopper's tensor cores take at full speed.
-    if not gpu.has_large_shared_memory:
+    if not gpu.has_room_for_large_tiles:
         keys = max(16, keys // 2)
     if queries == "some" or padded_dim > 128:
         return Tile(64, keys, num_warps=8 if padded_dim > 128 else 4, num_stages=_PIPELINED)
