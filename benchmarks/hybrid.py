@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from ceilings import operation_rate, read_rate
 from experts import on_every_core, our_step, seconds_each
-from measuring import print_table, start_engine, time_jobs
+from measuring import SMALL_MODEL, print_table, start_engine, time_jobs
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5TextConfig
 
 from radixserve.engine import SamplingParams
 from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.types.data import TokenData
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIG = Qwen3_5TextConfig(
     vocab_size=248_320,
     hidden_size=1024,
@@ -56,7 +55,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         narrow: Any = AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16)
         narrow.save_pretrained(folder)
-        AutoTokenizer.from_pretrained(locate(TOKENIZER)).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(locate(SMALL_MODEL)).save_pretrained(folder)
         reader, writer = (start_engine(folder, device="cpu", kv_cache_tokens=16384) for _ in range(2))
         wide = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 

@@ -48,9 +48,9 @@ def attention_tile(
         return Tile(32, keys, num_warps=8, num_stages=2)
     if queries == "token":
         return Tile(16, keys, num_warps=4, num_stages=_PIPELINED)
-    # 64 rows are the fewest that Hopper's tensor cores take at full speed.
     if not gpu.has_room_for_large_tiles:
         keys = max(16, keys // 2)
+    # 64 rows are the fewest that Hopper's tensor cores take at full speed.
     if queries == "some" or padded_dim > 128:
         return Tile(64, keys, num_warps=8 if padded_dim > 128 else 4, num_stages=_PIPELINED)
     return Tile(128, keys, num_warps=8, num_stages=_PIPELINED)

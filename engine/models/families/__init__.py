@@ -56,7 +56,7 @@ MULTIMODAL = {
     **{name: f"{name}_text" for name in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")},
 }
 _WEIGHT_FORMATS = ("fp8", "mxfp4")
-_LAYER_TYPES = ("full_attention", "sliding_attention", "attention")
+ATTENTION_LAYER_TYPES = ("full_attention", "sliding_attention", "attention")
 
 
 def find_family(config: Mapping[str, Any]) -> str | None:
@@ -86,7 +86,7 @@ def _family(config: Mapping[str, Any], model_type: str) -> str | None:
         raise StartupError("unsupported model: its attention is not causal")
     if config.get("alibi"):
         raise StartupError("unsupported model: its attention uses ALiBi")
-    others = [each for each in config.get("layer_types") or () if each not in _LAYER_TYPES]
+    others = [each for each in config.get("layer_types") or () if each not in ATTENTION_LAYER_TYPES]
     if others and model_type not in _HYBRIDS:
         raise StartupError(
             f"unsupported model: it has {others[0]} layers, not only full or sliding attention"

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from radixserve.engine.models.families import ACTIVATIONS, activation_key
+from radixserve.engine.models.families import ACTIVATIONS, ATTENTION_LAYER_TYPES, activation_key
 from radixserve.engine.models.rope import interleaved_axes, rope_table
 from radixserve.engine.models.tensors import Tensors
 from radixserve.engine.types.errors import StartupError
@@ -84,7 +84,7 @@ class Family(ABC):
         config = self.config
         if layer_type == self.recurrent_layer_type:
             return self.recurrent_spec()
-        if layer_type not in ("full_attention", "sliding_attention", "attention"):
+        if layer_type not in ATTENTION_LAYER_TYPES:
             raise StartupError(f"unsupported model: {config.model_type} has no {layer_type} layers")
         window = config.sliding_window if self.has_windows and layer_type == "sliding_attention" else None
         rope, axes = self.rope(layer_type, context_length, device), None

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from radixserve.engine.models.families.experts import read_experts
 from radixserve.engine.models.families.llama import Llama
+from radixserve.engine.models.families.qwen3_moe import QwenExperts
 from radixserve.engine.models.tensors import QKV, Tensors
-from radixserve.kernels.blocks import Attention, FeedForward, Mixer
-from radixserve.kernels.experts import GatedExpert, MixtureOfExperts, Routing
+from radixserve.kernels.blocks import Attention, Mixer
+from radixserve.kernels.experts import GatedExpert
 from radixserve.kernels.interface import AttentionSpec, Norm, Projection, Recurrence, RecurrentSpec
 from radixserve.kernels.recurrent import GroupNorm, LinearAttention
 
@@ -69,33 +69,18 @@ class Qwen35(Llama):
         return Attention(spec, Projection(reordered(stored.parts), bias), output, self.head_norms(tensors))
 
 
-class Qwen35Moe(Qwen35):
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
-        if config.num_experts:
-            self.routing = Routing(
-                config.num_experts, config.num_experts_per_tok, renormalize=self.renormalizes()
-            )
+class Qwen35Moe(Qwen35, QwenExperts):
+    has_norm_topk_prob = has_dense_layers = False
 
-    def renormalizes(self) -> bool:
-        return True
-
-    def feed_forward(self, tensors: Tensors, index: int) -> FeedForward:
-        config, block = self.config, tensors.at("mlp")
-        shared = block.at("shared_expert").gated_mlp(
-            config.hidden_size, config.shared_expert_intermediate_size, "silu"
-        )
-        gate = block.projection(["shared_expert_gate"], [1], config.hidden_size)
-        return MixtureOfExperts(
-            read_experts(block, self, config.moe_intermediate_size), GatedExpert(shared, gate)
-        )
+    def shared_expert(self, block: Tensors) -> GatedExpert:
+        size, width = self.config.hidden_size, self.config.shared_expert_intermediate_size
+        mlp = block.at("shared_expert").gated_mlp(size, width, "silu")
+        return GatedExpert(mlp, block.projection(["shared_expert_gate"], [1], size))
 
 
 class Qwen3Next(Qwen35Moe):
+    has_norm_topk_prob = has_dense_layers = True
     mrope_section = None
-
-    def renormalizes(self) -> bool:
-        return bool(self.config.norm_topk_prob)
 
     def delta_inputs(self, block: Tensors, spec: RecurrentSpec) -> tuple[Tensor, ...]:
         """Each key head's rows lie together."""
@@ -105,13 +90,6 @@ class Qwen3Next(Qwen35Moe):
         narrow = block.take("in_proj_ba.weight", 2 * spec.num_heads, size)
         rates, steps = _by_head(narrow, groups, [spec.num_heads // groups] * 2)
         return gates, *qkv, steps, rates
-
-    def feed_forward(self, tensors: Tensors, index: int) -> FeedForward:
-        config = self.config
-        is_dense = (
-            not self.routing or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
-        )
-        return (Qwen35 if is_dense else Qwen35Moe).feed_forward(self, tensors, index)
 
 
 def _by_head(rows: Tensor, num_heads: int, sizes: list[int]) -> list[Tensor]:

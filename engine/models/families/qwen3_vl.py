@@ -11,6 +11,4 @@ class Qwen3VL(Qwen3):
 
 class Qwen3VLMoe(Qwen3VL, Qwen3Moe):
     may_transpose_experts = True
-
-    def renormalizes(self) -> bool:
-        return True
+    has_norm_topk_prob = False

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
-from radixserve.engine.core.interface import AnyEngine
+from radixserve.engine.core.interface import STEP_SECONDS, AnyEngine
 from radixserve.engine.types.errors import EngineFailure
 from radixserve.engine.types.outputs import RequestStreamOutput
 from radixserve.handler.api.core.errors import ApiError, to_api_error
@@ -22,7 +22,7 @@ from radixserve.handler.api.server.tasks import Tasks
 
 # A trip through the host costs one or two milliseconds, so quick steps share one. This is also the
 # longest that a token waits to be sent, or a new request to be seen, beyond the step in progress.
-SLICE_SECONDS = 0.04
+SLICE_SECONDS = STEP_SECONDS
 # The host keeps a body in memory until its reply ends, so a large one takes several places in the queue.
 BODY_BYTES_PER_PLACE = 512 * 1024
 # A missed deadline can be a 408 only if no status has gone yet. But until one goes, the host sends the body
