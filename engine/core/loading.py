@@ -16,6 +16,7 @@ from radixserve.engine.runner.platform import Platform
 from radixserve.engine.runner.runner import Runner
 from radixserve.engine.runner.sampler import Sampler
 from radixserve.engine.runner.self_check import check_graphs, check_kernels
+from radixserve.engine.runner.whole_passes import WholePasses
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.speculation.methods import create_drafter
 from radixserve.engine.speculation.speculator import Speculator
@@ -105,7 +106,9 @@ def load_parts(settings: Settings, source: ModelSource, executor: Executor) -> E
         cache, platform.max_batch_tokens, settings.max_running, connector
     )
     keeps_all_states = drafter is not None and drafter.hidden_states == "all"
-    runner = Runner(forward, sampler, connector, keeps_all_states)
+    capture = platform.capture if forward.graphs is not None and not platform.overlap else None
+    whole_passes = WholePasses(forward, sampler, capture) if capture else None
+    runner = Runner(forward, sampler, connector, keeps_all_states, whole_passes)
     speculator = Speculator(drafter, settings.speculative.adaptive, max_model_len, source.config.vocab_size)
     logger.info(
         "Loaded %s on %s: a context of %d tokens, and %s KV for %d",

@@ -30,7 +30,7 @@ class ForwardPass:
         self.kv_store = kv_store
         self.graphs: GraphCache[BatchState, Tensor] | None = None
         if capture and model.can_be_captured:
-            self.graphs = GraphCache(self._forward, capture)
+            self.graphs = GraphCache(self.compute, capture)
         self._device = model.backend.device
         self._last_tokens = last_tokens
 
@@ -49,10 +49,10 @@ class ForwardPass:
         if not eager:
             return self.replay(shape, inputs)[selection]
         if padded:
-            return self._forward(shape, inputs, upload_indices(range(shape.num_tokens), self._device))[
+            return self.compute(shape, inputs, upload_indices(range(shape.num_tokens), self._device))[
                 selection
             ]
-        return self._forward(shape, inputs, selection, images)
+        return self.compute(shape, inputs, selection, images)
 
     def decode(self, step: ScheduledRequests[S]) -> Generator[tuple[Tensor, Batch], Tensor, None]:
         """Run the passes of a step that only decodes. Send it each pass's tokens to get the next pass.
@@ -67,7 +67,7 @@ class ForwardPass:
         rows = None if has_graph else upload_indices(range(count), self._device)
         increments = None
         while True:
-            hidden = self.replay(shape, inputs) if has_graph else self._forward(shape, inputs, rows)
+            hidden = self.replay(shape, inputs) if has_graph else self.compute(shape, inputs, rows)
             drawn = yield hidden if count == shape.num_tokens else hidden[:count], batch
             if increments is None:
                 increments, token_ids = upload(pack_increments(count, shape), self._device), token_ids[:count]
@@ -87,13 +87,14 @@ class ForwardPass:
         is_worth_it = not shape.num_context or self._last_tokens is not None or self._device.type != "cpu"
         return self.graphs is not None and is_worth_it and shape.num_tokens <= MAX_GRAPH_TOKENS
 
-    def _forward(
+    def compute(
         self,
         shape: BatchState,
         inputs: Tensor,
         rows: Tensor | None = None,
         images: Sequence[tuple[Tensor, Tensor]] = (),
     ) -> Tensor:
+        """Run packed inputs without a graph, or for one to record."""
         token_ids, batch = unpack_inputs(inputs, shape)
         if self._last_tokens is not None:
             pending = self._last_tokens[(-1 - token_ids).clamp_(min=0)]

@@ -2,7 +2,7 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -86,18 +86,23 @@ class GraphCache(Generic[Shape, Result]):
         return len(self._graphs)
 
     def run(self, shape: Shape, *inputs: Tensor) -> Result:
+        return next(self.repeat(shape, *inputs))
+
+    def repeat(self, shape: Shape, *inputs: Tensor) -> Iterator[Result]:
+        """Run again and again, for a `forward` that changes its inputs."""
         graph = self._graphs.get(shape)
         if graph is None and shape in self._seen and self._may_record(shape):
             graph = self._record(shape, [each.clone() for each in inputs])
-        if graph is None:
+        while graph is None:
             result = self._forward(shape, *inputs)
             self._seen.add(shape)
-            return result
+            yield result
         self._graphs.move_to_end(shape)
         buffers, replay = graph
         for buffer, values in zip(buffers, inputs, strict=True):
             buffer.copy_(values)
-        return replay()
+        while True:
+            yield replay()
 
     def _may_record(self, shape: Shape) -> bool:
         return shape not in self.failures and self._num_failures_in_a_row < _MAX_FAILURES_IN_A_ROW

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from torch import Tensor
 
 from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.logit_editor import SampleRow
-from radixserve.engine.runner.sampler import PendingSamples, Sampler
+from radixserve.engine.runner.sampler import PendingSamples, ReadSamples, Sampler
+from radixserve.engine.runner.whole_passes import WholePasses
 from radixserve.engine.sampling.logprobs import Scores, score
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
 from radixserve.engine.scheduler.connector import KVConnector
@@ -27,7 +29,7 @@ PassFollower = Callable[[Tensor, Tensor, Batch], None]
 class LaunchedStep:
     step: ScheduledRequests[Choice]
     # Chunk by chunk and sampler by sampler: the draw after the last token, then after each draft node.
-    samples: PendingSamples
+    samples: PendingSamples | ReadSamples
     hidden: Tensor | None = None  # unless it came from `Runner.decode`
     # Of `hidden`, for each chunk: some of its last tokens, then all its draft nodes.
     rows: Sequence[range] = ()
@@ -35,11 +37,12 @@ class LaunchedStep:
 
 class Runner:
     def __init__(
-        self, forward: ForwardPass, sampler: Sampler, connector: KVConnector, keeps_all_states: bool
+        self, forward: ForwardPass, sampler: Sampler, connector: KVConnector, keeps_all_states: bool, whole_passes: WholePasses | None = None,
     ) -> None:
         self.forward = forward
         self._sampler = sampler
         self._connector = connector
+        self._whole_passes = whole_passes
         self._keeps_all_states = keeps_all_states
 
     def begin(self, step: ScheduledRequests[Choice]) -> None:
@@ -59,6 +62,8 @@ class Runner:
         With `stops_early` each pass is waited for, and one that may have ended a reply is the last.
         """
         self._connector.save()
+        if self._whole_passes and not follower and self._whole_passes.can_run(step):
+            return self._decode_whole(step, self._whole_passes)
         passes, drawn = self.forward.decode(step), []
         hidden, batch = next(passes)
         draws = self._sampler.prepare([SampleRow(chunk.sequence, chunk.stop) for chunk in step.generation])
@@ -67,11 +72,20 @@ class Runner:
             token_ids = drawn[-1][0]
             if follower:
                 follower(hidden, token_ids, batch)
-            if len(drawn) == step.num_passes or (stops_early and _ends_a_reply(draws.rows, token_ids)):
+            if len(drawn) == step.num_passes or (stops_early and _ends_a_reply(step, token_ids.tolist())):
                 step.num_passes = len(drawn)
                 return LaunchedStep(step, PendingSamples(drawn, draws.scored))
             draws.positions.add_(1)
             hidden, batch = passes.send(token_ids)
+
+    def _decode_whole(self, step: ScheduledRequests[Choice], passes: WholePasses) -> LaunchedStep:
+        drawn: list[int] = []
+        for token_ids in islice(passes.run(step), step.num_passes):
+            drawn += token_ids
+            if _ends_a_reply(step, token_ids):
+                break
+        step.num_passes = len(drawn) // len(step.generation)
+        return LaunchedStep(step, ReadSamples(drawn))
 
     def launch(self, step: ScheduledRequests[Choice]) -> LaunchedStep:
         """Queue any step's forward pass. `sample` then draws its tokens."""
@@ -116,6 +130,6 @@ class Runner:
         chunk.sequence.record_prompt_scores(chunk.start, scores)
 
 
-def _ends_a_reply(rows: Sequence[SampleRow], token_ids: Tensor) -> bool:
-    pairs = zip(rows, token_ids.tolist(), strict=True)
-    return any(token_id in row.choice.request.ending_token_ids for row, token_id in pairs)
+def _ends_a_reply(step: ScheduledRequests[Choice], token_ids: list[int]) -> bool:
+    pairs = zip(step.generation, token_ids, strict=True)
+    return any(token_id in chunk.sequence.request.ending_token_ids for chunk, token_id in pairs)

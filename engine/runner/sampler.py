@@ -50,6 +50,15 @@ class PendingSamples:
         return token_ids, {row: scores[index::count] for index, row in enumerate(self._scored_rows)}
 
 
+class ReadSamples(NamedTuple):
+    """A step's tokens, pass after pass, if the host has them already."""
+
+    token_ids: list[int]
+
+    def read(self) -> tuple[list[int], dict[int, list[Scores]]]:
+        return self.token_ids, {}
+
+
 class Sampler:
     def __init__(self, backend: Backend, num_slots: int, vocab_size: int, keep_last_tokens: bool) -> None:
         def column(dtype: torch.dtype) -> Tensor:
@@ -86,9 +95,10 @@ class Sampler:
 
     def draw(self, logits: Tensor, slots: Sequence[int], positions: Sequence[int]) -> Tensor:
         """A token per row, with no logits processor applied."""
-        return self._backend.sample(
-            logits, self._state, *upload_indices([slots, positions], self._backend.device).unbind()
-        )
+        return self.draw_at(logits, *upload_indices([slots, positions], self._backend.device).unbind())
+
+    def draw_at(self, logits: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        return self._backend.sample(logits, self._state, slots, positions)
 
     def prepare(self, rows: Sequence[SampleRow]) -> Draws:
         """The replies of the choices that read theirs must be up to date."""
@@ -107,7 +117,7 @@ class Sampler:
         unedited_logits = None if draws.scored_rows is None else logits[draws.scored_rows]
         if draws.edits:
             self._editor.apply(logits, draws.edits)
-        token_ids = self._backend.sample(logits, self._state, draws.slots, draws.positions)
+        token_ids = self.draw_at(logits, draws.slots, draws.positions)
         for index in draws.judged:
             if (verdict := _verdict(draws.rows[index], logits[index])) is not None:
                 token_ids[index] = verdict

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from radixserve.kernels.cpu.compiler import kernel
-from radixserve.kernels.cpu.memory import Bytes, Pointer
+from radixserve.kernels.cpu.memory import Bytes, Ints, Pointer
 from radixserve.kernels.cpu.tensors import Workspace, struct_array
 from radixserve.kernels.cpu.threads import ThreadPool, Threads, run_tasks
 
@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 _CLEARED_ALLOCATIONS = {"zeros", "zeros_like", "new_zeros"}
+_ADD, _COPY = torch.ops.aten.add_.Tensor, torch.ops.aten.copy_.default
 
 
 class _Call(NamedTuple):
@@ -52,10 +53,25 @@ def clear(spans: Pointer, _task: int, _worker: int) -> None:
         start[index] = 0
 
 
+class _Update(NamedTuple):
+    target: Ints
+    source: Ints
+    size: int
+    adds: int
+
+
+@kernel(_Update)
+def update(updates: Pointer, _task: int, _worker: int) -> None:
+    target, source, size, adds = updates[0]
+    for index in range(size):
+        target[index] = source[index] + adds * target[index]
+
+
 def capture(pool: ThreadPool, workspace: Workspace, function: Callable[[], Result]) -> Callable[[], Result]:
     """Recording changes no existing tensor. Each replay reads the same tensors, and fills the same result.
 
-    What Python decided while recording stays decided. torch's own operations split the compiled call.
+    What Python decided while recording stays decided. torch's own operations split the compiled call,
+    but for allocating, and for adding or copying indices in place.
     """
     recording = _Recording(pool)
     recording.kept.append(workspace.floats)
@@ -93,7 +109,12 @@ class _Recording(TorchDispatchMode):
         if torch.Tag.data_dependent_output in func.tags:
             raise RuntimeError(f"{name} reads a tensor, whose values a recording doesn't have")
         if func._schema.is_mutable:
-            self._add_step(run)
+            if func in (_ADD, _COPY) and not kwargs and _are_like_indices(*args[:2]):
+                job = _Update(args[0].data_ptr(), args[1].data_ptr(), args[0].numel(), func is _ADD)
+                self.calls.append((update.address(), job, 1))
+                self.kept.append(args)
+            else:
+                self._add_step(run)
             target = (kwargs or {}).get("out", args[0])
             return run() if _storage(target) in self._own_storages else target
         result = run()
@@ -122,6 +143,16 @@ class _Recording(TorchDispatchMode):
     def _add_step(self, step: Callable[[], object]) -> None:
         self.end_calls()
         self.steps.append(step)
+
+
+def _are_like_indices(*operands: Any) -> bool:
+    return all(
+        isinstance(each, Tensor)
+        and each.dtype == torch.int32
+        and each.is_contiguous()
+        and each.shape == operands[0].shape
+        for each in operands
+    )
 
 
 def _storage(tensor: Tensor) -> int:

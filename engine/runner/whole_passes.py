@@ -1,0 +1,48 @@
+"""Decoding on CPU with no Python inside a pass. It would run on caches that the weights have flushed."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+
+from radixserve.engine.requests.choice import Choice
+from radixserve.engine.runner.forward import ForwardPass
+from radixserve.engine.runner.graphs import Capture, GraphCache
+from radixserve.engine.runner.inputs import pack_increments, pack_inputs, unpack_inputs
+from radixserve.engine.runner.sampler import Sampler
+from radixserve.engine.scheduler.batch import BatchState, ScheduledRequests
+from radixserve.kernels.transfer import upload
+
+# Each graph keeps its logits, and beside more sequences than this Python hardly counts.
+_MAX_SEQUENCES = 4
+
+
+class WholePasses:
+    """A graph holds the forward pass, the draw, and the change of its own inputs to the next pass's."""
+
+    def __init__(self, forward: ForwardPass, sampler: Sampler, capture: Capture) -> None:
+        self._forward, self._sampler = forward, sampler
+        self._graphs: GraphCache[BatchState, Tensor] = GraphCache(self._run_pass, capture)
+
+    def can_run(self, step: ScheduledRequests[Choice]) -> bool:
+        """Whether a step that only decodes is small, and draws from the logits as they are."""
+        requests = (chunk.sequence.request for chunk in step.generation)
+        return len(step.generation) <= _MAX_SEQUENCES and not any(
+            each.edits_logits or each.params.draft or each.params.logprobs is not None for each in requests
+        )
+
+    def run(self, step: ScheduledRequests[Choice]) -> Iterator[list[int]]:
+        """The tokens of one pass after another."""
+        self._forward.kv_store.prepare(step)
+        shape = step.state.padded()
+        state = np.concatenate([pack_inputs(step, shape), pack_increments(shape.num_tokens, shape)])
+        return map(Tensor.tolist, self._graphs.repeat(shape, upload(state, self._forward.model.backend.device)))
+
+    def _run_pass(self, shape: BatchState, state: Tensor) -> Tensor:
+        inputs, increments = state.chunk(2)
+        token_ids, batch = unpack_inputs(inputs, shape)
+        logits = self._forward.model.logits(self._forward.compute(shape, inputs))
+        drawn = self._sampler.draw_at(logits, batch.slots, batch.kv_lens)
+        inputs += increments
+        token_ids.copy_(drawn)
+        return drawn
