@@ -55,6 +55,25 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class CrossAttention:
+    """Attention to an encoder's output, whose keys and values `store` has put in the cache."""
+
+    spec: AttentionSpec  # which `shares_kv`
+    query: Matrix
+    key_value: Matrix
+    output: Matrix
+
+    def __call__(self, ops: Operations, x: Value, cache: LayerCache) -> Value:
+        return ops.linear(ops.attend(ops.linear(x, self.query), self.spec, cache, None), self.output)
+
+    def store(self, ops: Operations, encoded: Value, cache: LayerCache) -> Value:
+        """Once no row is selected nothing attends, so the keys can stand in for queries."""
+        key_value, spec = ops.linear(encoded, self.key_value), replace(self.spec, shares_kv=False)
+        queries = ops.columns(key_value, 0, spec.qkv_widths[0])
+        return ops.attend(ops.join(queries, key_value), spec, cache, None)
+
+
+@dataclass(frozen=True)
 class GatedMLP:
     gate_up: Matrix
     down: Matrix
@@ -90,12 +109,13 @@ class Identity:
 
 @dataclass(frozen=True)
 class Residual(Generic[Body]):
-    """x += scale * output_norm(body(norm(x))), skipping the norms that are None."""
+    """x = sum_norm(x + scale * output_norm(body(norm(x)))), skipping the norms that are None."""
 
     norm: Norm | None
     body: Body
     output_norm: Norm | None = None
     scale: float = 1.0
+    sum_norm: Norm | None = None
 
     @property
     def is_mixer(self) -> bool:
@@ -140,14 +160,16 @@ def run_layers(
         hidden = ops.select(hidden)
     for index, (block, following) in enumerate(zip(blocks, [*blocks[1:], None], strict=True)):
         if normed is None:
-            normed = ops.rms_norm(hidden, block.norm) if block.norm else hidden
+            normed = ops.normalize(hidden, block.norm) if block.norm else hidden
         if index == last and attends_last:
             hidden = ops.select(hidden)
         update = block.body(ops, normed, bound[index]) if index in bound else block.body(ops, normed)
         if sum_over_ranks and not block.is_whole:
             update = ops.call(sum_over_ranks, update)
-        next_norm = following.norm if following else None
+        next_norm = following.norm if following and not block.sum_norm else None
         hidden, normed = ops.add_and_norm(hidden, update, block.scale, block.output_norm, next_norm)
+        if block.sum_norm:
+            hidden, normed = ops.normalize_hidden(hidden, block.sum_norm), None
         if index == last and not attends_last:
             hidden, normed = ops.select(hidden), None
     return hidden

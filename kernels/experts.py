@@ -79,9 +79,9 @@ class ExpertsBesideMLP:
 
     def __call__(self, ops: Operations, x: Value) -> Value:
         def normed(part: Value, norm: Norm) -> Value:
-            return ops.rms_norm(ops.call(self.sum_over_ranks, part) if self.sum_over_ranks else part, norm)
+            return ops.normalize(ops.call(self.sum_over_ranks, part) if self.sum_over_ranks else part, norm)
 
-        dense = normed(self.mlp(ops, ops.rms_norm(x, self.mlp_norm)), self.mlp_output_norm)
-        inputs, routed_by = ops.rms_norm(x, self.experts_norm), ops.rms_norm(x, self.router_norm)
+        dense = normed(self.mlp(ops, ops.normalize(x, self.mlp_norm)), self.mlp_output_norm)
+        inputs, routed_by = ops.normalize(x, self.experts_norm), ops.normalize(x, self.router_norm)
         mixed = ops.experts(inputs, self.mixture.experts, None, routed_by)
         return ops.add(dense, normed(mixed, self.experts_output_norm))

@@ -7,7 +7,7 @@ and on a GPU in deterministic mode, a token's result never depends on the other 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 import torch
 from torch import Tensor
@@ -17,8 +17,10 @@ KVDtype = Literal["float32", "float16", "bfloat16", "int8", "fp8"]
 Precision = Literal["float32", "float16", "bfloat16", "int16"]
 Gate = Literal["silu", "gelu_tanh", "sigmoid", None]
 # "clamped_swiglu" is gpt-oss's. With gate and up cut off at the limit, it gives
-# gate * sigmoid(alpha * gate) * (up + 1). "relu2" is the square of a ReLU, and has no second part.
-Activation = Literal["silu", "gelu_tanh", "clamped_swiglu", "relu2"]
+# gate * sigmoid(alpha * gate) * (up + 1). "geglu" gates with the exact GELU, and "relu2" is a ReLU's square.
+PlainActivation = Literal["relu2", "relu", "gelu", "tanh"]  # these have no second part
+Activation = Literal["silu", "gelu_tanh", "geglu", "clamped_swiglu", PlainActivation]
+PLAIN_ACTIVATIONS = get_args(PlainActivation)
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 Matrix = Any  # a `Projection`, or what a back end has packed one into
 Value = Any  # activations, a row for each token: a tensor, or what stands for one while a back end records
@@ -135,6 +137,10 @@ class AttentionSpec:
     # Multimodal RoPE. int32 [rotary_dim / 2]: the column of `Batch.rope_positions` that turns each pair.
     rope_axes: Tensor | None = None
     bidirectional: bool = False  # a token sees on to `Batch.last_visible`; its window starts as usual
+    lookahead: int | None = None  # and no further than so many positions past its own
+    # float32 [num_heads, 2 * max_positions - 1], on the device: added to the scaled score, by the key's
+    # position less the query's, with 0 in the middle. It doesn't go with a soft cap or a tree.
+    position_bias: Tensor | None = None
     gated: bool = False  # each element of the result is multiplied by the sigmoid of its gate
     shares_kv: bool = False  # it stores nothing, and is given the cache of an earlier layer with its window
     # Latent attention: the first `latent_dim` elements of a key are also its value, and are all that the
@@ -222,10 +228,11 @@ class HeadMatrices:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMSNorm."""
+    """RMSNorm, or with a bias LayerNorm, which first subtracts the row's mean."""
 
     weight: Tensor
     eps: float
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -307,7 +314,10 @@ class Operations(Protocol):
 
     def linear(self, x: Value, matrix: Matrix) -> Value: ...
 
-    def rms_norm(self, x: Value, norm: Norm) -> Value: ...
+    def normalize(self, x: Value, norm: Norm) -> Value: ...
+
+    def normalize_hidden(self, hidden: Value, norm: Norm) -> Value:
+        """As the hidden state from here on, which may be overwritten."""
 
     def linear_heads(self, x: Value, matrices: Any) -> Value:
         """Each head of x times its own of the `HeadMatrices`. Elements past the inputs follow unchanged."""
@@ -402,7 +412,7 @@ class Backend(Protocol):
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         """x @ matrix.T, as contiguous float32."""
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         """Normalize each row, and scale it by a float32 weight on the device."""
 
     def page_bytes(self, spec: PoolSpec | StatePoolSpec) -> int:

@@ -21,7 +21,7 @@ class LatentAttention:
     output: Matrix
 
     def __call__(self, ops: Operations, x: Value, cache: LayerCache) -> Value:
-        narrow = ops.rms_norm(ops.linear(x, self.query_down), self.query_norm) if self.query_norm else x
+        narrow = ops.normalize(ops.linear(x, self.query_down), self.query_norm) if self.query_norm else x
         queries = ops.linear_heads(ops.linear(narrow, self.query), self.to_latent)
         attended = ops.attend(ops.join(queries, ops.linear(x, self.latent)), self.spec, cache, self.norms)
         return ops.linear(ops.linear_heads(attended, self.from_latent), self.output)

@@ -82,7 +82,7 @@ class Decoder:
     def forward(self, embeddings: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
         """The final hidden states of the tokens that `rows` names, or of all, and their taps beside them."""
         hidden, taps = self._bound(embeddings, batch, rows)
-        hidden = self.backend.rms_norm(hidden, self._final_norm)
+        hidden = self.backend.normalize(hidden, self._final_norm)
         return torch.cat([hidden, *taps], dim=1) if taps else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -26,5 +26,5 @@ class PerLayerEmbeddings:
         """A row for each token, with the layers' vectors end to end."""
         backend = self._backend
         projected = backend.linear(embeddings, self._projection).mul_(embeddings.shape[1] ** -0.5)
-        normed = backend.rms_norm(projected.view(-1, self._size), self._norm).view_as(projected)
+        normed = backend.normalize(projected.view(-1, self._size), self._norm).view_as(projected)
         return normed.add_(backend.embed(token_ids, self._table).mul_(self._size**0.5)).mul_(2**-0.5)

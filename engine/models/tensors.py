@@ -8,7 +8,7 @@ from torch import Tensor
 
 from radixserve.engine.models.weights import Shapes, Weights
 from radixserve.kernels.blocks import Attention, GatedMLP
-from radixserve.kernels.interface import Activation, AttentionSpec, HeadNorms, Projection, RecurrentSpec
+from radixserve.kernels.interface import PLAIN_ACTIVATIONS, Activation, AttentionSpec, HeadNorms, Norm, Projection, RecurrentSpec
 
 QKV: Sequence[str] = ("q_proj", "k_proj", "v_proj")
 GATE_UP: Sequence[str] = ("gate_proj", "up_proj")
@@ -74,7 +74,7 @@ class Tensors:
         modules: Sequence[str] = GATE_UP,
         down: str = "down_proj",
     ) -> GatedMLP:
-        gate_up = self.projection(modules, [width] * (1 if activation == "relu2" else 2), size, activation)
+        gate_up = self.projection(modules, [width] * (1 if activation in PLAIN_ACTIVATIONS else 2), size, activation)
         return GatedMLP(gate_up, self.projection([down], [size], width))
 
     def convolution(self, module: str, spec: RecurrentSpec) -> tuple[Tensor, Tensor | None]:

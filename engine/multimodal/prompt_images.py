@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from radixserve.engine.multimodal.encoder import Encoding, ImageEncoder
-from radixserve.engine.scheduler.image_layout import ImageLayout
+from radixserve.engine.scheduler.token_layout import TokenLayout
 from radixserve.engine.types.data import ImageData
 
 _ABOVE_TOKEN_IDS = 1 << 256
@@ -49,7 +49,7 @@ class PromptImages:
                 yield places, embeddings[num_earlier : num_earlier + len(places)]
 
 
-def lay_out(images: Mapping[int, ImageData], length: int, bidirectional_id: int | None) -> ImageLayout | None:
+def lay_out(images: Mapping[int, ImageData], length: int, bidirectional_id: int | None) -> TokenLayout | None:
     """Of a prompt of this length. Tokens of `bidirectional_id` see the others of their image."""
     bounds: list[int] = []
     rope_positions = np.repeat(np.arange(length, dtype=np.int32)[:, None], 3, 1)
@@ -63,7 +63,7 @@ def lay_out(images: Mapping[int, ImageData], length: int, bidirectional_id: int 
             rope_positions[position:stop] = rope_positions[position] + grid
             rope_positions[stop:] -= len(image) - 1 - grid.max()
     has_grids = any(image.num_columns for image in images.values())
-    return ImageLayout(rope_positions if has_grids else None, tuple(bounds)) if has_grids or bounds else None
+    return TokenLayout(rope_positions if has_grids else None, tuple(bounds)) if has_grids or bounds else None
 
 
 def mark_images(keys: list[int], start: int, images: Mapping[int, ImageData]) -> None:

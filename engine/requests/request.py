@@ -15,7 +15,7 @@ from radixserve.engine.requests.ngram_index import NgramIndex
 from radixserve.engine.sampling.grammar import Definition
 from radixserve.engine.sampling.logits_processors import LogitsProcessors
 from radixserve.engine.sampling.matcher import Matcher
-from radixserve.engine.scheduler.image_layout import ImageLayout
+from radixserve.engine.scheduler.token_layout import TokenLayout
 from radixserve.engine.text.stop_strings import StopStrings
 from radixserve.engine.types.data import ImageData, SizedData, TokenData
 from radixserve.engine.types.outputs import FinishReason
@@ -53,7 +53,7 @@ class Request:
     arrival_time: float = field(default_factory=time.monotonic)
     images: Mapping[int, ImageData] = field(default_factory=dict)  # by the position of their first token
     image_encoder: ImageEncoder | None = None
-    layout: ImageLayout | None = None
+    layout: TokenLayout | None = None
     distinct_prompt_ids: NDArray[np.int64] | None = None  # for a repetition penalty
     boundaries: tuple[int, ...] = ()  # as a `Sequence` has them
     replies_so_far: Sequence[ReplySoFar] = ()  # for each choice of a request that is resumed

@@ -34,7 +34,7 @@ class BatchState:
     num_tokens: int
     max_kv_len: int
     tree_depth: int = 0  # of the deepest draft, or 0 if none needs a tree mask
-    has_layouts: bool = False  # whether any sequence has an `ImageLayout`
+    has_layouts: bool = False  # whether any sequence has an `TokenLayout`
 
     def padded(self) -> "BatchState":
         """Tokens cost work, so their buckets are fine. Empty sequences don't, so theirs are coarse."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
 from radixserve.engine.cache.block_table import CacheEntry
-from radixserve.engine.scheduler.image_layout import ImageLayout
+from radixserve.engine.scheduler.token_layout import TokenLayout
 from radixserve.engine.scheduler.status import TRANSITIONS, SequenceStatus
 
 # For how many tries a sequence that finds no room lets other tenants go by.
@@ -32,7 +32,7 @@ class Sequence:
     forks: list[Self] = field(default_factory=list)  # choices that start once this prompt is computed
     # Where other prompts are likely to branch off, for a recurrent state to have checkpoints there.
     boundaries: tuple[int, ...] = ()
-    layout: ImageLayout | None = None
+    layout: TokenLayout | None = None
     has_slow_inputs: bool = False  # whether `is_ready` can be false
     failure: str | None = None  # why it can't go on
     skips_left: int = MAX_SKIPS  # at 0, nobody with a larger share is admitted before it

@@ -53,6 +53,7 @@ class Task(NamedTuple):
     room: Floats  # for a block
     starts: Ints
     stops: Ints
+    bias_starts: Ints
     queries: Rows
     states: Rows  # of the current segment
     merged: Rows  # of those before it
@@ -65,7 +66,7 @@ def _block_floats(shape: Shape, arithmetic: Arithmetic) -> int:
 
 
 def scratch_floats(shape: Shape, arithmetic: Arithmetic) -> int:
-    row_floats = 2 + query_floats(shape.head_dim) + 2 * state_floats(shape.value_dim)
+    row_floats = 3 + query_floats(shape.head_dim) + 2 * state_floats(shape.value_dim)
     return _block_floats(shape, arithmetic) + round_up(max_rows(shape), LANES) * row_floats
 
 
@@ -79,10 +80,11 @@ def attend(jobs: Pointer, index: int, worker: int) -> None:
     bundle, room = work.plan.bundles[number], rows_from(job.scratch, worker).data
     rows = round_up((bundle.last - bundle.first) * bundle.num_heads, LANES)
     starts = room + _block_floats(shape, job.arithmetic)
-    queries = Rows(starts + 2 * rows, query_floats(shape.head_dim))
+    queries = Rows(starts + 3 * rows, query_floats(shape.head_dim))
     states = Rows(rows_from(queries, rows).data, state_floats(shape.value_dim))
     seen = cast(starts, "int32")
-    task = Task(index, bundle, kv_head, room, seen, seen + rows, queries, states, rows_from(states, rows))
+    merged = rows_from(states, rows)
+    task = Task(index, bundle, kv_head, room, seen, seen + rows, seen + 2 * rows, queries, states, merged)
 
     _begin_rows(jobs, task)
     for first in range(bundle.start - bundle.start % segment, bundle.stop, segment):
@@ -135,6 +137,7 @@ def _begin_rows(jobs: Pointer, task: Task) -> None:
         query = job.work.plan.queries[index]
         for head in _heads_of(task, shape):
             task.starts[row], task.stops[row] = visible_range(shape, job.work.sequences, query)
+            task.bias_starts[row] = head * heads.num_distances + heads.num_distances // 2 - query.position
             source = rows_from(job.qkv, query.token).data + head * shape.head_dim
             own = QueryHead(source, shape.head_dim, heads.scale * LOG2_E, rows_from(task.queries, row).data)
             call_kernel(job.arithmetic.query_kernel, address_of(own), 0, 0)
@@ -192,6 +195,8 @@ def _take_block(jobs: Pointer, task: Task, start: int) -> None:
                     rows_from(task.states, row),
                     task.starts + row,
                     task.stops + row,
+                    job.heads.position_bias,
+                    task.bias_starts + row,
                     task.room,
                     job.heads.soft_cap,
                     arithmetic.product_kernel,

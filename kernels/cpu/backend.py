@@ -117,11 +117,12 @@ class CpuBackend:
     def logits(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         return self.linear(x, matrix)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         x, size, weight = x.contiguous(), norm.weight.numel(), address(norm.weight, torch.float32)
         result = torch.empty_like(x)
         source, target = rows_of(x, size), Rows(result.data_ptr(), size)
         job = norms.Normalization(source, x.numel() // size, size, weight, norm.eps, target, matmul.ASSIGN)
+        job = job._replace(bias=address(norm.bias, torch.float32))
         self._pool.run(norms.normalize.address(), job, norms.count_tasks(job))
         return result
 

@@ -3,9 +3,10 @@
 import math
 
 from radixserve.kernels.cpu.compiler import inlined
-from radixserve.kernels.cpu.vector import Vector, bits_of, from_bits, minimum, multiply_add, where
+from radixserve.kernels.cpu.vector import Vector, bits_of, from_bits, maximum, minimum, multiply_add, where
 
 LOG2_E = math.log2(math.e)
+_PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
 
 
@@ -40,3 +41,15 @@ def sigmoid(x: Vector) -> Vector:
 @inlined
 def tanh(x: Vector) -> Vector:
     return multiply_add(sigmoid(x + x), 2.0, -1.0)
+
+
+@inlined
+def gelu(x: Vector) -> Vector:
+    """x * Phi(x). The tail of Phi is within 1e-7, by formula 26.2.17 of Abramowitz and Stegun."""
+    t = 1.0 / multiply_add(maximum(x, 0.0 - x), 0.2316419, 1.0)
+    series = multiply_add(t, 1.330274429, -1.821255978)
+    series = multiply_add(t, series, 1.781477937)
+    series = multiply_add(t, series, -0.356563782)
+    series = multiply_add(t, series, 0.319381530)
+    tail = exp2(x * x * (-LOG2_E / 2)) * series * (t * _PEAK_DENSITY)
+    return x * where(x < 0.0, tail, 1.0 - tail)

@@ -26,7 +26,7 @@ class Shape(NamedTuple):
     head_dim: int
     value_dim: int
     window: int
-    bidirectional: int
+    lookahead: int  # 0 if it is causal
 
 
 class Heads(NamedTuple):
@@ -43,6 +43,8 @@ class Heads(NamedTuple):
     value_norm: Floats
     eps: float
     sinks: Floats
+    position_bias: Floats
+    num_distances: int  # in each head's row of it
     num_stored: int  # KV heads, or 0 if it shares another layer's
     gates: int  # their column in a token's row, or 0 for none
 
@@ -61,8 +63,9 @@ def describe_heads(spec: AttentionSpec, norms: HeadNorms | None, sinks: torch.Te
         raise ValueError("the RoPE table must be contiguous")
     norms, group = norms or HeadNorms(None, None, 0.0), spec.num_heads // spec.num_kv_heads
     window = min(spec.window or UNLIMITED, UNLIMITED)
+    lookahead = min(spec.lookahead or UNLIMITED, UNLIMITED) if spec.bidirectional else 0
     return Heads(
-        shape=Shape(spec.num_kv_heads, group, spec.head_dim, spec.value_dim, window, spec.bidirectional),
+        shape=Shape(spec.num_kv_heads, group, spec.head_dim, spec.value_dim, window, lookahead),
         scale=spec.scale,
         soft_cap=spec.soft_cap or 0.0,
         rope=address(spec.rope, torch.float32),
@@ -73,6 +76,8 @@ def describe_heads(spec: AttentionSpec, norms: HeadNorms | None, sinks: torch.Te
         value_norm=address(norms.value, torch.float32),
         eps=norms.eps,
         sinks=address(sinks, torch.float32),
+        position_bias=address(spec.position_bias, torch.float32),
+        num_distances=0 if spec.position_bias is None else spec.position_bias.shape[1],
         num_stored=0 if spec.shares_kv else spec.num_kv_heads,
         gates=sum(spec.qkv_widths[:-1]) if spec.gated else 0,
     )
@@ -82,8 +87,8 @@ def describe_heads(spec: AttentionSpec, norms: HeadNorms | None, sinks: torch.Te
 def visible_range(shape: Shape, sequences: Sequences, query: Query) -> tuple[int, int]:
     """The first position that a query sees, and the one after the last."""
     last = query.position
-    if shape.bidirectional and sequences.last_visible:
-        last = max(last, sequences.last_visible[query.token * sequences.rope_stride])
+    if shape.lookahead and sequences.last_visible:
+        last = min(max(last, sequences.last_visible[query.token * sequences.rope_stride]), last + shape.lookahead)
     return max(0, query.position - shape.window + 1), last + 1
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from radixserve.kernels.cpu.atomics import call_kernel
 from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import load, load_first, store, store_first
-from radixserve.kernels.cpu.functions import ceil_divide, sigmoid
+from radixserve.kernels.cpu.functions import ceil_divide, gelu, sigmoid, tanh
 from radixserve.kernels.cpu.integers import load_member
 from radixserve.kernels.cpu.memory import (
     Floats,
@@ -36,7 +36,7 @@ from radixserve.kernels.formats.quantize import GROUP_SIZE
 from radixserve.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT
 
 # What becomes of a product. The gated ones take each strip as a panel of gates and a panel of values.
-ASSIGN, ADD, RELU2, SILU_GATED, GELU_GATED, CLAMPED_GATED = range(6)
+ASSIGN, ADD, RELU2, RELU, GELU, TANH, SILU_GATED, GELU_GATED, GEGLU, CLAMPED_GATED = range(10)
 
 BLOCK_ROWS = 96  # this many rows of activations stay in the cache while the strips pass by
 _BLOCK_FLOATS = BLOCK_ROWS * STRIP
@@ -153,8 +153,8 @@ def finish_rows(
                     maximum(-SWIGLU_LIMIT, minimum(SWIGLU_LIMIT, up)) + 1.0,
                 )
                 steepened = gate * SWIGLU_ALPHA
-            column = strip * LANES
-            store_first(target + column, outputs - column, gate * sigmoid(steepened) * up)
+            column, gate = strip * LANES, gelu(gate) if finish == GEGLU else gate * sigmoid(steepened)
+            store_first(target + column, outputs - column, gate * up)
         else:
             for offset in range(0, STRIP, LANES):
                 column = strip * STRIP + offset
@@ -163,6 +163,12 @@ def finish_rows(
                     vector = vector * scale + load_first(target + column, outputs - column, 0.0)
                 elif finish == RELU2:
                     vector = vector * maximum(0.0, vector)
+                elif finish == RELU:
+                    vector = maximum(0.0, vector)
+                elif finish == GELU:
+                    vector = gelu(vector)
+                elif finish == TANH:
+                    vector = tanh(vector)
                 store_first(target + column, outputs - column, vector)
 
 

@@ -14,7 +14,7 @@ from radixserve.kernels.cpu import matmul, pair_matmul, rounding
 from radixserve.kernels.cpu.elements import VECTOR_BYTES
 from radixserve.kernels.cpu.functions import ceil_divide, round_up
 from radixserve.kernels.cpu.integers import GROUP_STEPS
-from radixserve.kernels.cpu.matmul import ASSIGN, CLAMPED_GATED, GELU_GATED, RELU2, SILU_GATED, Weights
+from radixserve.kernels.cpu.matmul import Weights
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS
 from radixserve.kernels.cpu.numa import interleave
 from radixserve.kernels.cpu.tensors import prefer_huge_pages
@@ -28,11 +28,15 @@ _SLICE_WEIGHTS = 2**17  # packed at a time, so temporaries are small and stay in
 _CACHE_WAY = 4096  # planes start at different places within this, so they fall in different cache sets
 _REGION_BYTES = 2**26
 _FINISHES = {
-    None: ASSIGN,
-    "silu": SILU_GATED,
-    "gelu_tanh": GELU_GATED,
-    "clamped_swiglu": CLAMPED_GATED,
-    "relu2": RELU2,
+    None: matmul.ASSIGN,
+    "silu": matmul.SILU_GATED,
+    "gelu_tanh": matmul.GELU_GATED,
+    "geglu": matmul.GEGLU,
+    "clamped_swiglu": matmul.CLAMPED_GATED,
+    "relu2": matmul.RELU2,
+    "relu": matmul.RELU,
+    "gelu": matmul.GELU,
+    "tanh": matmul.TANH,
 }
 
 
@@ -53,7 +57,7 @@ class Packer:
 
     def pack(self, projection: Projection, quantization: Quantization | None) -> PackedMatrix:
         parts, bias = projection.parts, projection.bias
-        is_gated = _FINISHES[projection.gate] >= SILU_GATED
+        is_gated = _FINISHES[projection.gate] >= matmul.SILU_GATED
         columns, read = sum(map(len, parts)), _read_gated_rows if is_gated else _read_rows
         element = _element(parts, quantization, self._precision)
         inputs, num_strips = parts[0].shape[1], ceil_divide(columns, STRIP)

@@ -131,13 +131,14 @@ class Normalize(NamedTuple):
     result: Buffer
     finish: int = ASSIGN
     scale: float = 1.0
+    bias: Floats = 0
 
 
 @kernel(Normalize, Step)
 def normalize(jobs: Pointer, steps: Pointer, _: int) -> None:
-    (x, weight, eps, norm_kernel, result, finish, scale), step = jobs[0], steps[0]
+    (x, weight, eps, norm_kernel, result, finish, scale, bias), step = jobs[0], steps[0]
     job = Normalization(
-        locate(step, x), count_rows(step, x), x.width, weight, eps, locate(step, result), finish, scale
+        locate(step, x), count_rows(step, x), x.width, weight, eps, locate(step, result), finish, scale, bias
     )
     run_tasks(step.threads, norm_kernel, address_of(job), norms.count_tasks(job))
 

@@ -65,12 +65,17 @@ class Recorder:
         job = program.Linear(x, weights, rounded, matmul.multiply.address(), result, matrix.finish)
         return self.record(program.linear, job)
 
-    def rms_norm(self, x: Buffer, norm: Norm | None) -> Buffer:
+    def normalize(self, x: Buffer, norm: Norm | None) -> Buffer:
         """Without a norm it only copies."""
         _check_width(x, len(norm.weight) if norm else x.width)
         weight, eps = (address(norm.weight, torch.float32), norm.eps) if norm else (0, 0.0)
         job = program.Normalize(x, weight, eps, normalize.address(), self.allocate(x.width, x))
-        return self.record(program.normalize, job)
+        return self.record(program.normalize, job._replace(bias=address(norm and norm.bias, torch.float32)))
+
+    def normalize_hidden(self, hidden: Buffer, norm: Norm) -> Buffer:
+        self.normalize(hidden, norm)
+        self.jobs[-1] = self.jobs[-1]._replace(result=hidden)
+        return hidden
 
     def linear_heads(self, x: Buffer, matrices: Any) -> Value:
         return matrices.record(self, x)
@@ -145,16 +150,18 @@ class Recorder:
     ) -> tuple[Buffer, Buffer]:
         """The job that makes the update adds it too."""
         _check_width(update, hidden.width)
+        if update_norm and update_norm.bias is not None:
+            update, update_norm = self.normalize(update, update_norm), None
         last = self.jobs[-1]
         if update_norm or update.base != WORKSPACE or update != last.result or not _can_add(last):
-            self.rms_norm(update, update_norm)
+            self.normalize(update, update_norm)
         self.jobs[-1] = self.jobs[-1]._replace(result=hidden, finish=ADD, scale=scale)
         self._used_floats = 0  # the block has ended, and its buffers with it
-        return hidden, self.rms_norm(hidden, next_norm) if next_norm else hidden
+        return hidden, self.normalize(hidden, next_norm) if next_norm else hidden
 
     def call(self, function: Callable[[Tensor], Tensor], x: Buffer) -> Buffer:
         if any(isinstance(each, Buffer) and each.base == EXCHANGE for each in self.jobs[-1]):
-            x = self.rms_norm(x, None)  # a copy, as the job can't write where it reads
+            x = self.normalize(x, None)  # a copy, as the job can't write where it reads
         x = self.redirect(x, EXCHANGE)
         self.stops.append((len(self.jobs), function, x))
         return x
@@ -176,7 +183,7 @@ class Recorder:
     def redirect(self, x: Buffer, base: int) -> Buffer:
         """Have the job that makes `x` write to one of the call's tensors."""
         if x != self.jobs[-1].result:
-            x = self.rms_norm(x, None)
+            x = self.normalize(x, None)
         self.jobs[-1] = self.jobs[-1]._replace(result=(result := _given(base, x.width, x.selected)))
         return result
 
@@ -260,7 +267,7 @@ def describe_batch(batch: Batch) -> Sequences:
 
 
 def _can_add(job: Any) -> bool:
-    return getattr(job, "finish", None) == ASSIGN
+    return getattr(job, "finish", None) == ASSIGN and not getattr(job, "bias", 0)
 
 
 def _given(base: int, width: int, selected: int = False) -> Buffer:

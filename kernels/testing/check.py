@@ -142,8 +142,8 @@ class _Checks:
                 if self.deterministic:
                     yield _identical(f"batch-invariant {name}", result, results[-1][-len(result) :])
         norm = Norm(weight[0].float(), 1e-5)
-        normed = backend.rms_norm(x[:3].to(self.device), pack(norm, backend))
-        yield self._close("RMSNorm", normed, reference.rms_norm(x[:3], norm))
+        normed = backend.normalize(x[:3].to(self.device), pack(norm, backend))
+        yield self._close("RMSNorm", normed, reference.normalize(x[:3], norm))
 
     def attention(self, trees: bool) -> Iterator[Finding]:
         backend, spec, cache, length = self.backend, self.spec, self._cache(), self.length

@@ -1,5 +1,6 @@
 """The kernels' operations in plain float64 torch, on whole sequences, to check the back ends against."""
 
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from radixserve.kernels.blocks import Layer, mixer_specs, run_layers
 from radixserve.kernels.formats.quantize import quantize, quantize_fp8
 from radixserve.kernels.interface import (
+    PLAIN_ACTIVATIONS,
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
     Activation,
@@ -24,6 +26,16 @@ from radixserve.kernels.interface import (
     Quantization,
 )
 from radixserve.kernels.testing import experts, recurrent
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": torch.nn.functional.silu,
+    "gelu_tanh": partial(torch.nn.functional.gelu, approximate="tanh"),
+    "geglu": torch.nn.functional.gelu,
+    "gelu": torch.nn.functional.gelu,
+    "relu": torch.relu,
+    "relu2": lambda x: x.relu().square(),
+    "tanh": torch.tanh,
+}
 
 
 def dequantized(weight: Tensor, quantization: Quantization | None = None) -> Tensor:
@@ -40,8 +52,8 @@ def linear(x: Tensor, weight: Projection | Tensor, quantization: Quantization | 
     projection = Projection.of(weight)
     result = torch.cat([x.double() @ dequantized(part, quantization).T for part in projection.parts], -1)
     result = result if projection.bias is None else result + projection.bias
-    if projection.gate == "relu2":
-        return result.relu().square()
+    if projection.gate in PLAIN_ACTIVATIONS:
+        return activate(result, projection.gate)
     if projection.gate is None:
         return result
     gate, up = result.chunk(2, -1)
@@ -51,15 +63,15 @@ def linear(x: Tensor, weight: Projection | Tensor, quantization: Quantization | 
     return activate(gate, projection.gate) * up
 
 
-def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     x = x.double()
+    if norm and norm.bias is not None:
+        return normalize(x - x.mean(-1, keepdim=True), Norm(norm.weight, norm.eps)) + norm.bias
     return x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.weight if norm else x
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
-    if activation == "silu":
-        return torch.nn.functional.silu(x.double())
-    return torch.nn.functional.gelu(x.double(), approximate="tanh")
+    return _ACTIVATIONS[activation](x.double())
 
 
 def gate(x: Tensor, gates: Tensor, activation: Gate) -> Tensor:
@@ -69,7 +81,7 @@ def gate(x: Tensor, gates: Tensor, activation: Gate) -> Tensor:
 
 
 def norm_groups(x: Tensor, norm: Norm, size: int) -> Tensor:
-    return rms_norm(x.unflatten(1, (-1, size)), Norm(norm.weight.view(-1, size), norm.eps)).flatten(1)
+    return normalize(x.unflatten(1, (-1, size)), Norm(norm.weight.view(-1, size), norm.eps)).flatten(1)
 
 
 def linear_heads(x: Tensor, matrices: HeadMatrices) -> Tensor:
@@ -107,7 +119,7 @@ def _head_norm(heads: Tensor, norms: HeadNorms | None, name: str) -> Tensor:
     if norms is None or (weight := getattr(norms, name)) is None:
         return heads
     covered, rest = heads.tensor_split([len(weight)], -1)
-    return torch.cat([rms_norm(covered, Norm(weight, norms.eps)), rest], -1)
+    return torch.cat([normalize(covered, Norm(weight, norms.eps)), rest], -1)
 
 
 def keys_and_values(
@@ -149,6 +161,10 @@ def attend(
     positions = torch.arange(len(qkv))
     last = last_visible if spec.bidirectional and last_visible is not None else positions
     visible = (positions <= last[:, None]) & (positions[:, None] - positions < (spec.window or len(qkv)))
+    distances = positions - positions[:, None]
+    visible &= distances <= (spec.lookahead or len(qkv))
+    if (bias := spec.position_bias) is not None:
+        scores += bias.cpu()[:, distances + bias.shape[1] // 2].unflatten(0, (spec.num_kv_heads, -1))
     scores = scores.masked_fill(~visible, -torch.inf)
     log_totals = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:
@@ -160,8 +176,8 @@ def attend(
 def add_and_norm(
     hidden: Tensor, update: Tensor, scale: float, update_norm: Norm | None, next_norm: Norm | None
 ) -> tuple[Tensor, Tensor]:
-    hidden = hidden + scale * rms_norm(update, update_norm)
-    return hidden, rms_norm(hidden, next_norm)
+    hidden = hidden + scale * normalize(update, update_norm)
+    return hidden, normalize(hidden, next_norm)
 
 
 def layer(
@@ -171,7 +187,8 @@ def layer(
     no_cache: Any = None
     ops: Any = SimpleNamespace(
         linear=partial(linear, quantization=quantization),
-        rms_norm=rms_norm,
+        normalize=normalize,
+        normalize_hidden=normalize,
         linear_heads=linear_heads,
         join=lambda *parts: torch.cat(parts, 1),
         attend=lambda qkv, spec, cache, *weights: attend(qkv, spec, kv_dtype, *weights),

@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
+from radixserve.kernels.interface import PLAIN_ACTIVATIONS
 from torch import Tensor
 
 from radixserve.kernels.blocks import Attention, GatedMLP, Layer, Residual
@@ -43,7 +44,7 @@ def random_matrix(outputs: int, inputs: int, generator: torch.Generator) -> Tens
 
 
 def random_mlp(hidden_size: int, width: int, generator: torch.Generator, activation: Activation) -> GatedMLP:
-    count = 1 if activation == "relu2" else 2
+    count = 1 if activation in PLAIN_ACTIVATIONS else 2
     gate_up = random_matrix(count * width, hidden_size, generator).chunk(count)
     return GatedMLP(
         Projection(gate_up, gate=activation), Projection.of(random_matrix(hidden_size, width, generator))

@@ -59,6 +59,7 @@ def _attend(
     queries: tl.tensor,
     output: tl.tensor,
     sinks: tl.tensor,
+    position_bias: tl.tensor,
     query_starts: tl.tensor,
     first_sequence: tl.tensor,
     num_sequences: tl.tensor,
@@ -92,9 +93,9 @@ def _attend(
 
     members, heads, kv_head, real = tile_rows(program % head_tiles, num_members, shape, block_rows)
     rows = (first_token + members).to(tl.int64) * shape.num_heads + heads
-    query = load_queries(queries, rows, shape)
     history = elements, scales, page_stride, block_tables + tl.load(slots + sequence) * table_stride, kv_head
-    view = find_view(first_token + members, sequence, positions, last_visible, visible_stride, tree_starts)
+    view = find_view(first_token + members, sequence, positions, last_visible, visible_stride, tree_starts, shape)
+    query = load_queries(queries, rows, position_bias, view[1], shape)
     state, segment = first_state(sinks, heads, shape), program * 0
     if by_segments:  # the very sums of `split_attention`
         end = tl.max(view[2]) + 1
@@ -140,7 +141,7 @@ def attend(
     (capacity, head_tiles), num_sequences = pages.shape.tiling(tile.rows), len(batch.kv_lens)
     num_tiles = len(queries) // capacity + num_sequences - first_sequence
     _attend[(num_tiles * head_tiles,)](
-        *(queries, output, sinks, batch.query_starts, first_sequence, num_sequences),
+        *(queries, output, sinks, pages.position_bias, batch.query_starts, first_sequence, num_sequences),
         **visibility_arguments(batch, pages.bidirectional),
         **pages.arguments(batch),
         block_rows=tile.rows,

@@ -116,7 +116,7 @@ class TritonBackend:
         with self._on_device():
             return product(_dense(x), matrix, torch.float32, self.gpu, self.deterministic)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         with self._on_device():
             return add_and_norm(_dense(x), None, 1.0, None, norm)[1]
 
@@ -177,9 +177,10 @@ class _Operations:
     def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         return self._backend.linear(x, matrix)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._backend.rms_norm(x, norm)
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        return self._backend.normalize(x, norm)
 
+    normalize_hidden = normalize
     add = staticmethod(torch.add)
     add_and_norm = staticmethod(add_and_norm)
     gate = staticmethod(rowwise.gate)

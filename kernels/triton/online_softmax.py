@@ -2,7 +2,8 @@
 
 A state is (weighted sum of values, highest score, sum of weights), one row per query, in base 2.
 A history is (elements, scales, page stride, block table, KV head): where a sequence's KV lies.
-Queries are a pair: the elements that values have too, and in latent attention those after them.
+Queries are a triple: the elements that values have too, in latent attention those after them, and with a
+position bias where each finds it for position 0.
 """
 
 import math
@@ -90,6 +91,8 @@ def absorb(
     if scales is not None:  # on a token's score and weight, which are far fewer than its elements
         key_scales = scales + (page_starts >> 2) + vectors
         scores *= tl.load(key_scales, stored, 0.0)[None, :]
+    if shape.num_distances:
+        scores += tl.load(queries[2] + indices[None, :], stored[None, :], 0.0) / shape.scale
     if shape.soft_cap > 0:
         decay = tl.exp(tl.abs(scores) * (-2 * shape.scale / shape.soft_cap))
         scores = tl.where(scores < 0, decay - 1, 1 - decay) / (1 + decay)  # tanh

@@ -33,6 +33,8 @@ class HeadShape:
     padded_tail: int  # of the rest of a latent key
     page_size: int
     window: int
+    lookahead: int
+    num_distances: int  # that the position bias covers
     soft_cap: float
     scale: float
 
@@ -51,6 +53,7 @@ class LayerPages:
     scales: Tensor | None
     block_tables: Tensor
     bidirectional: bool
+    position_bias: Tensor | None
 
     def arguments(self, batch: Batch) -> dict[str, object]:
         """What every kernel needs to find a sequence's KV."""
@@ -113,10 +116,12 @@ def layer_pages(cache: LayerCache, attention: AttentionSpec) -> LayerPages:
         padded_tail=padded(spec.head_dim - attention.value_dim),
         page_size=spec.page_size,
         window=attention.window or 0,
+        lookahead=attention.lookahead or 0,
+        num_distances=0 if attention.position_bias is None else attention.position_bias.shape[1],
         soft_cap=float(attention.soft_cap or 0),
         scale=float(attention.scale),
     )
-    return LayerPages(shape, elements, scales, pool.block_tables, attention.bidirectional)
+    return LayerPages(shape, elements, scales, pool.block_tables, attention.bidirectional, attention.position_bias)
 
 
 @triton.jit(do_not_specialize=["sources", "targets", "count"])

@@ -59,15 +59,21 @@ def tile_rows(
 
 
 @triton.jit
-def load_queries(queries: tl.tensor, rows: tl.tensor, shape: tl.constexpr) -> tl.tuple:
-    """`rows` count (token, head) through the whole batch."""
+def load_queries(
+    queries: tl.tensor, rows: tl.tensor, position_bias: tl.tensor, positions: tl.tensor, shape: tl.constexpr
+) -> tl.tuple:
+    """`rows` count (token, head) through the whole batch, and `positions` are their own."""
     starts, inside = queries + rows[:, None] * shape.head_dim, tl.full([rows.shape[0], 1], True, tl.int1)
     main = load_elements(starts, inside, shape.value_dim, shape.padded_dim)
     tail = main
     if shape.padded_tail:
         tail_dim: tl.constexpr = shape.head_dim - shape.value_dim
         tail = load_elements(starts + shape.value_dim, inside, tail_dim, shape.padded_tail)
-    return main, tail
+    biases = starts
+    if position_bias is not None:
+        biases = (position_bias + rows % shape.num_heads * shape.num_distances - positions)[:, None]
+        biases += shape.num_distances // 2
+    return main, tail, biases
 
 
 @triton.jit
@@ -87,9 +93,12 @@ def find_view(
     last_visible: tl.tensor,
     visible_stride: tl.tensor,
     tree_starts: tl.tensor,
+    shape: tl.constexpr,
 ) -> tl.tuple:
     own = tl.load(positions + tokens)
     lasts = own if last_visible is None else tl.load(last_visible + tokens * visible_stride)
+    if shape.lookahead:
+        lasts = tl.minimum(lasts, own + shape.lookahead)
     tree_start = sequence * 0 + NO_TREE
     if tree_starts is not None:
         start = tl.load(tree_starts + sequence)

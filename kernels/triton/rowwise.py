@@ -1,4 +1,4 @@
-"""The kernels between a layer's matrix products: residual add, RMSNorm, gates and rounding."""
+"""The kernels between a layer's matrix products: residual add, norms, gates and rounding."""
 
 import math
 
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from radixserve.kernels.formats.quantize import FP8, FP8_LIMIT
-from radixserve.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Gate, Norm
+from radixserve.kernels.interface import PLAIN_ACTIVATIONS, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Gate, Norm
 from radixserve.kernels.triton.tiles import UNFUSED
 
 _GELU_FACTOR = tl.constexpr(2 * math.sqrt(2 / math.pi))
@@ -17,9 +17,14 @@ _ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 @triton.jit
-def _normalized(x: tl.tensor, weight: tl.tensor, eps: tl.tensor, width: tl.constexpr) -> tl.tensor:
+def _normalized(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, width: tl.constexpr) -> tl.tensor:
     columns = tl.arange(0, x.shape[0])
-    return x * tl.rsqrt(tl.sum(x * x) / width + eps) * tl.load(weight + columns, columns < width, 0.0)
+    if bias is not None:
+        x = tl.where(columns < width, x - tl.sum(x) / width, 0.0)
+    x = x * tl.rsqrt(tl.sum(x * x) / width + eps) * tl.load(weight + columns, columns < width, 0.0)
+    if bias is not None:
+        x += tl.load(bias + columns, columns < width, 0.0)
+    return x
 
 
 @triton.jit
@@ -28,8 +33,10 @@ def _add_and_norm(
     update: tl.tensor,
     scale: tl.tensor,
     update_norm: tl.tensor,
+    update_bias: tl.tensor,
     update_eps: tl.tensor,
     norm: tl.tensor,
+    bias: tl.tensor,
     eps: tl.tensor,
     summed: tl.tensor,
     normed: tl.tensor,
@@ -43,13 +50,13 @@ def _add_and_norm(
     if update is not None:
         change = tl.load(update + offsets, inside, 0.0).to(tl.float32)
         if update_norm is not None:
-            change = _normalized(change, update_norm, update_eps, width)
+            change = _normalized(change, update_norm, update_bias, update_eps, width)
         # The norm sees the sum as stored, as it would at the start of another stack.
         rounded = (x + change * scale).to(summed.dtype.element_ty)
         tl.store(summed + offsets, rounded, inside)
         x = rounded.to(tl.float32)
     if norm is not None:
-        tl.store(normed + offsets, _normalized(x, norm, eps, width), inside)
+        tl.store(normed + offsets, _normalized(x, norm, bias, eps, width), inside)
 
 
 def add_and_norm(
@@ -64,7 +71,7 @@ def add_and_norm(
     norms = [
         part
         for each in (update_norm, norm)
-        for part in ((each.weight, float(each.eps)) if each else (None, 0.0))
+        for part in ((each.weight, each.bias, float(each.eps)) if each else (None, None, 0.0))
     ]
     _add_and_norm[(len(hidden),)](
         hidden, update, float(scale), *norms, summed, normed, width, block, num_warps=num_warps, **UNFUSED
@@ -84,7 +91,7 @@ def _norm_groups(
     group, columns = tl.program_id(1), tl.arange(0, block)
     offsets = (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + group) * size + columns
     own = tl.load(x + offsets, columns < size, 0.0).to(tl.float32)
-    tl.store(result + offsets, _normalized(own, weight + group * size, eps, size), columns < size)
+    tl.store(result + offsets, _normalized(own, weight + group * size, None, eps, size), columns < size)
 
 
 def norm_groups(x: Tensor, norm: Norm, size: int) -> Tensor:
@@ -109,6 +116,11 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _normal_cdf(x: tl.tensor) -> tl.tensor:
+    return (tl.erf(x * 0.5**0.5) + 1) * 0.5
+
+
+@triton.jit
 def _gate(
     values: tl.tensor,
     value_stride: tl.constexpr,
@@ -127,6 +139,14 @@ def _gate(
     gate = tl.load(gates + token * gate_stride + columns * (num_gates > 1), inside, 0.0).to(tl.float32)
     if activation == "relu2":
         gate = tl.maximum(gate, 0.0)
+    elif activation == "relu":  # in a plain activation, x is its own gate
+        gate = (gate > 0).to(tl.float32)
+    elif activation == "gelu":
+        gate = _normal_cdf(gate)
+    elif activation == "tanh":
+        gate, x = sigmoid(2 * gate) * 2 - 1, tl.full(x.shape, 1.0, tl.float32)
+    elif activation == "geglu":
+        gate *= _normal_cdf(gate)
     elif activation == "sigmoid":
         gate = sigmoid(gate)
     elif activation == "silu":
@@ -150,7 +170,7 @@ def gate(x: Tensor, gates: Tensor, activation: Activation | Gate) -> Tensor:
 
 def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     """activation(gate) * up, where each row holds its gates and then its ups, if it has any."""
-    gates, ups = (gate_up, gate_up) if activation == "relu2" else gate_up.chunk(2, 1)
+    gates, ups = (gate_up, gate_up) if activation in PLAIN_ACTIVATIONS else gate_up.chunk(2, 1)
     return gate(ups, gates, activation)
 
 

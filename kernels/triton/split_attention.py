@@ -129,6 +129,7 @@ def _bundle(
 @triton.jit(do_not_specialize=[*BATCH_ARGUMENTS, *VISIBILITY_ARGUMENTS, "num_tokens"])
 def _attend_segments(
     queries: tl.tensor,
+    position_bias: tl.tensor,
     parts: tl.tensor,
     part_scores: tl.tensor,
     members: tl.tensor,
@@ -160,12 +161,10 @@ def _attend_segments(
         tokens, segment = tl.load(members + first + own), first // num_tokens
         sequence = tl.load(sequences + tl.load(members + first))
         rows = tokens.to(tl.int64) * shape.num_heads + heads
-        query, table = (
-            load_queries(queries, rows, shape),
-            block_tables + tl.load(slots + sequence) * table_stride,
-        )
+        table = block_tables + tl.load(slots + sequence) * table_stride
         history = elements, scales, page_stride, table, kv_head
-        view = find_view(tokens, sequence, positions, last_visible, visible_stride, tree_starts)
+        view = find_view(tokens, sequence, positions, last_visible, visible_stride, tree_starts, shape)
+        query = load_queries(queries, rows, position_bias, view[1], shape)
         low, high, part = segment_start(segment), segment_start(segment + 1), first_state(None, heads, shape)
         part = absorb_range(
             part, query, history, view, paths, path_stride, low, high, shape, block_keys, True
@@ -260,7 +259,7 @@ def attend(
     )
     num_programs = min(bundles.members.numel() * head_tiles, multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR)
     _attend_segments[(num_programs,)](
-        *(queries, parts, scores, *bundles, sequences, split.num_tokens),
+        *(queries, pages.position_bias, parts, scores, *bundles, sequences, split.num_tokens),
         **visibility,
         **pages.arguments(batch),
         block_rows=tile.rows,

@@ -47,9 +47,9 @@ def test_embedding(typed_backend, dtype, quantization, width):
 @pytest.mark.parametrize("size", [1e-3, 1.0, 1e3])
 def test_rms_norm(typed_backend, width, size):
     x, weight = activations(typed_backend, 3, width) * size, torch.randn(width)
-    normed = typed_backend.rms_norm(x.to(typed_backend.device), Norm(weight.to(typed_backend.device), 1e-5))
+    normed = typed_backend.normalize(x.to(typed_backend.device), Norm(weight.to(typed_backend.device), 1e-5))
     assert normed.dtype == typed_backend.dtype
-    assert_close(typed_backend, normed, reference.rms_norm(x, Norm(weight, 1e-5)))
+    assert_close(typed_backend, normed, reference.normalize(x, Norm(weight, 1e-5)))
 
 
 def test_inputs_may_be_views(backend):
@@ -58,8 +58,8 @@ def test_inputs_may_be_views(backend):
     assert_close(
         backend, backend.logits(view, backend.pack_matrix(weight)), reference.linear(view.cpu(), weight)
     )
-    normed = backend.rms_norm(view, Norm(norm.to(backend.device), 1e-5))
-    assert_close(backend, normed, reference.rms_norm(view.cpu(), Norm(norm, 1e-5)))
+    normed = backend.normalize(view, Norm(norm.to(backend.device), 1e-5))
+    assert_close(backend, normed, reference.normalize(view.cpu(), Norm(norm, 1e-5)))
 
 
 def test_a_packed_matrix_is_a_copy(backend):
@@ -73,7 +73,7 @@ def test_no_rows(backend):
     matrix, x = backend.pack_matrix(torch.randn(20, 33)), activations(backend, 0, 33).to(backend.device)
     assert backend.linear(x, matrix).shape == backend.logits(x, matrix).shape == (0, 20)
     assert backend.embed(indices([], backend.device), matrix).shape == (0, 33)
-    assert backend.rms_norm(x, Norm(torch.ones(33, device=backend.device), 1e-5)).shape == (0, 33)
+    assert backend.normalize(x, Norm(torch.ones(33, device=backend.device), 1e-5)).shape == (0, 33)
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])

@@ -48,7 +48,7 @@ class LayerLoader:
 
     def norm(self, name: str, size: int, eps: float) -> Layer:
         norm = Norm(self.checkpoint.take(f"{name}.weight", size), eps)
-        return partial(self.backend.rms_norm, norm=pack(norm, self.backend))
+        return partial(self.backend.normalize, norm=pack(norm, self.backend))
 
     def residual_blocks(self, prefix: str, count: int, size: int) -> Layer:
         linears = [self.linear(f"{prefix}.{index}.linear", size, size) for index in range(count)]

@@ -49,7 +49,7 @@ class MtpNetwork:
         return hidden
 
     def advance(self, states: Tensor, token_ids: Tensor, batch: Batch, rows: Tensor | None = None) -> Tensor:
-        norm = self._backend.rms_norm
+        norm = self._backend.normalize
         parts = [norm(self._target.embed(token_ids), self._embedding_norm), norm(states, self._state_norm)]
         states = self._stack(self._backend.linear(torch.cat(parts, 1), self._fusion), batch, rows)
         return norm(states, self._final_norm) if len(states) else states

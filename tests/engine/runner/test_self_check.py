@@ -38,7 +38,7 @@ def test_bad_graphs_are_turned_off_and_the_text_is_right(tiny_model, caplog, cap
 
 def test_a_wrong_kernel_stops_the_start(tiny_model):
     platform = checked()
-    platform.backend.rms_norm = lambda x, norm: x
+    platform.backend.normalize = lambda x, norm: x
     with pytest.raises(StartupError, match="RMSNorm kernel gives wrong results"):
         make_engine(tiny_model, platform)
 

@@ -154,7 +154,7 @@ def test_the_front_door_of_a_cluster_needs_no_device_of_its_own(tiny_model):
 
 
 def test_a_wrong_kernel_is_named(tiny_model, monkeypatch):
-    monkeypatch.setattr(CpuBackend, "rms_norm", lambda _, x, *__: x)
+    monkeypatch.setattr(CpuBackend, "normalize", lambda _, x, *__: x)
     finding = on_device("Kernels", tiny_model)
     assert (finding.verdict, "RMSNorm" in finding.text) == ("FAIL", True)
 

@@ -60,7 +60,7 @@ def without_noise(sample, logits, state, *arguments):
     [
         ("embed", scaled, "embedding"),
         ("logits", scaled, "logits"),
-        ("rms_norm", scaled, "RMSNorm"),
+        ("normalize", scaled, "RMSNorm"),
         ("linear", off_by_one_step_in_small_batches, "batch-invariant linear"),
         ("attend", scaled, "prefill attention"),
         ("attend", nan_when_decoding, "decode attention"),

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
-class ImageLayout:
+class TokenLayout:
     # [prompt tokens, 3]: the time, height and width that multimodal RoPE turns each token by.
     rope_positions: NDArray[np.int32] | None = None
     # The starts and stops, in order, of the runs of tokens that see each other. A chunk can't end in one.
