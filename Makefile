@@ -11,6 +11,7 @@ test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt sentence-transformers
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 fuzz: .venv/installed

@@ -1,24 +1,30 @@
-"""Offline generation, without a server."""
+"""A model in this process, without a server."""
 
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
+import numpy as np
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
+from radixserve.engine.audio.listener import Transcription
 from radixserve.engine.core.interface import STEP_SECONDS
 from radixserve.engine.distributed.interface import create_engine
 from radixserve.engine.requests.request import Request
 from radixserve.engine.text.roles import check_roles
-from radixserve.engine.types.data import Data, TextData, TokenData
+from radixserve.engine.types.data import Data, TextData, TextPair, TokenData
+from radixserve.engine.types.data import Prompt as AnyPrompt
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.outputs import FinishReason, RequestStreamOutput, TokenLogprob, Usage
 from radixserve.engine.types.params import SamplingParams
 from radixserve.engine.types.settings import parse_settings
+from radixserve.engine.types.tasks import PoolingParams, check_task
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -43,6 +49,7 @@ class Completion:
     usage: Usage | None = None
     error: str | None = None  # why generation broke off, if it did
     warnings: list[str] = field(default_factory=list)  # the keywords of its schema that weren't enforced
+    _vector: NDArray[np.float32] | None = field(default=None, repr=False, compare=False, init=False)
 
     @property
     def text(self) -> str:
@@ -63,6 +70,8 @@ def gather(completion: Completion, output: RequestStreamOutput) -> None:
         reply.finish_reason = delta.finish_reason
     if output.prompt_logprobs:
         completion.prompt_logprobs = [*map(_with_tuple, output.prompt_logprobs)]
+    if output.vector is not None:
+        completion._vector = output.vector
     completion.usage, completion.error = output.usage, output.error
 
 
@@ -75,6 +84,13 @@ def _as_list(value: Any) -> Any:
     if hasattr(value, "tolist") and not isinstance(value, str):
         return value.tolist()
     return [_as_list(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _to_data(prompts: Prompt | Sequence[Prompt]) -> list[list[Data]]:
+    prompts = _as_list(prompts)
+    is_single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
+    listed: Sequence[Any] = [prompts] if is_single else prompts
+    return [[TextData(each) if isinstance(each, str) else TokenData(each)] for each in listed]
 
 
 @contextmanager
@@ -105,11 +121,7 @@ class LLM:
         progress: bool = True,
     ) -> list[Completion]:
         """Continue a prompt (text or token ids) or a list of them, with one `params` or one for each."""
-        prompts = _as_list(prompts)
-        is_single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int))
-        listed: Sequence[Any] = [prompts] if is_single else prompts
-        data = [[TextData(each) if isinstance(each, str) else TokenData(each)] for each in listed]
-        return self._run(data, params, cache_salt, progress)
+        return self._run(_to_data(prompts), params, cache_salt, progress)
 
     def chat(
         self,
@@ -122,6 +134,7 @@ class LLM:
         progress: bool = True,
     ) -> list[Completion]:
         """Reply to a conversation (a list of messages) or a list of them. docs/images.md shows images."""
+        check_task("chat", self._engine.abilities.tasks)
         listed: Sequence[Any] = [messages] if messages and isinstance(messages[0], Mapping) else messages
         tokenizer, data = self._engine.tokenizer, []
         for index, each in enumerate(listed):
@@ -130,8 +143,85 @@ class LLM:
                 check_roles(each, str(tokenizer.pretrained.chat_template), data[-1])
         return self._run(data, params, cache_salt, progress)
 
+    def embed(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        progress: bool = True,
+    ) -> NDArray[np.float32]:
+        """A row for each text."""
+        return self._pool(
+            _to_data(texts), PoolingParams("embed", truncate_prompt_tokens, dimensions, prompt_name), progress
+        )
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        progress: bool = True,
+    ) -> list[float]:
+        """Each document's score, in the order given."""
+        pairs = [
+            [TextPair(query, each)] for each in ([documents] if isinstance(documents, str) else documents)
+        ]
+        return self._pool(pairs, PoolingParams("rerank", truncate_prompt_tokens), progress).ravel().tolist()
+
+    def classify(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        progress: bool = True,
+    ) -> list[dict[str, float]]:
+        """For each text, the probability of each label."""
+        rows = self._pool(_to_data(texts), PoolingParams("classify", truncate_prompt_tokens), progress)
+        return [dict(zip(self._engine.abilities.labels, row, strict=True)) for row in rows.tolist()]
+
+    def transcribe(
+        self,
+        audio: bytes | str | os.PathLike[str],
+        params: SamplingParams | None = None,
+        *,
+        language: str | None = None,
+        prompt: str | None = None,
+        translate: bool = False,
+        timestamps: bool = False,
+    ) -> Transcription:
+        """`audio` is a file, or its content. Without `params`, decoding is greedy."""
+        check_task("transcribe", self._engine.abilities.tasks)
+        listener = self._engine.abilities.listener
+        assert listener is not None
+        content = audio if isinstance(audio, bytes) else Path(audio).read_bytes()
+        task: Any = "translate" if translate else "transcribe"
+        windows = listener.transcribe(
+            content, params or SamplingParams(temperature=0), task, language, prompt, timestamps
+        )
+        try:
+            window, own = next(windows)
+            while True:
+                window, own = windows.send(self._run_or_raise([window], own, False)[0].token_ids)
+        except StopIteration as end:
+            return cast(Transcription, end.value)
+
+    def _pool(
+        self, prompts: Sequence[AnyPrompt], params: PoolingParams, progress: bool
+    ) -> NDArray[np.float32]:
+        return np.array([each._vector for each in self._run_or_raise(prompts, params, progress)], np.float32)
+
+    def _run_or_raise(self, prompts: Sequence[AnyPrompt], params: Any, progress: bool) -> list[Completion]:
+        completions = self._run(prompts, params, None, progress)
+        for index, each in enumerate(completions):
+            if each.error:
+                raise RuntimeError(f"row {index} has failed: {each.error}")
+        return completions
+
     def _run(
-        self, prompts: Sequence[Sequence[Data]], params: Params, cache_salt: str | None, progress: bool
+        self, prompts: Sequence[AnyPrompt], params: Any, cache_salt: str | None, progress: bool
     ) -> list[Completion]:
         if not isinstance(params, Sequence):
             params = [params or SamplingParams()] * len(prompts)
@@ -141,7 +231,11 @@ class LLM:
         requests: list[Request] = []
         for index, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
             # Siblings share their grammar's time limits and fail together, but each row stands alone.
-            sibling = requests[-1] if index and each is params[index - 1] and not each.grammar else None
+            sibling = (
+                requests[-1]
+                if index and each is params[index - 1] and not requests[-1].params.grammar
+                else None
+            )
             with _naming_row(index, len(prompts)):
                 requests.append(
                     self._engine.prepare(next(self._request_ids), prompt, each, cache_salt, "", sibling)

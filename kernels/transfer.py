@@ -31,6 +31,12 @@ class Download:
             self._arrived.record(torch.accelerator.current_stream(tensors[0].device))
 
     def read(self) -> list[Any]:
+        return [tensor.tolist() for tensor in self._wait()]
+
+    def read_arrays(self) -> list[NDArray[Any]]:
+        return [tensor.numpy() for tensor in self._wait()]
+
+    def _wait(self) -> Sequence[Tensor]:
         if self._arrived:
             self._arrived.synchronize()
-        return [tensor.tolist() for tensor in self._tensors]
+        return self._tensors

@@ -1,6 +1,5 @@
 """The engine: requests go in, and each step gives their new output."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,13 @@ from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.requests.builder import RequestBuilder
 from radixserve.engine.requests.request import Request
 from radixserve.engine.runner.platform import Platform, choose_platform
-from radixserve.engine.types.data import Data
+from radixserve.engine.types.data import Prompt
 from radixserve.engine.types.errors import EngineFailure
 from radixserve.engine.types.faults import catch_fault
 from radixserve.engine.types.outputs import RequestStreamOutput
 from radixserve.engine.types.params import SamplingParams
 from radixserve.engine.types.settings import Settings
+from radixserve.engine.types.tasks import PoolingParams
 
 
 class Engine:
@@ -43,7 +43,7 @@ class Engine:
         executor = executor or Executor(platform or choose_platform(settings, source.config), memory_share)
         parts = load_parts(settings, source, executor)
         self.settings = settings
-        self.tokenizer = source.tokenizer
+        self.tokenizer, self.abilities = source.tokenizer, source.abilities
         self.max_model_len = parts.max_model_len
         self.vocab_size = source.config.vocab_size
         self.image_encoder, self._weight_bytes = parts.image_encoder, parts.weight_bytes
@@ -67,8 +67,8 @@ class Engine:
     def prepare(
         self,
         request_id: str,
-        prompt: Sequence[Data],
-        params: SamplingParams,
+        prompt: Prompt,
+        params: SamplingParams | PoolingParams,
         cache_salt: str | None = None,
         tenant: str = "",
         sibling: Request | None = None,

@@ -14,10 +14,8 @@ from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.runner import LaunchedStep
 from radixserve.engine.scheduler.batch import ScheduledRequests
 from radixserve.engine.scheduler.connector import KVConnector
-from radixserve.engine.types.data import TokenData
 from radixserve.engine.types.errors import EngineFailure
 from radixserve.engine.types.faults import DrafterFault, Fault, catch_fault
-from radixserve.engine.types.params import SamplingParams
 
 # How long a step rests when every request is waiting for work in the background.
 _IDLE_SECONDS = 0.002
@@ -53,8 +51,8 @@ class EngineCore:
 
     def probe(self) -> None:
         """Run a trivial request while nothing else runs, and leave nothing of it behind."""
-        request_id, params = secrets.token_hex(), SamplingParams(temperature=1.0, seed=0, ignore_eos=True)
-        request = self._builder.build(request_id, [TokenData([0])], params, None, "")
+        request_id = secrets.token_hex()
+        request = self._builder.build(request_id, *self._builder.trivial_request(), None, "")
         self._requests.add(request)
         try:
             for _ in range(min(2, self._parts.max_model_len - 2)):

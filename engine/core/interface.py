@@ -1,14 +1,15 @@
 """What callers need of an engine, whether it is one in this process or a cluster of replicas."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from radixserve.engine.types.data import Data
+from radixserve.engine.types.data import Prompt
 from radixserve.engine.types.outputs import RequestStreamOutput
 from radixserve.engine.types.params import SamplingParams
 from radixserve.engine.types.settings import Settings
+from radixserve.engine.types.tasks import PoolingParams
 
 if TYPE_CHECKING:  # these bring in torch
+    from radixserve.engine.multimodal.source import Abilities
     from radixserve.engine.requests.request import Request
     from radixserve.engine.text.tokenizer import Tokenizer
 
@@ -22,6 +23,7 @@ class AnyEngine(Protocol):
     settings: Settings
     tokenizer: "Tokenizer"
     max_model_len: int
+    abilities: "Abilities"
 
     @property
     def has_work(self) -> bool: ...
@@ -29,8 +31,8 @@ class AnyEngine(Protocol):
     def prepare(
         self,
         request_id: str,
-        prompt: Sequence[Data],
-        params: SamplingParams,
+        prompt: Prompt,
+        params: SamplingParams | PoolingParams,
         cache_salt: str | None = None,
         tenant: str = "",
         sibling: "Request | None" = None,

@@ -39,7 +39,8 @@ class LiveRequests:
     def add(self, request: Request) -> None:
         if request.request_id in self.by_id:
             raise ValueError(f"request {request.request_id!r} is already running")
-        choices = [Choice(request, index, self._tokenizer) for index in range(request.params.n)]
+        count = 1 if request.beams and not request.replies_so_far else request.params.n
+        choices = [Choice(request, index, self._tokenizer) for index in range(count)]
         self.by_id[request.request_id] = choices
         if not request.replies_so_far:  # the choices of one that is resumed have parted ways already
             choices[0].forks, choices = choices[1:], choices[:1]
@@ -111,7 +112,9 @@ class LiveRequests:
                 )
         prompt_logprobs, first.prompt_logprobs = first.prompt_logprobs, None
         deltas = [choice.take_delta() for choice in advanced]
-        self._outputs.append(RequestStreamOutput(request.request_id, deltas, prompt_logprobs))
+        self._outputs.append(
+            RequestStreamOutput(request.request_id, deltas, prompt_logprobs, vector=first.vector)
+        )
         if all(choice.finish_reason for choice in choices):
             usage = _usage(choices)
             self._drop(request.request_id, keep_kv=True)
@@ -124,8 +127,8 @@ def _usage(choices: list[Choice]) -> Usage:
     admitted = min((choice.admission_time for choice in choices if choice.admission_time), default=now)
     first_token = first.first_token_time or now
     return Usage(
-        prompt_tokens=first.num_prompt_tokens,
-        cached_tokens=first.num_cached_tokens or 0,
+        prompt_tokens=first.request.num_prompt_tokens,
+        cached_tokens=min(first.num_cached_tokens or 0, first.request.num_prompt_tokens),
         completion_tokens=sum(choice.num_generated_tokens for choice in choices),
         queue_seconds=admitted - first.request.arrival_time,
         prefill_seconds=first_token - admitted,

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from radixserve.engine.kv_transfer.connector import TieredConnector
+from radixserve.engine.models.encoder_decoder import EncoderDecoder
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.requests.choice import Choice
+from radixserve.engine.runner.encoder_decoder import EncoderDecoderPass
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.runner.page_mover import PageMover
@@ -63,7 +65,8 @@ class Executor:
             *(platform.backend, layers, platform.kv_dtype, settings, context_length, self.memory_share),
             provisional_tokens=provisional_tokens,
         )
-        return ForwardPass(model, store, platform.capture, sampler.last_tokens)
+        kind = EncoderDecoderPass if isinstance(model, EncoderDecoder) else ForwardPass
+        return kind(model, store, platform.capture, sampler.last_tokens)
 
     def new_mover(self, store: KVStore) -> PageMover:
         return PageMover([pool.pages for pool in store.pools])
@@ -71,13 +74,18 @@ class Executor:
 
 def load_parts(settings: Settings, source: ModelSource, executor: Executor) -> EngineParts:
     platform = executor.platform
-    settings = replace(settings, max_running=min(settings.max_running, platform.max_batch_tokens))
+    settings = replace(
+        source.config.adapt(settings), max_running=min(settings.max_running, platform.max_batch_tokens)
+    )
     backend = platform.backend
     model = executor.load_model(source)
     image_encoder = source.load_image_encoder(backend)
     weight_bytes = model.weight_bytes + (image_encoder.tower.weight_bytes if image_encoder else 0)
     sampler = Sampler(
-        backend, settings.max_running, source.config.vocab_size, keep_last_tokens=platform.overlap
+        backend,
+        settings.max_running,
+        source.config.vocab_size if source.config.generates else 1,
+        keep_last_tokens=platform.overlap,
     )
     drafter = create_drafter(settings, source, model, platform, sampler, executor.memory_share)
 
@@ -90,7 +98,7 @@ def load_parts(settings: Settings, source: ModelSource, executor: Executor) -> E
     tapped_layers = drafter.tapped_layers if drafter else ()
     if measure_step:
         model.bind(store.layer_caches[:num_layers], tapped_layers)
-        store.grow(measure_step(forward, num_tokens, context_length))
+        store.grow(measure_step(forward, num_tokens, source.config.longest_chunk(settings.max_model_len)))
     max_model_len, mover = _fit_context(context_length, store, settings), executor.new_mover(store)
     model.bind(store.layer_caches[:num_layers], tapped_layers)
     if drafter:
@@ -108,7 +116,7 @@ def load_parts(settings: Settings, source: ModelSource, executor: Executor) -> E
     keeps_all_states = drafter is not None and drafter.hidden_states == "all"
     capture = platform.capture if forward.graphs is not None and not platform.overlap else None
     whole_passes = WholePasses(forward, sampler, capture) if capture else None
-    runner = Runner(forward, sampler, connector, keeps_all_states, whole_passes)
+    runner = Runner(forward, sampler, connector, keeps_all_states, whole_passes, source.load_pooler(backend))
     speculator = Speculator(drafter, settings.speculative.adaptive, max_model_len, source.config.vocab_size)
     logger.info(
         "Loaded %s on %s: a context of %d tokens, and %s KV for %d",

@@ -6,6 +6,7 @@ from itertools import islice
 
 from torch import Tensor
 
+from radixserve.engine.core.beams import Beams
 from radixserve.engine.core.live_requests import LiveRequests
 from radixserve.engine.core.loading import EngineParts
 from radixserve.engine.requests.choice import Choice
@@ -31,6 +32,7 @@ class OutputProcessor:
         self._speculator = speculator = parts.speculator
         self._connector = parts.connector
         self._requests = requests
+        self._beams = Beams(parts.scheduler, requests)
         self._pages_need_drafter = bool(speculator.drafter and speculator.drafter.mixer_specs)
 
     def process(self, launched: LaunchedStep) -> None:
@@ -44,6 +46,10 @@ class OutputProcessor:
             for row, token_id in enumerate(token_ids)
         )
         self._speculator.record_step(launched.step)
+        self._take_vectors(launched)
+        if launched.beams:
+            found = ((beam, row, own.read()) for beam, row, own in launched.beams if beam.is_live)
+            self._beams.take({beam: (token_ids[row], (own[0], own[1])) for beam, row, own in found})
         drafter = self._speculator.drafter
         moves: list[TokenMove] = []
         results: list[Verified] = []
@@ -51,9 +57,9 @@ class OutputProcessor:
         for chunk, rows in zip(launched.step.chunks, launched.rows, strict=True):
             path: list[int] = []
             drawn: list[Sample] = []
-            for choice in chunk.samplers:
+            for choice in () if chunk.sequence.request.pooling else chunk.samplers:
                 drawn = list(islice(samples, 1 + len(chunk.draft)))
-                if choice.is_live:
+                if choice.is_live and not choice.search:
                     entry, path = choice.cache_entry, self._accept(choice, chunk, drawn)
                     if path and choice.cache_entry is entry:  # or it has gone back to a checkpoint
                         accepted.append((choice, path))
@@ -74,6 +80,16 @@ class OutputProcessor:
             self._connector.stop_saving_completed()
             self._pages_need_drafter = False
             raise DrafterFault  # so that the blocks which this step completed aren't saved either
+
+    def _take_vectors(self, launched: LaunchedStep) -> None:
+        for choice, vector in (
+            zip(launched.pooled, *launched.vectors.read_arrays(), strict=True) if launched.pooled else ()
+        ):
+            if choice.is_live and (pooling := choice.request.pooling):
+                choice.vector = pooling.finished(vector)
+                choice.accept(0, None)
+                self._requests.record_tokens(choice)
+                self._scheduler.record_tokens(choice)
 
     def _process_passes(
         self, step: ScheduledRequests[Choice], token_ids: list[int], scores: dict[int, list[Scores]]

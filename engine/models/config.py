@@ -1,6 +1,7 @@
 """A model's shape and defaults, read from its config files."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -8,15 +9,22 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from radixserve.engine.models.checkpoint import read_json
-from radixserve.engine.models.families import find_family
+from radixserve.engine.models.checkpoint import MODULES, read_json
+from radixserve.engine.models.families import CLASSIFIER_HEAD, architecture_of, find_family, generates
 from radixserve.engine.models.families.base import Family
+from radixserve.engine.models.families.encoders import EncoderDecoderFamily, EncoderFamily
+from radixserve.engine.models.pooling_config import PoolingConfig, classifier_pooling, embedder_pooling
 from radixserve.engine.models.rope import exact_context_length, scaled_context_length
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
+from radixserve.engine.types.tasks import Task
 from radixserve.kernels.interface import AttentionSpec, MixerSpec, RecurrentSpec
 
+logger = logging.getLogger(__name__)
+
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_LARGEST_BUDGET = 4096  # of a step, by default
+_LARGEST_PAGE = 256
 _DEFAULT_CONTEXT = 2048  # for a config that states none
 
 
@@ -28,6 +36,9 @@ class ModelConfig:
     sampling_defaults: dict[str, Any]
     multimodal: Any = None  # the whole checkpoint's config, if it holds more than the language model
     stored_dtype: torch.dtype | None = None  # of the tensors themselves, which configs often get wrong
+    generation: dict[str, Any] = field(default_factory=dict)  # generation_config.json
+    generates: bool = True
+    pooling: PoolingConfig | None = None
 
     @classmethod
     def read(cls, folder: Path, trust_remote_code: bool = False) -> "ModelConfig":
@@ -53,7 +64,43 @@ class ModelConfig:
         merged = frozenset(i for each in (*eos_ids, generation.get("eos_token_id")) for i in _as_list(each))
         defaults = {name: generation[name] for name in _SAMPLING_DEFAULTS if generation.get(name) is not None}
         family = resolve_name(family_name)(pretrained) if family_name else None
-        return cls(family, pretrained, merged, defaults, None if whole is pretrained else whole)
+        if isinstance(family, EncoderDecoderFamily) and not path.exists():
+            generation = written  # where older checkpoints keep it
+        pooling = _read_pooling(folder, written, family) if family and whole is pretrained else None
+        multimodal = None if whole is pretrained else whole
+        return cls(
+            family, pretrained, merged, defaults, multimodal, None, generation, generates(written), pooling
+        )
+
+    @property
+    def tasks(self) -> frozenset[Task]:
+        tasks: set[Task] = {"generate"} if self.generates else set()
+        if self.pretrained.model_type == "whisper" and self.family:
+            tasks = {"transcribe"}
+        elif self.generates and not self.has_encoder:
+            tasks.add("chat")
+        if self.pooling:
+            tasks.add("classify" if self.pooling.labels else "embed")
+            tasks.update(["rerank"] if len(self.pooling.labels) == 1 else [])
+        return frozenset(tasks)
+
+    @property
+    def has_encoder(self) -> bool:
+        return isinstance(self.family, EncoderFamily)
+
+    @property
+    def is_encoder_only(self) -> bool:
+        return self.has_encoder and not self.generates
+
+    def adapt(self, settings: Settings) -> Settings:
+        """An encoder's pages only hold one layer's keys and values during a step."""
+        if not self.is_encoder_only:
+            return settings
+        num_tokens = (settings.max_batch_tokens or _LARGEST_BUDGET) + self.context_length(
+            settings.max_model_len
+        )
+        room = settings.kv_cache_tokens or 2 * (num_tokens + settings.max_running * settings.page_size)
+        return replace(settings, prefix_cache=False, kv_cache_tokens=room)
 
     @property
     def vocab_size(self) -> int:
@@ -98,6 +145,8 @@ class ModelConfig:
                 f"setting {'tensor_parallel' if size > 1 else 'quantization'}: needs the built-in decoder, "
                 f"but {model.model_type} runs on transformers' modelling code"
             )
+        if self.has_encoder or not self.generates:
+            _refuse_for_decoders_only(settings, model.model_type, self.generates)
         if size > 1:
             specs = self.mixer_specs(1, torch.device("cpu"))
             counts = sorted({spec.num_kv_heads for spec in specs if isinstance(spec, AttentionSpec)})
@@ -118,6 +167,27 @@ class ModelConfig:
                 )
 
     def context_length(self, requested: int | None) -> int:
+        """With an encoder and a decoder, `requested` is for each, and a sequence holds both."""
+        default = self.pooling.max_length if self.pooling and not self.generates else None
+        if not isinstance(family := self.family, EncoderFamily):
+            length = self._decoder_context(requested)
+            return min(length, requested or default or length)
+        if requested is not None and requested > family.max_positions:
+            raise StartupError(
+                f"setting max_model_len: the model's limit is {family.max_positions}, not {requested}"
+            )
+        if isinstance(family, EncoderDecoderFamily):
+            source, target = family.limits(requested)
+            return -(-source // _LARGEST_PAGE) * _LARGEST_PAGE + target
+        return requested or min(default or family.max_positions, family.max_positions)
+
+    def longest_chunk(self, requested: int | None) -> int:
+        """The most tokens of one sequence that `forward` takes."""
+        if isinstance(self.family, EncoderDecoderFamily):
+            return self.family.limits(requested)[1]
+        return self.context_length(requested)
+
+    def _decoder_context(self, requested: int | None) -> int:
         limit = getattr(self.pretrained, "max_position_embeddings", None) or requested or _DEFAULT_CONTEXT
         # Qwen's recipe for YaRN leaves max_position_embeddings as it was. Linear scaling may or may not.
         limit = max(limit, scaled_context_length(self.pretrained, "yarn"))
@@ -138,6 +208,33 @@ class ModelConfig:
     def mixer_specs(self, context_length: int, device: torch.device) -> list[MixerSpec]:
         assert self.family is not None
         return self.family.mixer_specs(context_length, device)
+
+
+def _read_pooling(folder: Path, written: dict[str, Any], family: Family) -> PoolingConfig | None:
+    is_encoder = isinstance(family, EncoderFamily)
+    if architecture_of(written).endswith(CLASSIFIER_HEAD):
+        return classifier_pooling(folder, family.config, getattr(family, "classifier_pooling", "lasttoken"))
+    if not generates(written):
+        return embedder_pooling(folder, "mean" if is_encoder else "lasttoken")
+    try:
+        return (
+            embedder_pooling(folder, "lasttoken") if (folder / MODULES).exists() and not is_encoder else None
+        )
+    except StartupError as error:
+        logger.warning("The model will generate, but not embed: %s", error)
+        return None
+
+
+def _refuse_for_decoders_only(settings: Settings, model_type: str, generates: bool) -> None:
+    in_use = {
+        "tensor_parallel": settings.tensor_parallel > 1,
+        "prefill_replicas": settings.prefill_replicas > 0,
+        "speculative.method": settings.speculative.method != "none",
+        "pinning.warm_prompts": settings.pinning.warm_prompts is not None,
+    }
+    if name := next((name for name, is_used in in_use.items() if is_used), None):
+        kind = "has an encoder" if generates else "doesn't generate"
+        raise StartupError(f"setting {name}: needs a causal language model, but this {model_type} {kind}")
 
 
 def _as_list(token_ids: int | list[int] | None) -> list[int]:

@@ -46,7 +46,7 @@ class Decoder:
         self._embeddings = load_table(_HEAD if only_head else config.family.embeddings)
         self._head = (
             self._embeddings
-            if only_head or _shares_head(config, weights, config.family.embeddings)
+            if only_head or not config.generates or _shares_head(config, weights, config.family.embeddings)
             else load_table(_HEAD)
         )
         self._final_norm: Norm = pack(config.family.norm(tensors, config.family.final_norm), backend)

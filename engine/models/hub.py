@@ -32,6 +32,13 @@ def cached_folder(name: str, revision: str | None = None) -> Path | None:
     return None
 
 
+def is_cached(name: str, file: str, revision: str | None) -> bool:
+    """Whether the local cache has a file, or knows that the model has none."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return try_to_load_from_cache(name, file, revision=revision) is not None
+
+
 class Repository:
     """One commit on the hub, whose config.json is downloaded at once."""
 
@@ -58,6 +65,14 @@ class Repository:
             }
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as threads:
             list(threads.map(self._download, sorted(wanted)))
+
+    def look_for(self, file: str) -> None:
+        """Download a file, or leave word in the local cache that there is none."""
+        try:
+            self._api.hf_hub_download(self._name, file, revision=self._commit)
+        except Exception as error:
+            if _status(error) != 404:
+                raise _explain(error, self._name, self._commit, file) from error
 
     def _download(self, file: str) -> None:
         try:

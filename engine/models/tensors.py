@@ -8,7 +8,14 @@ from torch import Tensor
 
 from radixserve.engine.models.weights import Shapes, Weights
 from radixserve.kernels.blocks import Attention, GatedMLP
-from radixserve.kernels.interface import PLAIN_ACTIVATIONS, Activation, AttentionSpec, HeadNorms, Norm, Projection, RecurrentSpec
+from radixserve.kernels.interface import (
+    PLAIN_ACTIVATIONS,
+    Activation,
+    AttentionSpec,
+    HeadNorms,
+    Projection,
+    RecurrentSpec,
+)
 
 QKV: Sequence[str] = ("q_proj", "k_proj", "v_proj")
 GATE_UP: Sequence[str] = ("gate_proj", "up_proj")
@@ -21,6 +28,7 @@ class Tensors:
     weights: Weights
     prefix: str = ""
     taken: dict[str, int] = field(default_factory=dict)  # the bytes of each, in any module
+    zeros: tuple[str, ...] = ()  # biases that the architecture lacks, though their neighbours have one
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.weights
@@ -49,9 +57,12 @@ class Tensors:
         def take(kind: str, *rest: int) -> list[Tensor]:
             if len(modules) == 1:
                 return list(self.take(f"{modules[0]}.{kind}", sum(sizes), *rest).split(list(sizes)))
-            return [self.take(f"{m}.{kind}", size, *rest) for m, size in zip(modules, sizes, strict=True)]
+            return [
+                torch.zeros(size) if f"{m}.{kind}" in self.zeros else self.take(f"{m}.{kind}", size, *rest)
+                for m, size in zip(modules, sizes, strict=True)
+            ]
 
-        has_bias = not gate and any(f"{module}.bias" in self for module in modules)
+        has_bias = gate in (None, *PLAIN_ACTIVATIONS) and any(f"{module}.bias" in self for module in modules)
         return Projection(tuple(take("weight", inputs)), torch.cat(take("bias")) if has_bias else None, gate)
 
     def attention(
@@ -61,10 +72,11 @@ class Tensors:
         modules: Sequence[str] = QKV,
         norms: HeadNorms | None = None,
         inputs: int | None = None,
+        output: str = "o_proj",
     ) -> Attention:
         sizes = [count * spec.head_dim for count in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)]
         qkv = self.projection(modules, sizes, inputs or size)
-        return Attention(spec, qkv, self.projection(["o_proj"], [size], sizes[0]), norms)
+        return Attention(spec, qkv, self.projection([output], [size], sizes[0]), norms)
 
     def gated_mlp(
         self,
@@ -74,7 +86,9 @@ class Tensors:
         modules: Sequence[str] = GATE_UP,
         down: str = "down_proj",
     ) -> GatedMLP:
-        gate_up = self.projection(modules, [width] * (1 if activation in PLAIN_ACTIVATIONS else 2), size, activation)
+        gate_up = self.projection(
+            modules, [width] * (1 if activation in PLAIN_ACTIVATIONS else 2), size, activation
+        )
         return GatedMLP(gate_up, self.projection([down], [size], width))
 
     def convolution(self, module: str, spec: RecurrentSpec) -> tuple[Tensor, Tensor | None]:

@@ -2,21 +2,31 @@
 
 import logging
 from pathlib import Path
+from typing import NamedTuple
 
+from radixserve.engine.audio.listener import Listener
 from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.families.vision import find_vision
 from radixserve.engine.models.interface import LanguageModel
-from radixserve.engine.models.loading import load_model, open_weights, read_config
+from radixserve.engine.models.loading import load_model, load_pooler, open_weights, read_config
+from radixserve.engine.models.pooler import Pooler
 from radixserve.engine.models.shard import Shard
 from radixserve.engine.models.weights import Weights
 from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.engine.multimodal.tower import VisionTower
 from radixserve.engine.text.tokenizer import Tokenizer
 from radixserve.engine.types.settings import Settings
+from radixserve.engine.types.tasks import Task
 from radixserve.kernels.interface import Backend
 
 logger = logging.getLogger(__name__)
+
+
+class Abilities(NamedTuple):
+    tasks: frozenset[Task]
+    labels: tuple[str, ...]  # of a classifier
+    listener: Listener | None  # of a model that transcribes
 
 
 class ModelSource:
@@ -32,6 +42,8 @@ class ModelSource:
         else:
             self.folder = Path(settings.model)
             self.config = ModelConfig.read(self.folder, settings.trust_remote_code)
+        if self.config.has_encoder or not self.config.generates:
+            self.config.check_settings(settings)
         length = self.config.context_length(settings.max_model_len)
         self.context_length = min(length, max_context or length)
         if (whole := self.config.multimodal) and find_vision(whole.to_dict()) and self._has_tower():
@@ -45,6 +57,10 @@ class ModelSource:
             self._images,
             settings.trust_remote_code,
         )
+        tasks, pooling, listener = self.config.tasks, self.config.pooling, None
+        if "transcribe" in tasks:
+            listener = Listener(self.folder, self.config, self.tokenizer)
+        self.abilities = Abilities(tasks, pooling.labels if pooling else (), listener)
 
     def open_weights(self) -> Weights:
         return self._weights or open_weights(self.folder, self.config)
@@ -61,6 +77,9 @@ class ModelSource:
         return load_model(
             self.folder, self.config, self.settings, backend, self.context_length, shard, self._weights
         )
+
+    def load_pooler(self, backend: Backend) -> Pooler | None:
+        return load_pooler(self.config, self.open_weights(), backend) if self.config.pooling else None
 
     def load_image_encoder(self, backend: Backend) -> ImageEncoder | None:
         if self._images is None:

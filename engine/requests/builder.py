@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -12,14 +13,18 @@ from radixserve.engine.cache.kv_cache import MIN_SHARED_TOKENS
 from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.engine.multimodal.prompt_images import lay_out
 from radixserve.engine.multimodal.source import ModelSource
+from radixserve.engine.requests.encoder_decoder import EncoderDecoderBuilder
 from radixserve.engine.requests.ngram_index import NgramIndex
+from radixserve.engine.requests.pooling import PoolingBuilder
 from radixserve.engine.requests.request import Request, salt_of
+from radixserve.engine.sampling.beam_search import BeamSettings
 from radixserve.engine.sampling.grammar import GrammarCompiler
 from radixserve.engine.sampling.logits_processors import LogitsProcessors
 from radixserve.engine.text.stop_strings import StopStrings
-from radixserve.engine.types.data import Data, ImageData
+from radixserve.engine.types.data import AudioData, Data, ImageData, Prompt, TextData, TokenData
 from radixserve.engine.types.errors import ContextLengthError, RequestError, StartupError
-from radixserve.engine.types.params import SamplingParams
+from radixserve.engine.types.params import MAX_BEAMS, SamplingParams
+from radixserve.engine.types.tasks import PoolingParams, check_task
 
 _NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _REMEMBERED_FAMILIES = 16  # a call's prompts arrive together
@@ -47,12 +52,38 @@ class RequestBuilder:
         self._matcher_of_family = functools.lru_cache(_REMEMBERED_FAMILIES)(
             lambda _family, definition: self._grammars.compile(definition)
         )
+        self._tasks, self._generation = source.config.tasks, source.config.generation
+        self._pooling = PoolingBuilder(source, max_model_len) if source.config.pooling else None
+        has_both = source.config.has_encoder and source.config.generates
+        self._encoder_decoder = EncoderDecoderBuilder(source, max_model_len) if has_both else None
         try:
             SamplingParams(**self._defaults)
         except RequestError as error:
             raise StartupError(f"the model's generation_config.json is unusable: {error}") from error
 
     def build(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams | PoolingParams,
+        cache_salt: str | None,
+        tenant: str,
+        sibling: Request | None = None,
+    ) -> Request:
+        def from_ids(token_ids: list[int], own: SamplingParams) -> Request:
+            lender = None if self._encoder_decoder else sibling
+            return self._build(request_id, [TokenData(token_ids)], own, cache_salt, tenant, lender)
+
+        if isinstance(params, PoolingParams):
+            check_task(params.task, self._tasks)
+            assert self._pooling is not None
+            return self._pooling.build(from_ids, prompt, params)
+        check_task("transcribe" if prompt and isinstance(prompt[0], AudioData) else "generate", self._tasks)
+        if self._encoder_decoder:
+            return self._encoder_decoder.build(from_ids, prompt, params)
+        return self._build(request_id, cast(Sequence[Data], prompt), params, cache_salt, tenant, sibling)
+
+    def _build(
         self,
         request_id: str,
         prompt: Sequence[Data],
@@ -87,6 +118,15 @@ class RequestBuilder:
             boundaries=self._find_boundaries(prompt_ids) if self._keeps_states else (),
             distinct_prompt_ids=np.unique(prompt_ids) if penalizes_prompt else None,
         )
+
+    def trivial_request(self) -> tuple[Prompt, SamplingParams | PoolingParams]:
+        """About the least work that goes through the whole model."""
+        params = SamplingParams(temperature=1.0, seed=0, ignore_eos=True)
+        if self._encoder_decoder:
+            return self._encoder_decoder.trivial_prompt(), params
+        if "generate" in self._tasks:
+            return [TokenData([0])], params
+        return [TextData("a")], PoolingParams("embed" if "embed" in self._tasks else "classify", -1)
 
     def adopt(self, request: Request) -> Request:
         """Take over a request that was built in another process, and came without its matcher."""
@@ -132,7 +172,8 @@ class RequestBuilder:
             predicted_ids=predicted_ids,
             ngram_index=NgramIndex(predicted_ids, min_size=1) if predicted_ids else None,
             edits_logits=edits_by_reply or processors.has_marks or bool(processors.bias),
-            reads_reply=edits_by_reply or bool(predicted_ids),
+            reads_reply=edits_by_reply or bool(predicted_ids) or params.use_beam_search,
+            beams=self._beam_settings(params) if params.use_beam_search else None,
             image_encoder=self._image_encoder,
         )
 
@@ -147,6 +188,13 @@ class RequestBuilder:
             lengths.add(len(prompt_ids) - 1)
         return tuple(sorted(lengths))
 
+    def _beam_settings(self, params: SamplingParams) -> BeamSettings:
+        get, penalty = self._generation.get, params.length_penalty
+        if penalty is None:
+            penalty = 1.0 if get("length_penalty") is None else get("length_penalty", 1.0)
+        width = params.best_of or min(max(params.n, get("num_beams") or 1), MAX_BEAMS)
+        return BeamSettings(width, penalty, get("early_stopping") or False)
+
     def _check_prompt(self, prompt_ids: list[int], generates: bool) -> None:
         if not prompt_ids:
             raise RequestError("prompt", "must not be empty")
@@ -160,6 +208,8 @@ class RequestBuilder:
         values = {name: default for name, default in self._defaults.items() if getattr(params, name) is None}
         top_k = values.get("top_k", params.top_k) or 0
         values["top_k"] = top_k if 0 < top_k < self._tokenizer.vocab_size else 0
+        if params.use_beam_search:
+            values["temperature"] = 0.0
         return replace(params, **values)
 
     def _predicted_ids(self, params: SamplingParams) -> list[int]:

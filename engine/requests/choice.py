@@ -2,10 +2,15 @@
 
 import hashlib
 from collections import deque
+from collections.abc import Iterable
 from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
 
 from radixserve.engine.multimodal.prompt_images import PromptImages, mark_images
 from radixserve.engine.requests.request import ReplySoFar, Request
+from radixserve.engine.sampling.beam_search import BeamSearch, Candidates
 from radixserve.engine.sampling.logprobs import Scores
 from radixserve.engine.sampling.matcher import MAX_RETOKENIZED_TOKENS, Jump, Matcher
 from radixserve.engine.scheduler.sequence import Sequence
@@ -37,6 +42,14 @@ class Choice(Sequence):
         key = hashlib.blake2b(f"{request.seed} {index}".encode(), digest_size=8)
         self.seed = int.from_bytes(key.digest(), signed=True)
         self.boundaries, self.layout = request.boundaries, request.layout
+        self.is_whole = request.pooling is not None and request.pooling.is_whole
+        self.vector: NDArray[np.float32] | None = None
+        self.search: BeamSearch | None = None  # which all the beams of a request share
+        self.candidates: Candidates | None = None  # of a beam that waits for the others
+        if request.beams:
+            self.search = BeamSearch(
+                request.beams, request.ending_token_ids, self.max_length - len(self.token_ids)
+            )
         # The device counts the tokens that it draws, for the penalties. These it has yet to add or take off.
         self.count_changes: list[tuple[int, int]] = []
         self.finish_reason: FinishReason | None = None
@@ -55,6 +68,8 @@ class Choice(Sequence):
         self._num_predicted = 0  # of the reply's first tokens, as far as they have been compared
         # Logprobs wait, with the offset of their token's text, until it is known that no stop trims it.
         self._held_logprobs: deque[tuple[int, TokenLogprob]] = deque()
+        # SentencePiece puts a space before a text's first word, and a decoder's reply is a text of its own.
+        self._drops_space = request.encoder_input is not None and not tokenizer.is_byte_level
         self._num_repeated_characters = 0  # that an earlier engine has sent already
         if request.replies_so_far:
             self._replay(request.replies_so_far[index])
@@ -72,6 +87,13 @@ class Choice(Sequence):
     def is_live(self) -> bool:
         """Whether it takes more tokens. One that has just ended keeps its slot until the step is over."""
         return not self.finish_reason and self.status is not SequenceStatus.FINISHED
+
+    def branch(self, index: int, token_ids: list[int]) -> "Choice":
+        """Another beam or reply of the same search."""
+        other = Choice(self.request, index, self._tokenizer)
+        other.token_ids, other.search = token_ids.copy(), self.search
+        other.num_cached_tokens, other.admission_time = self.num_cached_tokens, self.admission_time
+        return other
 
     def reply_tail(self, num_tokens: int) -> list[int]:
         return self.token_ids[max(self.num_prompt_tokens, len(self.token_ids) - num_tokens) :]
@@ -119,7 +141,7 @@ class Choice(Sequence):
             self._held_logprobs.append((self._text.num_decoded, entry))
         self._append(token_id, self._bytes_shown(token_id))
         if follows_draft:
-            self._recount([token_id], 1)
+            self.recount([token_id], 1)
         # Forced tokens have no logprobs, so a request that wants them takes each token at a step.
         if self.matcher and not self.finish_reason and not scores:
             return self._jump_forward(self.matcher)
@@ -142,6 +164,8 @@ class Choice(Sequence):
 
     def take_delta(self) -> ChoiceDelta:
         delta, self._delta = self._delta, ChoiceDelta(self.index)
+        if self._drops_space and delta.decoded_text:
+            delta.decoded_text, self._drops_space = delta.decoded_text.removeprefix(" "), False
         if num_repeated := self._num_repeated_characters:
             text, delta.extra_prefix = delta.text, ""
             delta.decoded_text = text[num_repeated:]
@@ -206,7 +230,7 @@ class Choice(Sequence):
             # A new spelling that is cut short might not even cover the text already sent.
             jump = matcher.find_jump([])
         num_seen_bytes = self._retract(matcher, jump)
-        self._recount(jump.token_ids, 1)
+        self.recount(jump.token_ids, 1)
         for token_id in jump.token_ids:
             shown = self._bytes_shown(token_id)
             self._append(token_id, shown[num_seen_bytes:])
@@ -224,16 +248,20 @@ class Choice(Sequence):
         replaced = self.token_ids[-jump.num_replaced :]
         del self.token_ids[-jump.num_replaced :]
         matcher.roll_back(jump.num_replaced)
-        self._recount(replaced, -1)
+        self.recount(replaced, -1)
         self._num_predicted = min(self._num_predicted, self.num_generated_tokens)
         self._delta.num_replaced_tokens += max(0, jump.num_replaced - len(self._delta.token_ids))
         del self._delta.token_ids[-jump.num_replaced :]
         return len(self._tokenizer.join_bytes(replaced))
 
-    def _recount(self, token_ids: list[int], change: int) -> None:
+    def recount(self, token_ids: Iterable[int], change: int) -> None:
         if self.request.processors.has_penalty:
             self.count_changes += [(token_id, change) for token_id in token_ids]
 
     def _finish(self, reason: FinishReason) -> None:
+        if (rules := self.request.rules) and len(self.token_ids) - self.request.decoder_start - 1 in dict(
+            rules.forced
+        ):
+            reason = "length"  # the end was forced on it
         self.finish_reason = self._delta.finish_reason = reason
         self._delta.decoded_text += self._text.flush()

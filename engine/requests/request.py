@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.engine.multimodal.prompt_images import mark_images
 from radixserve.engine.requests.ngram_index import NgramIndex
+from radixserve.engine.sampling.beam_search import BeamSettings
+from radixserve.engine.sampling.decoding_rules import DecodingRules
 from radixserve.engine.sampling.grammar import Definition
 from radixserve.engine.sampling.logits_processors import LogitsProcessors
 from radixserve.engine.sampling.matcher import Matcher
@@ -29,6 +31,30 @@ class ReplySoFar(NamedTuple):
     num_withdrawn_tokens: int  # further ones that were sent, and will be replaced
     num_sent_characters: int
     finish_reason: FinishReason | None
+
+
+class EncoderInput(NamedTuple):
+    values: NDArray[Any]  # token ids, or audio features
+    length: int  # of the encoder's output
+    size: int  # the positions that it takes at the start of the sequence
+
+
+class Pooling(NamedTuple):
+    rows: range  # the positions whose states make the vector
+    is_whole: bool  # as a `Sequence` has it
+    dimensions: int | None
+    finish: Literal["normalize", "softmax", "sigmoid", None]
+
+    def finished(self, vector: NDArray[np.float32]) -> NDArray[np.float32]:
+        values = vector[: self.dimensions].astype(np.float64)
+        if self.finish == "normalize":
+            values /= max(np.sqrt(np.square(values).sum()), 1e-12)
+        elif self.finish:
+            values = np.exp(
+                values
+                - (np.logaddexp.reduce(values) if self.finish == "softmax" else np.logaddexp(values, 0))
+            )
+        return values.astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +83,19 @@ class Request:
     distinct_prompt_ids: NDArray[np.int64] | None = None  # for a repetition penalty
     boundaries: tuple[int, ...] = ()  # as a `Sequence` has them
     replies_so_far: Sequence[ReplySoFar] = ()  # for each choice of a request that is resumed
+    beams: BeamSettings | None = None
+    pooling: Pooling | None = None
+    encoder_input: EncoderInput | None = None
+    rules: DecodingRules | None = None
+
+    @property
+    def decoder_start(self) -> int:
+        return self.encoder_input.size if self.encoder_input else 0
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        """As the caller counts them. With an encoder, they are its own."""
+        return self.encoder_input.length if self.encoder_input else len(self.prompt_ids)
 
     @property
     def warnings(self) -> list[str]:

@@ -19,6 +19,8 @@ def run_worst_step(forward: ForwardPass, num_tokens: int, context_length: int) -
         scheduler.add(Sequence([0] * length, length + 1, salt=start))
     step = scheduler.schedule()
     hidden = forward.run(step, range(step.state.num_tokens), eager=True)
+    if not forward.model.config.generates:
+        return
     logits = forward.model.logits(hidden[: store.num_slots + MAX_DRAFT_TOKENS])
     score(logits.clone(), logits.new_zeros(len(logits), dtype=torch.int32))
 

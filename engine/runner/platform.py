@@ -51,9 +51,10 @@ def choose_platform(
             )
         precision = getattr(torch, choose_cpu_precision(settings, config, local_size))
         backend: Any = create_backend(device, precision, True, num_processes=local_size, rank=local_rank)
+        kv_dtype: KVDtype = "float32" if config and config.is_encoder_only else "float16"
         return Platform(
             backend=backend,
-            kv_dtype="float16" if settings.kv_dtype == "auto" else settings.kv_dtype,
+            kv_dtype=kv_dtype if settings.kv_dtype == "auto" else settings.kv_dtype,
             max_batch_tokens=settings.max_batch_tokens or 512,
             capture=backend.capture if settings.tensor_parallel == 1 else None,
         )

@@ -1,11 +1,12 @@
 """Launches a scheduled step: the forward pass, prompt logprobs and sampling."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from torch import Tensor
 
+from radixserve.engine.models.pooler import Pooler
 from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.logit_editor import SampleRow
@@ -15,7 +16,7 @@ from radixserve.engine.sampling.logprobs import Scores, score
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
 from radixserve.engine.scheduler.connector import KVConnector
 from radixserve.kernels.interface import Batch
-from radixserve.kernels.transfer import upload_indices
+from radixserve.kernels.transfer import Download, upload_indices
 
 # A whole prompt's logits would take gigabytes.
 _SCORING_SLICE = 128
@@ -33,16 +34,25 @@ class LaunchedStep:
     hidden: Tensor | None = None  # unless it came from `Runner.decode`
     # Of `hidden`, for each chunk: some of its last tokens, then all its draft nodes.
     rows: Sequence[range] = ()
+    pooled: Sequence[Choice] = ()  # those that draw nothing, and get a row of `vectors`
+    vectors: Download = field(default_factory=Download)
+    beams: Sequence[tuple[Choice, int, Download]] = ()  # each with its row of `samples`, and its candidates
 
 
 class Runner:
     def __init__(
-        self, forward: ForwardPass, sampler: Sampler, connector: KVConnector, keeps_all_states: bool, whole_passes: WholePasses | None = None,
+        self,
+        forward: ForwardPass,
+        sampler: Sampler,
+        connector: KVConnector,
+        keeps_all_states: bool,
+        whole_passes: WholePasses | None = None,
+        pooler: Pooler | None = None,
     ) -> None:
         self.forward = forward
         self._sampler = sampler
         self._connector = connector
-        self._whole_passes = whole_passes
+        self._whole_passes, self._pooler = whole_passes, pooler
         self._keeps_all_states = keeps_all_states
 
     def begin(self, step: ScheduledRequests[Choice]) -> None:
@@ -95,6 +105,10 @@ class Runner:
         for chunk in step.chunks:
             num_tokens += (size := chunk.num_tokens)
             keeps_all = self._keeps_all_states or chunk.sequence.num_scored_tokens is not None
+            if (pooling := chunk.sequence.request.pooling) and chunk.samplers and not keeps_all:
+                chunk_rows.append(range(len(kept_tokens), len(kept_tokens) + len(pooling.rows)))
+                kept_tokens += (num_tokens - chunk.stop + position for position in pooling.rows)
+                continue
             count = size if keeps_all else bool(chunk.samplers) + size - (chunk.stop - chunk.start)
             chunk_rows.append(range(len(kept_tokens), len(kept_tokens) + count))
             kept_tokens += range(num_tokens - count, num_tokens)
@@ -109,7 +123,7 @@ class Runner:
         sampled_rows: list[int] = []
         sample_rows: list[SampleRow] = []
         for chunk, rows in zip(launched.step.chunks, launched.rows, strict=True):
-            for choice in chunk.samplers:
+            for choice in () if chunk.sequence.request.pooling else chunk.samplers:
                 own = SampleRow.for_tree(choice, chunk.stop, chunk.draft)
                 sampled_rows += rows[-len(own) :]
                 sample_rows += own
@@ -118,7 +132,23 @@ class Runner:
                 hidden = hidden[upload_indices(sampled_rows, hidden.device)]
             logits = self.forward.model.logits(hidden)  # first, so that it runs while masks are made
             draws = self._sampler.prepare(sample_rows)
+            beams = [(row.choice, index) for index, row in enumerate(sample_rows) if row.choice.search]
+            for _, index in beams:  # as in transformers, the edits then apply to logprobs
+                logits[index] = logits[index].log_softmax(0)
             launched.samples = PendingSamples([self._sampler.sample(logits, draws)], draws.scored)
+            launched.beams = [(beam, index, _find_candidates(beam, logits[index])) for beam, index in beams]
+        if self._pooler and launched.hidden is not None:
+            self._pool(launched, launched.hidden, self._pooler)
+
+    def _pool(self, launched: LaunchedStep, hidden: Tensor, pooler: Pooler) -> None:
+        texts, size = {}, self.forward.model.config.pretrained.hidden_size
+        for chunk, rows in zip(launched.step.chunks, launched.rows, strict=True):
+            if (pooling := chunk.sequence.request.pooling) and chunk.samplers:
+                # Unless the drafter has had all the chunk's states kept, these are just the rows.
+                first = rows.start + (pooling.rows.start - chunk.start) * self._keeps_all_states
+                texts[chunk.sequence] = hidden[first : first + len(pooling.rows), :size], pooling.rows.start
+        if texts:
+            launched.pooled, launched.vectors = list(texts), Download(pooler(list(texts.values())))
 
     def _score_prompt(self, chunk: Chunk[Choice], hidden: Tensor) -> None:
         next_ids = chunk.sequence.token_ids[chunk.start + 1 : chunk.stop + 1]
@@ -128,6 +158,14 @@ class Runner:
             listed, logprobs = score(self.forward.model.logits(hidden[start : start + len(targets)]), targets)
             scores += map(Scores, listed.tolist(), logprobs.tolist())
         chunk.sequence.record_prompt_scores(chunk.start, scores)
+
+
+def _find_candidates(beam: Choice, logprobs: Tensor) -> Download:
+    """Enough for all the next beams to come from this one, whichever tokens end a reply."""
+    assert beam.request.beams is not None
+    return Download(
+        *logprobs.topk(min(beam.request.beams.width + len(beam.request.ending_token_ids), len(logprobs)))
+    )
 
 
 def _ends_a_reply(step: ScheduledRequests[Choice], token_ids: list[int]) -> bool:

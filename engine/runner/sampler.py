@@ -32,6 +32,7 @@ class Draws(NamedTuple):
     scored: list[int]  # the rows that want logprobs
     scored_rows: Tensor | None
     judged: list[int]  # the rows that have a caller's draft
+    ruled: list[int]  # and those that have `DecodingRules`
 
 
 class PendingSamples:
@@ -107,9 +108,17 @@ class Sampler:
         slots, positions = upload_indices(columns, device).unbind()
         scored = [index for index, each in enumerate(params) if each.logprobs is not None]
         judged = [index for index, each in enumerate(params) if each.draft]
+        ruled = [index for index, row in enumerate(rows) if row.choice.request.rules]
         edits = self._editor.prepare(rows, slots, positions)
         return Draws(
-            rows, slots, positions, edits, scored, upload_indices(scored, device) if scored else None, judged
+            rows,
+            slots,
+            positions,
+            edits,
+            scored,
+            upload_indices(scored, device) if scored else None,
+            judged,
+            ruled,
         )
 
     def sample(self, logits: Tensor, draws: Draws) -> list[Tensor]:
@@ -117,6 +126,10 @@ class Sampler:
         unedited_logits = None if draws.scored_rows is None else logits[draws.scored_rows]
         if draws.edits:
             self._editor.apply(logits, draws.edits)
+        for index in draws.ruled:
+            choice = draws.rows[index].choice
+            assert choice.request.rules is not None
+            choice.request.rules.apply(logits[index], choice.token_ids[choice.request.decoder_start :])
         token_ids = self.draw_at(logits, draws.slots, draws.positions)
         for index in draws.judged:
             if (verdict := _verdict(draws.rows[index], logits[index])) is not None:

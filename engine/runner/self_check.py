@@ -29,7 +29,7 @@ def check_kernels(forward: ForwardPass, settings: Settings) -> None:
     """Refuse to serve if a kernel differs from the reference at this model's shapes."""
     model, kv_dtype = forward.model, forward.kv_store.kv_pools[0].spec.dtype
     check_mixers(model.backend, model.mixer_specs, kv_dtype, model.config.family, settings)
-    compile_tiles(forward, model.config.context_length(settings.max_model_len))
+    compile_tiles(forward, model.config.longest_chunk(settings.max_model_len))
 
 
 def check_mixers(
@@ -71,7 +71,9 @@ def compile_tiles(forward: ForwardPass, context_length: int) -> None:
     for length in {min(count, longest) for count in TOKEN_COUNTS}:
         scheduler: Scheduler[Sequence] = Scheduler(forward.kv_store.new_cache(), length, 1)
         scheduler.add(Sequence([0] * length, longest))
-        forward.model.logits(forward.run(scheduler.schedule(), range(length), eager=True))
+        hidden = forward.run(scheduler.schedule(), range(length), eager=True)
+        if forward.model.config.generates:
+            forward.model.logits(hidden)
 
 
 def check_graphs(forward: ForwardPass, max_model_len: int) -> None:

@@ -36,7 +36,9 @@ class WholePasses:
         self._forward.kv_store.prepare(step)
         shape = step.state.padded()
         state = np.concatenate([pack_inputs(step, shape), pack_increments(shape.num_tokens, shape)])
-        return map(Tensor.tolist, self._graphs.repeat(shape, upload(state, self._forward.model.backend.device)))
+        return map(
+            Tensor.tolist, self._graphs.repeat(shape, upload(state, self._forward.model.backend.device))
+        )
 
     def _run_pass(self, shape: BatchState, state: Tensor) -> Tensor:
         inputs, increments = state.chunk(2)

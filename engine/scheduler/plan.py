@@ -30,6 +30,8 @@ class Plan(Generic[S]):
 
     def furthest_stop(self, sequence: S) -> int:
         """As far as its tenant's portion lets a sequence go, which is a token or a whole image at least."""
+        if sequence.is_whole:
+            return sequence.length
         allowance = max(0, min(self.budget, self.portion - self._spent[sequence.tenant]))
         start = sequence.num_computed_tokens
         stop = min(sequence.length, max(start + 1, self.stops.get(sequence, start) + allowance))

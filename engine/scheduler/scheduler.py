@@ -44,12 +44,24 @@ class Scheduler(Generic[S]):
         self._connector = connector or KVConnector()
         self._num_slots = min(num_slots, max_batch_tokens)
         self._free_slots = list(reversed(range(self._num_slots)))
+        self._new_forks: list[S] = []  # that got their slots since the last step
 
     def add(self, sequence: S) -> None:
         sequence.move_to(SequenceStatus.WAITING)
         for fork in sequence.forks:
             fork.move_to(SequenceStatus.WAITING_FOR_PARENT)
         self.waiting.add(sequence)
+
+    def add_fork(self, parent: S, fork: S) -> None:
+        """Between steps, start a sequence that begins with all of the parent's computed tokens."""
+        if parent.status is SequenceStatus.RUNNING and self._free_slots and self.cache.forks_share_last_token:
+            fork.move_to(SequenceStatus.WAITING_FOR_PARENT)
+            fork.held_slot, parent.forks = self._free_slots.pop(), [fork]
+            self._start_forks(parent, self._cache_tokens(parent))
+            self._new_forks.append(fork)
+        else:
+            fork.move_to(SequenceStatus.WAITING)
+            self.waiting.add(fork, first=True)
 
     def finish(self, sequence: S, keep_kv: bool = True) -> None:
         """End a sequence, wherever it is. Without `keep_kv` its tokens leave the prefix cache too."""
@@ -283,7 +295,7 @@ class Scheduler(Generic[S]):
 
     def _admit(self, plan: Plan[S], sequence: S, entry: CacheEntry) -> None:
         sequence.cache_entry, sequence.num_computed_tokens = entry, entry.length
-        if sequence.status is SequenceStatus.WAITING:
+        if sequence.admission_time is None:
             sequence.num_cached_tokens, sequence.admission_time = entry.length, time.monotonic()
         sequence.move_to(SequenceStatus.RUNNING)
         sequence.held_slot, sequence.skips_left = self._free_slots.pop(), MAX_SKIPS
@@ -299,7 +311,8 @@ class Scheduler(Generic[S]):
         for sequence in plan.prefilling:
             if entry := sequence.cache_entry:
                 self.cache.reserve_checkpoints(entry, sequence.num_computed_tokens, plan.stops[sequence])
-        admitted = [sequence for sequence in plan.admitted if sequence.status is SequenceStatus.RUNNING]
+        started, self._new_forks = dict.fromkeys(self._new_forks + plan.admitted), []
+        admitted = [sequence for sequence in started if sequence.status is SequenceStatus.RUNNING]
         step = ScheduledRequests(
             admitted=admitted,
             failed=plan.failed,

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
 from radixserve.engine.cache.block_table import CacheEntry
-from radixserve.engine.scheduler.token_layout import TokenLayout
 from radixserve.engine.scheduler.status import TRANSITIONS, SequenceStatus
+from radixserve.engine.scheduler.token_layout import TokenLayout
 
 # For how many tries a sequence that finds no room lets other tenants go by.
 MAX_SKIPS = 128
@@ -33,6 +33,7 @@ class Sequence:
     # Where other prompts are likely to branch off, for a recurrent state to have checkpoints there.
     boundaries: tuple[int, ...] = ()
     layout: TokenLayout | None = None
+    is_whole: bool = False  # whether it is computed in one chunk, and nothing of it comes from the cache
     has_slow_inputs: bool = False  # whether `is_ready` can be false
     failure: str | None = None  # why it can't go on
     skips_left: int = MAX_SKIPS  # at 0, nobody with a larger share is admitted before it
@@ -65,6 +66,8 @@ class Sequence:
     @property
     def num_reusable_tokens(self) -> int:
         """How much may come from the cache. The last token never does: sampling needs its logits."""
+        if self.is_whole:
+            return 0
         return len(self.token_ids) - 1 if self.num_scored_tokens is None else self.num_scored_tokens
 
     def is_ready(self, num_cached: int) -> bool:

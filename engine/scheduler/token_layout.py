@@ -1,4 +1,4 @@
-"""How a prompt's images change what its tokens see, in the models where they do."""
+"""Where a sequence's tokens stand and what they see, if not one after another: for images and encoders."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 @dataclass(frozen=True)
 class TokenLayout:
     # [prompt tokens, 3]: the time, height and width that multimodal RoPE turns each token by.
+    # Models with an encoder put their own numbers here.
     rope_positions: NDArray[np.int32] | None = None
     # The starts and stops, in order, of the runs of tokens that see each other. A chunk can't end in one.
     run_bounds: tuple[int, ...] = ()
@@ -26,5 +27,6 @@ class TokenLayout:
             within = np.minimum(positions, len(known) - 1)
             rows[:, :3] = known[within] + (positions - within)[:, None]
         if self.run_bounds:
-            rows[:, 3] = [self.round_up(position + 1) - 1 for position in positions.tolist()]
+            index = np.searchsorted(self.run_bounds, positions, side="right")
+            rows[:, 3] = np.where(index % 2, np.take(self.run_bounds, index, mode="clip") - 1, positions)
         return rows

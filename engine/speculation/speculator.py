@@ -57,7 +57,8 @@ class Speculator:
     def can_wait(self, step: ScheduledRequests[Choice]) -> bool:
         """Whether the next step may be launched before this one's results are read."""
         needs_results = not self.is_idle or self.follower
-        return not (needs_results or any(chunk.sequence.request.predicted_ids for chunk in step.chunks))
+        requests = (chunk.sequence.request for chunk in step.chunks)
+        return not (needs_results or any(each.predicted_ids or each.beams for each in requests))
 
     def add_drafts(
         self, step: ScheduledRequests[Choice], scheduler: Scheduler[Choice], runner: Runner
@@ -78,7 +79,7 @@ class Speculator:
             chunk
             for chunk in step.generation
             if (self.drafter or chunk.sequence.request.predicted_ids)
-            and not chunk.sequence.num_pending_tokens
+            and not (chunk.sequence.num_pending_tokens or chunk.sequence.search)
         ]
         # A step with a prompt in it has no idle arithmetic for drafts to use.
         if not chunks or (self._controller and step.context):

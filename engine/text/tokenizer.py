@@ -56,7 +56,7 @@ class Tokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         self.special_ids_by_text = {self._added[token_id].content: token_id for token_id in self.special_ids}
-        self._is_byte_level = self._decode_piece("Ã©") == "é"
+        self.is_byte_level = self._decode_piece("Ã©") == "é"
         self._has_byte_fallback = self._decode_piece("<0x41>") == "A"
         self._bytes: dict[int, bytes] = {}
 
@@ -70,13 +70,16 @@ class Tokenizer:
         return templates.get("default") if isinstance(templates, dict) else templates
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return list(self.encoding(text, add_special_tokens).ids)
+
+    def encoding(self, text: str, add_special_tokens: bool) -> Any:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError("prompt", f"has a lone surrogate at character {error.start}") from None
         # The batch call is the one that releases the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        return encoding
 
     def encode_data(self, prompt: Sequence[Data], salt: int = 0) -> list[int]:
         return [token_id for piece in self.tokenize(prompt, salt) for token_id in piece.token_ids]
@@ -218,7 +221,7 @@ class Tokenizer:
             return b""
         if token_id in self.special_ids:
             return piece.encode()
-        if self._is_byte_level:
+        if self.is_byte_level:
             is_spelled = token_id not in self._added and set(piece) <= _BYTE_OF_CHARACTER.keys()
             return bytes(_BYTE_OF_CHARACTER[c] for c in piece) if is_spelled else piece.encode()
         if self._has_byte_fallback and (fallback := _FALLBACK_BYTE.fullmatch(piece)):

@@ -5,7 +5,7 @@ from math import gcd
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, normalize, silu
+from torch.nn.functional import pad, rms_norm, silu
 
 from radixserve.engine.training.examples import DEPTH, Examples, Span
 from radixserve.engine.training.optimizer import Dense
@@ -190,7 +190,7 @@ class _Attention:
 
 
 def _norm(x: Tensor) -> Tensor:
-    return normalize(x, x.shape[-1:], eps=_NORM_EPS)
+    return rms_norm(x, x.shape[-1:], eps=_NORM_EPS)
 
 
 def _random_rows(count: int, basis: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
 
 
@@ -22,6 +24,21 @@ class TokenData:
 
     def __len__(self) -> int:
         return len(self.token_ids)
+
+
+@dataclass(frozen=True)
+class TextPair:
+    """A query and a document, which a reranker reads together."""
+
+    first: str
+    second: str
+
+
+@dataclass(frozen=True, eq=False)
+class AudioData:
+    """One window of a recording."""
+
+    features: "NDArray[np.float32]"  # log-mel, [frames, bins]
 
 
 @dataclass(frozen=True)
@@ -48,6 +65,7 @@ class ImageData:
 
 SizedData = TokenData | ImageData
 Data = TextData | ImageFile | SizedData
+Prompt = Sequence[Data | TextPair | AudioData]
 
 
 def split_data(data: Sequence[Data], position: int) -> tuple[list[SizedData], list[SizedData]]:

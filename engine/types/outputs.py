@@ -2,7 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length"]
 GRAMMAR_FAILURE = "the grammar can't go on"  # starts the one error that is the request's own doing
@@ -83,3 +87,4 @@ class RequestStreamOutput:
     prompt_logprobs: list[TokenLogprob] | None = None  # whole, in the request's first message
     usage: Usage | None = None
     error: str | None = None
+    vector: "NDArray[np.float32] | None" = None  # all that a request with `PoolingParams` gives

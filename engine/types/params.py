@@ -12,6 +12,7 @@ from radixserve.engine.types.errors import RequestError
 # Below this, sampling is greedy for all purposes, and dividing by the temperature could overflow.
 MIN_TEMPERATURE = 1e-5
 MAX_CHOICES = 64
+MAX_BEAMS = 32
 MAX_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024
 MAX_PHRASES = 256
@@ -21,6 +22,7 @@ _INTEGER_RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (0, math.inf),
     "min_tokens": (0, math.inf),
     "n": (1, MAX_CHOICES),
+    "best_of": (1, MAX_BEAMS),
     "priority": (-(2**31), 2**31 - 1),
     "top_k": (-1, math.inf),
     "seed": (-(2**63), 2**64 - 1),
@@ -34,6 +36,7 @@ _REAL_RANGES: dict[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
     "presence_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
+    "length_penalty": (-10, 10),
     "pin_seconds": (0, 86_400),
 }
 
@@ -84,6 +87,7 @@ class Draft:
                 raise RequestError(name, f"must sum to 1, not {total:.4f}")
 
 
+_NOT_WITH_BEAMS = ("temperature", "stop", "grammar", "prediction", "draft")
 _OTHER_TYPES: dict[str, type] = {
     "logit_bias": Mapping,
     "bad_words": Sequence,
@@ -130,6 +134,9 @@ class SamplingParams:
     draft: Draft | None = None
     pin_seconds: float = 0  # how long to keep the prompt safe from eviction
     priority: int = 0  # within a tenant, a lower one goes first
+    use_beam_search: bool = False
+    best_of: int | None = None  # the number of beams, of which the best `n` are returned
+    length_penalty: float | None = None  # a beam's score is its logprob over its length to this power
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -155,6 +162,19 @@ class SamplingParams:
             raise RequestError("draft", "give either a draft or a prediction, not both")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError("min_tokens", f"must be at most max_tokens ({self.max_tokens})")
+        self._check_beams()
+
+    def _check_beams(self) -> None:
+        if not self.use_beam_search:
+            for name, neutral in (("best_of", self.n), ("length_penalty", 1)):
+                if getattr(self, name) not in (None, neutral):
+                    raise RequestError(name, "needs use_beam_search")
+        elif self.n > (self.best_of or MAX_BEAMS):
+            raise RequestError("n", f"must be at most the number of beams, {self.best_of or MAX_BEAMS}")
+        elif given := [name for name in _NOT_WITH_BEAMS if getattr(self, name)]:
+            raise RequestError(given[0], "doesn't go with use_beam_search")
+        elif self.logprobs is not None or self.prompt_logprobs is not None:
+            raise RequestError("logprobs", "don't go with use_beam_search")
 
 
 def _check_number(name: str, value: Any, kind: type, lowest: float, highest: float) -> None:

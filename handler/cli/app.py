@@ -145,7 +145,7 @@ def archive(
     folder = checkpoint.locate(model, settings.get("revision"))
     files = _take_local_files(settings)
     if with_weights or Path(model).expanduser().is_dir():
-        paths = checkpoint.model_files(folder, parse_settings(settings).trust_remote_code)
+        paths = checkpoint.archived_files(folder, parse_settings(settings).trust_remote_code)
         files |= {str(path.relative_to(folder)): path for path in paths}
         settings["model"] = "."
         settings.pop("revision", None)

@@ -27,7 +27,13 @@ from radixserve.kernels.interface import AttentionSpec, MixerSpec
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 # A code, and a group's scale.
 _QUANTIZED_BYTES = {"int8": 1 + 2 / GROUP_SIZE, "int4": 0.5 + 2 / GROUP_SIZE, "fp8": 1}
-_TABLES = ("embed_tokens.weight", "embeddings.weight", "embed_tokens_per_layer.weight", "lm_head.weight")
+_TABLES = (
+    "embed_tokens.weight",
+    "embeddings.weight",
+    "embed_tokens_per_layer.weight",
+    "lm_head.weight",
+    "shared.weight",
+)
 _SCALES = ("_scale_inv", "_scales")  # of quantized checkpoints, which are widened as they load
 
 
@@ -47,7 +53,7 @@ class ModelSize:
         largest = max(floats or self._headers, key=lambda header: math.prod(header.shape))
         self.config = replace(config, stored_dtype=_DTYPES.get(largest.dtype, torch.float32))
         self.context_length = config.context_length(settings.max_model_len)
-        self.settings = settings
+        self.settings = config.adapt(settings)
         self._drafter_bytes = _drafter_bytes(settings.speculative.model) if settings.speculative.model else 0
         config.check_settings(settings)
 

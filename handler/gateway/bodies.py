@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import msgspec
+import multipart
 from aiohttp import web
 
 from radixserve.handler.api.core.errors import ApiError
@@ -15,6 +16,7 @@ from radixserve.handler.gateway.settings import GatewaySettings
 
 # This much of each body isn't counted, so that large bodies never keep an ordinary one out.
 FREE_BYTES = 32 * 1024
+MAX_FORM_FIELDS = 128
 
 
 class _Named(msgspec.Struct):
@@ -67,8 +69,24 @@ class Bodies:
             yield piece
 
 
-def named_model(body: bytes) -> str | None:
+def named_model(body: bytes, content_type: str) -> str | None:
+    if boundary := multipart.parse_options_header(content_type)[1].get("boundary"):
+        return _model_of_form(body, boundary)
     try:
         return msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8) or b"{}", type=_Named).model
     except UNREADABLE_JSON as error:
         raise ApiError(400, f"the body can't be read as a JSON object in UTF-8: {error}") from None
+
+
+def _model_of_form(body: bytes, boundary: str) -> str | None:
+    model, is_model = b"", False
+    try:
+        with multipart.PushMultipartParser(boundary, max_segment_count=MAX_FORM_FIELDS) as parser:
+            for event in parser.parse(body):
+                if isinstance(event, multipart.MultipartSegment):
+                    is_model = event.name == "model"
+                elif event and is_model:
+                    model = bytes(event)
+    except multipart.MultipartError as error:
+        raise ApiError(400, f"the body can't be read as a multipart form: {error}") from None
+    return model.decode(errors="replace") or None

@@ -68,9 +68,12 @@ class Gateway:
     async def _forward(self, request: web.Request) -> web.StreamResponse:
         if not _API_PATH.fullmatch(request.path):
             raise web.HTTPNotFound
-        headers = _credentials(request)
+        is_form = request.content_type == "multipart/form-data"
+        content_type = request.headers["Content-Type"] if is_form else "application/json"
+        headers = {**_credentials(request), "Content-Type": content_type}
         async with self._bodies.hold(request) as body:
-            target = await self._catalog.resolve(named_model(body.getvalue()) or request.query.get("model"))
+            model = named_model(body.getvalue(), content_type) or request.query.get("model")
+            target = await self._catalog.resolve(model)
             async with self._upstream.predict(target, request.path.lstrip("/"), headers, body) as reply:
                 return await self._relay.run(request, reply)
 
@@ -149,7 +152,7 @@ class Gateway:
 
 
 def _credentials(request: web.Request) -> dict[str, str]:
-    """The only header that is passed on: some others steer TorchServe."""
+    """Of a client's headers only this and a form's type are passed on: some others steer TorchServe."""
     value = request.headers.get("Authorization")
     if not value and (key := request.headers.get("X-Api-Key")):  # as Anthropic's clients send it
         value = f"Bearer {key}"

@@ -50,7 +50,7 @@ class Upstream:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving the block early closes the connection, which cancels the request in the engine."""
         url = "/".join([self._settings.inference_url, "predictions", *map(quote, filter(None, target))])
-        headers = {**headers, PATH_HEADER: path, "Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json", **headers, PATH_HEADER: path}
         try:
             async with self._session.post(url, data=body, headers=headers, allow_redirects=False) as reply:
                 if reply.status != 200 and (

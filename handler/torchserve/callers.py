@@ -61,7 +61,8 @@ class RestCaller(Caller):
         body = parameters.get("body", parameters.get("data"))  # `curl -F data=@file` is a TorchServe custom
         # In TorchServe's spelling only: another would be the client's.
         path = str(headers.get("url_path", "")) or given.get(PATH_HEADER, "")
-        return HttpRequest(path, given.get("content-type", ""), body, given.get("authorization", ""))
+        authorization = given.get("authorization", "")
+        return HttpRequest(path, given.get("content-type", ""), body, authorization, _form(parameters))
 
     def take_piece(self, exchange: "Exchange", reply: HttpReply) -> Piece:
         is_first = not reply.has_started
@@ -92,7 +93,7 @@ class GrpcCaller(Caller):
 
         body = parameters.get("data", parameters.get("body", b""))
         authorization = text("authorization") or _text_headers(headers).get("authorization", "")
-        return HttpRequest(text("path"), text("content-type"), body, authorization)
+        return HttpRequest(text("path"), text("content-type"), body, authorization, _form(parameters))
 
     def take_piece(self, exchange: "Exchange", reply: HttpReply) -> Piece | None:
         if reply.num_unsent_bytes > MAX_GRPC_MESSAGE_BYTES:
@@ -139,6 +140,10 @@ def identify_caller(headers: Mapping[str, Any]) -> Caller:
     # Netty gives every HTTP request a length. TorchServe ends any gRPC call at its first message.
     is_http = not _text_headers(headers).keys().isdisjoint(("content-length", "url_path", "describe"))
     return RestCaller() if is_http else GrpcCaller()
+
+
+def _form(parameters: Mapping[str, Any]) -> dict[str, bytes]:
+    return {name: value for name, value in parameters.items() if name not in ("body", "data")}
 
 
 def _text_headers(headers: Mapping[str, Any]) -> dict[str, str]:

@@ -88,7 +88,9 @@ def visible_range(shape: Shape, sequences: Sequences, query: Query) -> tuple[int
     """The first position that a query sees, and the one after the last."""
     last = query.position
     if shape.lookahead and sequences.last_visible:
-        last = min(max(last, sequences.last_visible[query.token * sequences.rope_stride]), last + shape.lookahead)
+        last = min(
+            max(last, sequences.last_visible[query.token * sequences.rope_stride]), last + shape.lookahead
+        )
     return max(0, query.position - shape.window + 1), last + 1
 
 

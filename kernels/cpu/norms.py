@@ -63,7 +63,9 @@ def _layer_norm_row(x: Floats, size: int, weight: Floats, bias: Floats, eps: flo
     for start in range(0, size, LANES):
         left = size - start
         vector = (load_first(x + start, left, 0.0) - mean) * inverse
-        vector = multiply_add(vector, load_first(weight + start, left, 0.0), load_first(bias + start, left, 0.0))
+        vector = multiply_add(
+            vector, load_first(weight + start, left, 0.0), load_first(bias + start, left, 0.0)
+        )
         store_first(result + start, left, vector)
 
 

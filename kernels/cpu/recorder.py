@@ -69,8 +69,9 @@ class Recorder:
         """Without a norm it only copies."""
         _check_width(x, len(norm.weight) if norm else x.width)
         weight, eps = (address(norm.weight, torch.float32), norm.eps) if norm else (0, 0.0)
+        bias = address(norm.bias if norm else None, torch.float32)
         job = program.Normalize(x, weight, eps, normalize.address(), self.allocate(x.width, x))
-        return self.record(program.normalize, job._replace(bias=address(norm and norm.bias, torch.float32)))
+        return self.record(program.normalize, job._replace(bias=bias))
 
     def normalize_hidden(self, hidden: Buffer, norm: Norm) -> Buffer:
         self.normalize(hidden, norm)

@@ -154,7 +154,7 @@ def _raise_highest(state: Floats, size: int, scores: Floats) -> None:
 
 @inlined
 def _cap_and_mask(softmax: Softmax, rows: int) -> None:
-    """Apply the soft cap or the bias, and hide the scores of positions that a row doesn't see, whatever they hold."""
+    """Apply the soft cap or the bias, and hide the scores that a row doesn't see, whatever they hold."""
     scores, cap, first = softmax.scores, softmax.soft_cap * LOG2_E, softmax.block.read.start // BLOCK * BLOCK
     for offset in range(0, rows * BLOCK if cap else 0, LANES):
         store(scores + offset, tanh(load(scores + offset) * (1 / cap)) * cap)
@@ -162,7 +162,9 @@ def _cap_and_mask(softmax: Softmax, rows: int) -> None:
         start, stop = softmax.starts[row] - first, softmax.stops[row] - first
         for column in range(0, min(stop, BLOCK) if softmax.biases else 0, LANES):
             bias = load_first(softmax.biases + softmax.bias_starts[row] + first + column, stop - column, 0.0)
-            store(scores + row * BLOCK + column, multiply_add(bias, LOG2_E, load(scores + row * BLOCK + column)))
+            store(
+                scores + row * BLOCK + column, multiply_add(bias, LOG2_E, load(scores + row * BLOCK + column))
+            )
         if start > 0 or stop < BLOCK:
             for column in range(0, BLOCK, LANES):
                 place = scores + row * BLOCK + column

@@ -52,10 +52,10 @@ def linear(x: Tensor, weight: Projection | Tensor, quantization: Quantization | 
     projection = Projection.of(weight)
     result = torch.cat([x.double() @ dequantized(part, quantization).T for part in projection.parts], -1)
     result = result if projection.bias is None else result + projection.bias
-    if projection.gate in PLAIN_ACTIVATIONS:
-        return activate(result, projection.gate)
     if projection.gate is None:
         return result
+    if projection.gate in PLAIN_ACTIVATIONS:
+        return activate(result, projection.gate)
     gate, up = result.chunk(2, -1)
     if projection.gate == "clamped_swiglu":
         gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)

@@ -6,11 +6,11 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-from radixserve.kernels.interface import PLAIN_ACTIVATIONS
 from torch import Tensor
 
 from radixserve.kernels.blocks import Attention, GatedMLP, Layer, Residual
 from radixserve.kernels.interface import (
+    PLAIN_ACTIVATIONS,
     Activation,
     AttentionSpec,
     Backend,

@@ -94,7 +94,9 @@ def _attend(
     members, heads, kv_head, real = tile_rows(program % head_tiles, num_members, shape, block_rows)
     rows = (first_token + members).to(tl.int64) * shape.num_heads + heads
     history = elements, scales, page_stride, block_tables + tl.load(slots + sequence) * table_stride, kv_head
-    view = find_view(first_token + members, sequence, positions, last_visible, visible_stride, tree_starts, shape)
+    view = find_view(
+        first_token + members, sequence, positions, last_visible, visible_stride, tree_starts, shape
+    )
     query = load_queries(queries, rows, position_bias, view[1], shape)
     state, segment = first_state(sinks, heads, shape), program * 0
     if by_segments:  # the very sums of `split_attention`

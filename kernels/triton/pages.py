@@ -121,7 +121,9 @@ def layer_pages(cache: LayerCache, attention: AttentionSpec) -> LayerPages:
         soft_cap=float(attention.soft_cap or 0),
         scale=float(attention.scale),
     )
-    return LayerPages(shape, elements, scales, pool.block_tables, attention.bidirectional, attention.position_bias)
+    return LayerPages(
+        shape, elements, scales, pool.block_tables, attention.bidirectional, attention.position_bias
+    )
 
 
 @triton.jit(do_not_specialize=["sources", "targets", "count"])

@@ -17,7 +17,9 @@ _ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 @triton.jit
-def _normalized(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, width: tl.constexpr) -> tl.tensor:
+def _normalized(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
     columns = tl.arange(0, x.shape[0])
     if bias is not None:
         x = tl.where(columns < width, x - tl.sum(x) / width, 0.0)

@@ -16,12 +16,13 @@ from radixserve.engine.distributed.replicas.stats import ClusterStats
 from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.requests.builder import RequestBuilder
 from radixserve.engine.requests.request import Request
-from radixserve.engine.types.data import Data
+from radixserve.engine.types.data import Prompt
 from radixserve.engine.types.errors import EngineFailure
 from radixserve.engine.types.faults import catch_fault
 from radixserve.engine.types.outputs import RequestStreamOutput
 from radixserve.engine.types.params import SamplingParams
 from radixserve.engine.types.settings import Settings
+from radixserve.engine.types.tasks import PoolingParams
 
 _WAIT_SECONDS = 0.02
 _MAX_FAILED_STARTS = 3
@@ -45,7 +46,7 @@ class Cluster:
         except BaseException:
             self.close()
             raise
-        self.tokenizer = source.tokenizer
+        self.tokenizer, self.abilities = source.tokenizer, source.abilities
         self.max_model_len = min(ready.max_model_len for ready in announcements)
         self._builder = RequestBuilder(source, self.max_model_len)
         self._router = router or Router(settings.page_size)
@@ -63,8 +64,8 @@ class Cluster:
     def prepare(
         self,
         request_id: str,
-        prompt: Sequence[Data],
-        params: SamplingParams,
+        prompt: Prompt,
+        params: SamplingParams | PoolingParams,
         cache_salt: str | None = None,
         tenant: str = "",
         sibling: Request | None = None,

@@ -37,7 +37,7 @@ class RoutedRequest:
         cut = next(
             (start for start, image in request.images.items() if start < cut < start + len(image)), cut
         )
-        if cut < self._page_size or request.params.prompt_logprobs is not None:
+        if cut < self._page_size or request.params.prompt_logprobs is not None or request.pooling:
             return None
         data, _ = split_data(request.data(), cut)
         params = SamplingParams(max_tokens=0, priority=request.params.priority)

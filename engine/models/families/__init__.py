@@ -40,6 +40,16 @@ _HYBRIDS = {
     "lfm2": "lfm2:Lfm2",
 }
 FAMILIES |= _HYBRIDS
+ENCODERS = {
+    "bert": "bert:Bert",
+    "distilbert": "bert:DistilBert",
+    "roberta": "bert:Roberta",
+    "xlm-roberta": "bert:Roberta",
+    "mpnet": "bert:MPNet",
+    "modernbert": "modernbert:ModernBert",
+}
+ENCODER_DECODERS = {"t5": "t5:T5", "bart": "bart:Bart", "whisper": "bart:Whisper"}
+CAUSAL_HEADS, CLASSIFIER_HEAD = ("ForCausalLM", "LMHeadModel"), "ForSequenceClassification"
 ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     "silu": "silu",
     "swish": "silu",
@@ -67,6 +77,8 @@ def find_family(config: Mapping[str, Any]) -> str | None:
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise StartupError("unsupported model: its config.json names no model_type")
+    if model_type in ENCODERS | ENCODER_DECODERS and not architecture_of(config).endswith(CAUSAL_HEADS):
+        return _encoder_family(config, model_type)
     family = _language_family(config, model_type) if model_type in MULTIMODAL else _family(config, model_type)
     if stored_as := config.get("quantization_config"):
         method = stored_as.get("quant_method") if isinstance(stored_as, dict) else None
@@ -76,6 +88,37 @@ def find_family(config: Mapping[str, Any]) -> str | None:
                 f"and this is {model_type} in {method}: use the original and set quantization"
             )
     return family
+
+
+def architecture_of(config: Mapping[str, Any]) -> str:
+    """The class that a checkpoint was saved from, which names its head. A causal one wins."""
+    names = [str(name) for name in config.get("architectures") or [""]]
+    return next((name for name in names if name.endswith(CAUSAL_HEADS)), names[0])
+
+
+def generates(config: Mapping[str, Any]) -> bool:
+    """Whether a supported checkpoint has a head that predicts tokens."""
+    name, model_type = architecture_of(config), config["model_type"]
+    if model_type in MULTIMODAL or model_type in ENCODER_DECODERS or name.endswith(CAUSAL_HEADS):
+        return True
+    return not name and model_type not in ENCODERS
+
+
+def _encoder_family(config: Mapping[str, Any], model_type: str) -> str:
+    heads = (
+        ("Model", "ForMaskedLM", "ForPreTraining", CLASSIFIER_HEAD)
+        if model_type in ENCODERS
+        else ("ForConditionalGeneration",)
+    )
+    if (name := architecture_of(config)) and not name.endswith(heads):
+        raise StartupError(
+            f"unsupported model: it is a {name}, but a {model_type} must end in {' or '.join(heads)}"
+        )
+    if config.get("quantization_config"):
+        raise StartupError(
+            f"quantized checkpoints of {model_type} are unsupported: use the original and set quantization"
+        )
+    return f"{__name__}.{(ENCODERS | ENCODER_DECODERS)[model_type]}"
 
 
 def _family(config: Mapping[str, Any], model_type: str) -> str | None:
@@ -91,14 +134,12 @@ def _family(config: Mapping[str, Any], model_type: str) -> str | None:
         raise StartupError(
             f"unsupported model: it has {others[0]} layers, not only full or sliding attention"
         )
-    architectures = config.get("architectures") or []
-    if architectures and not any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures):
-        raise StartupError(
-            f"unsupported model type {model_type!r}: {architectures[0]} is no causal language model"
-        )
     activation = config.get(activation_key(model_type)) or "silu"
     fits_decoder = model_type in FAMILIES and activation in ACTIVATIONS and not config.get("mlp_bias")
     fits_decoder |= model_type in _HYBRIDS  # which refuse what they don't follow
+    name = architecture_of(config)
+    if name and not name.endswith((*CAUSAL_HEADS, *(("Model", CLASSIFIER_HEAD) if fits_decoder else ()))):
+        raise StartupError(f"unsupported model type {model_type!r}: {name} is no causal language model")
     if fits_decoder and (varying := _varying_by_layer(config)):
         raise StartupError(
             f"unsupported model: its per_layer_config sets {', '.join(varying)} for single layers"

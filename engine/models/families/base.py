@@ -47,9 +47,12 @@ class Family(ABC):
                     f"unsupported model: its {key} is {value!r}, and only {options} is followed"
                 )
         self.config = config
-        self.activation: Activation = ACTIVATIONS[getattr(config, activation_key(config.model_type), "silu")]
+        self.activation = self.find_activation()
         self.head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.score_scale = self.head_dim**-0.5
+
+    def find_activation(self) -> Activation:
+        return ACTIVATIONS[getattr(self.config, activation_key(self.config.model_type), "silu")]
 
     @abstractmethod
     def layer(self, tensors: Tensors, index: int, spec: Any) -> Layer:

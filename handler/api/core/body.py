@@ -47,20 +47,20 @@ def read_fields(body: bytes | None, read: Callable[[str], JsonObject] = read_obj
     }
 
 
-def parse(fields: Mapping[str, Any], shape: type[Body]) -> Body:
-    """Check `fields` against `shape`, dropping those that it lacks."""
+def parse(fields: Mapping[str, Any], shape: type[Body], strict: bool = True) -> Body:
+    """Check `fields` against `shape`, dropping those it lacks. Unless `strict`, text may spell numbers."""
     try:
         with holding_the_gil():
-            return msgspec.convert(fields, shape, str_keys=True)
+            return msgspec.convert(fields, shape, str_keys=True, strict=strict)
     except msgspec.ValidationError as error:
-        raise _blame("", fields, shape, str(error)) from None
+        raise _blame("", fields, shape, str(error), strict) from None
 
 
-def _blame(path: str, value: Any, shape: Any, problem: str) -> RequestError:
+def _blame(path: str, value: Any, shape: Any, problem: str, strict: bool) -> RequestError:
     """Name the innermost part that is wrong. msgspec's error has no field for its place."""
     for name, part, part_shape in _suspects(value, shape):
-        if part_problem := "is required" if part is msgspec.NODEFAULT else _problem(part, part_shape):
-            return _blame(path + name, part, part_shape, part_problem)
+        if part_problem := "is required" if part is msgspec.NODEFAULT else _problem(part, part_shape, strict):
+            return _blame(path + name, part, part_shape, part_problem, strict)
     return RequestError(path.lstrip("."), problem[:1].lower() + problem[1:200])
 
 
@@ -80,10 +80,10 @@ def _suspects(value: Any, shape: Any) -> Iterator[tuple[str, Any, Any]]:
                 yield f".{field.name}", value.get(field.name, msgspec.NODEFAULT), field.type
 
 
-def _problem(value: Any, shape: Any) -> str:
+def _problem(value: Any, shape: Any, strict: bool = True) -> str:
     try:
         with holding_the_gil():
-            msgspec.convert(value, shape, str_keys=True)
+            msgspec.convert(value, shape, str_keys=True, strict=strict)
     except msgspec.ValidationError as error:
         return str(error)
     return ""

@@ -102,7 +102,7 @@ class Generation:
         choices = [_Choice(*each) for each in enumerate(parsers, start=len(self._prompts) * len(parsers))]
         self.requests[request.request_id] = request
         self._writer.warnings = request.warnings
-        self.num_prompt_tokens += len(request.prompt_ids)
+        self.num_prompt_tokens += request.num_prompt_tokens
         self._prompts[request.request_id] = choices, echo
 
     def receive(self, output: RequestStreamOutput) -> bool:

@@ -7,6 +7,8 @@ from functools import partial
 from typing import Literal
 
 from radixserve.engine.core.interface import AnyEngine
+from radixserve.engine.types.tasks import Task as ModelTask
+from radixserve.handler.api.core.collection import Collection
 from radixserve.handler.api.core.conversation import ChatRenderer
 from radixserve.handler.api.core.generation import Generation
 from radixserve.handler.api.core.transport import ErrorWriter, HttpReply, HttpRequest
@@ -26,7 +28,7 @@ class Task:
 
 
 # Another stage, a whole answer, work for the engine, or the next parts of that work's reply.
-Outcome = Task | HttpReply | Generation | list[bytes]
+Outcome = Task | HttpReply | Generation | Collection | list[bytes]
 
 
 def in_turns(work: Iterator[Outcome | None]) -> Outcome:
@@ -59,3 +61,4 @@ class Route:
     kind: Literal["query", "action", "generation"]
     answer: Callable[[Call], Task | HttpReply]
     write_error: ErrorWriter
+    needs: ModelTask | None = None

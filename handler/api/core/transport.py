@@ -24,10 +24,15 @@ class HttpRequest:
     content_type: str
     body: bytes | None = field(repr=False)  # None if it came as a form, which the host has taken apart
     authorization: str = field(default="", repr=False)
+    form: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+
+    @property
+    def num_bytes(self) -> int:
+        return len(self.body or b"") + sum(map(len, self.form.values()))
 
     @property
     def is_short(self) -> bool:
-        return len(self.body or b"") <= _SHORT_BODY_BYTES
+        return self.num_bytes <= _SHORT_BODY_BYTES
 
 
 class HttpReply:
@@ -36,6 +41,7 @@ class HttpReply:
     def __init__(self, *, is_event_stream: bool = False) -> None:
         self.status = 200
         self.is_event_stream = is_event_stream
+        self.content_type = "application/json"  # unless it is a stream
         self.has_started = False
         self.is_complete = False
         self.num_unsent_bytes = 0
@@ -50,7 +56,7 @@ class HttpReply:
 
     @property
     def headers(self) -> dict[str, str]:
-        content_type = "text/event-stream; charset=utf-8" if self.is_event_stream else "application/json"
+        content_type = "text/event-stream; charset=utf-8" if self.is_event_stream else self.content_type
         return {"content-type": content_type, **self._error_headers}
 
     @property
@@ -71,6 +77,7 @@ class HttpReply:
         """End with an error: under its own status if none has been sent, or else in the body alone."""
         if not self.has_started:
             self.status, self._error_headers, self.is_event_stream = error.status, error.headers, False
+            self.content_type = "application/json"
             self._unsent.clear()
             self.num_unsent_bytes = 0
         self.write([write_error(error, self)], is_last=True)

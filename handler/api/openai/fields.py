@@ -37,7 +37,6 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "chat_template": (),
     "documents": (),
     "include_stop_str_in_output": (),
-    "length_penalty": (1,),
     "logits_processors": (),
     "logprob_token_ids": (),
     "media_io_kwargs": (),
@@ -49,7 +48,6 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "return_token_strs": (),
     "return_tokens_as_token_ids": (),
     "structural_tag": (),
-    "use_beam_search": (),
     "vllm_xargs": (),
     "watermarking": (),
     # SGLang's

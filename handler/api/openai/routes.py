@@ -9,11 +9,13 @@ from radixserve.handler.api.core.errors import renamed_fields
 from radixserve.handler.api.core.json_text import JsonObject
 from radixserve.handler.api.core.route import Call, Route, Task
 from radixserve.handler.api.core.transport import HttpReply
+from radixserve.handler.api.openai.audio import listen
 from radixserve.handler.api.openai.chat import converse
 from radixserve.handler.api.openai.completions import complete
 from radixserve.handler.api.openai.errors import write_error
 from radixserve.handler.api.openai.fields import translate_aliases
 from radixserve.handler.api.openai.tokens import detokenize, tokenize
+from radixserve.handler.api.openai.vectors import classify, embed, rerank
 
 PLAIN_TEXT_MAX_TOKENS = 128
 
@@ -27,9 +29,14 @@ def openai_routes(model_name: str, max_model_len: int) -> dict[str, Route]:
         "max_model_len": max_model_len,
     }
     return {
-        "": Route("generation", _answer_bare_url, write_error),
-        "completions": Route("generation", partial(_with_fields, complete), write_error),
-        "chat/completions": Route("generation", partial(_with_fields, converse), write_error),
+        "": Route("generation", _answer_bare_url, write_error, "generate"),
+        "completions": Route("generation", partial(_with_fields, complete), write_error, "generate"),
+        "chat/completions": Route("generation", partial(_with_fields, converse), write_error, "chat"),
+        "embeddings": Route("generation", embed, write_error, "embed"),
+        "rerank": Route("generation", rerank, write_error, "rerank"),
+        "classify": Route("generation", classify, write_error, "classify"),
+        "audio/transcriptions": Route("generation", partial(listen, "transcribe"), write_error, "transcribe"),
+        "audio/translations": Route("generation", partial(listen, "translate"), write_error, "transcribe"),
         "tokenize": Route("action", partial(_with_fields, tokenize), write_error),
         "detokenize": Route("action", partial(_with_fields, detokenize), write_error),
         "models": Route("query", lambda _: HttpReply.whole({"object": "list", "data": [card]}), write_error),

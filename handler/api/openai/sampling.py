@@ -27,10 +27,12 @@ def generation_job(
     """`params` are those of SamplingParams that the two endpoints spell differently."""
     names = dict(field_names)
     names["grammar"], params["grammar"] = _requested_grammar(body)
-    if body.best_of is not None and body.best_of > max(body.n, 1):
-        raise RequestError("best_of", "above n is not supported by this server")
+    if body.use_beam_search or (body.best_of or 0) > max(body.n, 1):
+        params["best_of"] = body.best_of
     values = {name: getattr(body, name) for name in SamplingFields.__struct_fields__}
     values["priority"] = body.priority or 0  # clients send false for none
+    if not body.use_beam_search:
+        values["length_penalty"] = body.length_penalty or None
     if body.max_completion_tokens is not None:
         names["max_tokens"], values["max_tokens"] = "max_completion_tokens", body.max_completion_tokens
     if body.prediction:

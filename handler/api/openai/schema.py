@@ -92,6 +92,8 @@ class SamplingFields(Struct, kw_only=True):
     skip_special_tokens: bool = True
     pin_seconds: float = 0
     priority: int | bool = 0
+    use_beam_search: bool = False
+    length_penalty: float | None = None
 
 
 class GenerationBody(SamplingFields, kw_only=True):

@@ -4,6 +4,7 @@ import logging
 import time
 from dataclasses import dataclass, field
 
+from radixserve.handler.api.core.collection import Collection
 from radixserve.handler.api.core.errors import ApiError
 from radixserve.handler.api.core.generation import Generation
 from radixserve.handler.api.core.route import Route
@@ -22,7 +23,7 @@ class Exchange:
     arrival_time: float = field(default_factory=time.monotonic)
     tenant: str = ""
     places: int = 0  # in the queue
-    generation: Generation | None = None
+    generation: Generation | Collection | None = None
     reply: HttpReply | None = None
     holds_status_until: float = 0.0
     error: ApiError | None = None

@@ -32,6 +32,7 @@ class Router:
     ) -> None:
         renderer = ChatRenderer(engine.tokenizer, engine.settings.image_hosts)
         self._call = partial(Call, model_name=model_name, engine=engine, renderer=renderer)
+        self._tasks = engine.abilities.tasks
         self._routes = openai_routes(model_name, engine.max_model_len)
         self._routes["cache/events"] = (
             Route("action", _list_cache_events, write_error)
@@ -49,10 +50,15 @@ class Router:
         return None, Route("query", self._refuse_path, write_error)
 
     def start(self, route: Route, request: HttpRequest, tenant: str) -> HttpReply | Task:
+        if route.needs and route.needs not in self._tasks:
+            served = (
+                f"/v1/{name}" for name, each in self._routes.items() if name and each.needs in self._tasks
+            )
+            raise ApiError(400, f"this model can't serve that route: it serves {', '.join(served)}", "model")
         answer = partial(route.answer, self._call(request, tenant))
         if route.kind == "query":
             return answer()
-        return Task(answer, is_quick=len(request.body or b"") <= _QUICKLY_READ_BYTES, stage="reading")
+        return Task(answer, is_quick=request.num_bytes <= _QUICKLY_READ_BYTES, stage="reading")
 
     def _refuse_path(self, call: Call) -> HttpReply:
         known = ", ".join(f"/v1/{name}" for name in self._routes if name)
@@ -65,9 +71,8 @@ def _answer_query(query: Callable[[], JsonObject], _call: Call) -> HttpReply:
 
 def _list_cache_events(call: Call) -> Task:
     cursor = parse(read_fields(call.request.body), _CacheEventsBody).cursor
-    return Task(
-        lambda: HttpReply.whole(call.engine.cache_events(cursor)), is_quick=False
-    )  # a reset lists all
+    # Not quick, as a reset lists the whole cache.
+    return Task(lambda: HttpReply.whole(call.engine.cache_events(cursor)), is_quick=False)
 
 
 def _refuse_cache_events(_call: Call) -> HttpReply:

@@ -9,6 +9,7 @@ from functools import partial
 from radixserve.engine.core.interface import STEP_SECONDS, AnyEngine
 from radixserve.engine.types.errors import EngineFailure
 from radixserve.engine.types.outputs import RequestStreamOutput
+from radixserve.handler.api.core.collection import Collection
 from radixserve.handler.api.core.errors import ApiError, to_api_error
 from radixserve.handler.api.core.generation import Generation
 from radixserve.handler.api.core.json_text import JsonObject
@@ -58,7 +59,7 @@ class Service:
         self._tasks = Tasks()
         self._open: dict[str, Exchange] = {}
         self._deadlines: dict[Exchange, float] = {}
-        self._running: dict[str, tuple[Exchange, Generation]] = {}  # by engine request id
+        self._running: dict[str, tuple[Exchange, Generation | Collection]] = {}  # by engine request id
         self._has_quick_reply = False
         self._skipped_last_slice = False
 
@@ -69,9 +70,7 @@ class Service:
         return self._open[request_id]
 
     def open(self, request_id: str, request: HttpRequest) -> None:
-        exchange = Exchange(
-            request_id, *self._router.find(request.path), len(request.body or b""), request.is_short
-        )
+        exchange = Exchange(request_id, *self._router.find(request.path), request.num_bytes, request.is_short)
         self._open[request_id] = exchange
         self._proceed(exchange, partial(self._let_in, exchange, request))
 
@@ -143,7 +142,7 @@ class Service:
             outcome: Outcome | None = work()
             while isinstance(outcome, Task):
                 outcome = self._start_task(exchange, outcome)
-            if isinstance(outcome, Generation):
+            if isinstance(outcome, Generation | Collection):
                 self._submit(exchange, outcome)
             elif isinstance(outcome, HttpReply):
                 exchange.reply, self._has_quick_reply = outcome, True
@@ -181,7 +180,7 @@ class Service:
             message = "deadline_seconds: the deadline passed before the reply was complete"
             self._fail(expired, ApiError(408, message, "deadline_seconds", "deadline_exceeded"))
 
-    def _submit(self, exchange: Exchange, generation: Generation) -> None:
+    def _submit(self, exchange: Exchange, generation: Generation | Collection) -> None:
         exchange.generation, exchange.reply = generation, generation.reply
         for engine_id, request in generation.requests.items():
             self._engine.add(request)
@@ -208,11 +207,13 @@ class Service:
             except Exception as error:
                 self._fail([exchange], error)
                 is_urgent = True
-            if generation.is_finished:
+            if generation.is_finished and (
+                isinstance(generation, Generation) or generation.reply.is_complete
+            ):
                 self._deadlines.pop(exchange, None)
         return is_urgent
 
-    def _write(self, exchange: Exchange, generation: Generation) -> None:
+    def _write(self, exchange: Exchange, generation: Generation | Collection) -> None:
         """Much to write goes to the background, and what comes meanwhile waits for it."""
         if not generation.has_news or exchange in self._tasks:
             return

@@ -73,7 +73,7 @@ class Exchange:
     def __init__(self, server: Server, request: Request) -> None:
         self._request = request
         self._path = "completions" if request.messages is None else "chat/completions"
-        fields = {
+        fields: dict[str, Any] = {
             "model": server.model,
             "prompt": request.prompt,
             "messages": request.messages,
@@ -82,8 +82,10 @@ class Exchange:
             "ignore_eos": request.ignore_eos or None,
             "stream": True,
             "stream_options": {"include_usage": True},
-            **server.extra_body,
         }
+        if request.texts is not None:
+            self._path, fields = "embeddings", {"model": server.model, "input": request.texts}
+        fields |= server.extra_body
         self._body = msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
         self._sent_at = 0.0
         self._reads: list[Read] = []

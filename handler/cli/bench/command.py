@@ -22,7 +22,8 @@ def bench(
         typer.Option(
             "--workload",
             "-w",
-            help="single, batch, prefix or prefill; repeatable. Default: all, unless --prompts is given.",
+            help="single, batch, prefix, prefill or embeddings; repeatable. "
+            "Default: the first four, unless --prompts is given.",
             rich_help_panel=_LOAD,
         ),
     ] = None,

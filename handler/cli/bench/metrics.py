@@ -48,7 +48,10 @@ class Summary(Figures, kw_only=True):
     ratio: float | None = None  # the first server's throughput over this one's
 
 
-def measure(workload: str, server: str, round_number: int, replies: Sequence[TimedReply]) -> Run:
+def measure(
+    workload: str, server: str, round_number: int, replies: Sequence[TimedReply], embeds: bool = False
+) -> Run:
+    """The throughput is of output tokens, or if the workload `embeds`, of the prompts'."""
     run = Run(workload=workload, server=server, round=round_number, requests=len(replies))
     run.errors = dict(Counter(reply.error for reply in replies if reply.error))
     if run.errors:
@@ -56,7 +59,7 @@ def measure(workload: str, server: str, round_number: int, replies: Sequence[Tim
     run.seconds = max(reply.ended_at for reply in replies) - min(reply.sent_at for reply in replies)
     run.prompt_tokens = sum(reply.prompt_tokens for reply in replies)
     run.output_tokens = sum(reply.output_tokens for reply in replies)
-    run.tokens_per_second = run.output_tokens / run.seconds
+    run.tokens_per_second = (run.prompt_tokens if embeds else run.output_tokens) / run.seconds
     run.time_to_first_token = _latency((first_token_at(reply) - reply.sent_at, 1) for reply in replies)
     gaps = [
         (later - earlier, max(1, reply.output_tokens / len(reply.chunk_times)))

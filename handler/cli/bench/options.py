@@ -13,7 +13,7 @@ import msgspec
 
 from radixserve.handler.cli.bench.client import Server
 from radixserve.handler.cli.bench.errors import BenchError
-from radixserve.handler.cli.bench.workloads import STANDARD_WORKLOADS, Vocabulary, Workload
+from radixserve.handler.cli.bench.workloads import WORKLOADS, Vocabulary, Workload
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -49,9 +49,9 @@ def parse_servers(
 
 def find_workloads(names: Sequence[str]) -> list[Workload]:
     for name in names:
-        if name not in STANDARD_WORKLOADS:
-            raise BenchError(f"unknown workload {name!r}: choose from {', '.join(STANDARD_WORKLOADS)}")
-    return [STANDARD_WORKLOADS[name] for name in dict.fromkeys(names)]
+        if name not in WORKLOADS:
+            raise BenchError(f"unknown workload {name!r}: choose from {', '.join(WORKLOADS)}")
+    return [WORKLOADS[name] for name in dict.fromkeys(names)]
 
 
 def check_timing(concurrency: int | None, rate: float | None, timeout_seconds: float) -> None:

@@ -51,6 +51,15 @@ class _Event(msgspec.Struct):
     error: Any = None
 
 
+class _VectorUsage(msgspec.Struct):
+    prompt_tokens: int
+
+
+class _Vectors(msgspec.Struct):
+    data: list[msgspec.Raw]
+    usage: _VectorUsage
+
+
 def excerpt(data: bytes) -> str:
     """Some of what a server said, on one line and safe to print."""
     text = " ".join(data[:300].decode(errors="replace").split())
@@ -59,7 +68,8 @@ def excerpt(data: bytes) -> str:
 
 def parse_reply(request: Request, sent_at: float, reads: Sequence[Read]) -> TimedReply:
     reply = TimedReply(sent_at, ended_at=reads[-1][0] if reads else sent_at)
-    reply.error = _read_stream(reply, reads) or find_shortfall(request, reply)
+    problem = _read_vectors(reply, reads, len(request.texts)) if request.texts else _read_stream(reply, reads)
+    reply.error = problem or find_shortfall(request, reply)
     return reply
 
 
@@ -75,6 +85,16 @@ def find_shortfall(request: Request, reply: TimedReply) -> str | None:
             "the server disregards ignore_eos, or its context is too short"
         )
     return None
+
+
+def _read_vectors(reply: TimedReply, reads: Sequence[Read], count: int) -> str | None:
+    body = b"".join(data for _, data in reads)
+    try:
+        vectors = msgspec.json.decode(body, type=_Vectors)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        return f"unreadable embeddings ({error}): {excerpt(body)}"
+    reply.prompt_tokens = vectors.usage.prompt_tokens
+    return None if len(vectors.data) == count else f"the reply has {len(vectors.data)} of {count} embeddings"
 
 
 def _read_stream(reply: TimedReply, reads: Sequence[Read]) -> str | None:

@@ -12,7 +12,7 @@ from radixserve.handler.cli.bench import client
 from radixserve.handler.cli.bench.client import Exchange, Server
 from radixserve.handler.cli.bench.errors import BenchError
 from radixserve.handler.cli.bench.metrics import Run, measure
-from radixserve.handler.cli.bench.workloads import Pace, Workload
+from radixserve.handler.cli.bench.workloads import EmbeddingWorkload, Pace, Workload
 
 _SECONDS_BETWEEN_REDRAWS = 0.5
 
@@ -45,7 +45,8 @@ def time_workload(
         # Seeded by the round, so that every server meets the same arrival times.
         client.send_at_rate(server, exchanges, pace.rate, round_number, on_reply)
     cpu_seconds = time.process_time() - cpu_before
-    run = measure(workload.name, server.label, round_number, [exchange.reply() for exchange in exchanges])
+    replies = [exchange.reply() for exchange in exchanges]
+    run = measure(workload.name, server.label, round_number, replies, isinstance(workload, EmbeddingWorkload))
     run.client_cpu_seconds = cpu_seconds
     return run
 

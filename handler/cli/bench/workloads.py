@@ -17,13 +17,14 @@ _WORDS = """
 
 @dataclass(frozen=True)
 class Request:
-    """A completion of `prompt`, or a chat reply to `messages`."""
+    """A completion of `prompt`, a chat reply to `messages`, or the embeddings of `texts`."""
 
     max_tokens: int
     prompt: str | list[int] | None = None
     messages: list[dict[str, Any]] | None = None
     ignore_eos: bool = False  # the reply must then have exactly max_tokens
     min_prompt_tokens: int = 0  # a server that counts fewer has cut the prompt
+    texts: list[str | list[int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,23 @@ class RandomWorkload:
 
 
 @dataclass(frozen=True)
+class EmbeddingWorkload:
+    """Fresh random words on every run, in texts of mixed lengths."""
+
+    name: str
+    clients: int
+    num_requests: int
+    lengths: Sequence[int]  # of a request's texts, in words
+
+    def requests(self, vocabulary: Vocabulary) -> list[Request]:
+        return [self.warm_up(vocabulary) for _ in range(self.num_requests)]
+
+    def warm_up(self, vocabulary: Vocabulary) -> Request:
+        texts = [Vocabulary(as_text=True).draw(length) for length in self.lengths]
+        return Request(0, texts=texts, min_prompt_tokens=sum(self.lengths))
+
+
+@dataclass(frozen=True)
 class FixedWorkload:
     """A user's own requests, the same on every run."""
 
@@ -130,4 +148,9 @@ STANDARD_WORKLOADS = {
         ),
         RandomWorkload("prefill", clients=1, num_requests=2, unique_tokens=2048, output_tokens=1),
     )
+}
+# Not every model serves the others, so they run only when named.
+WORKLOADS: dict[str, Workload] = {
+    **STANDARD_WORKLOADS,
+    "embeddings": EmbeddingWorkload("embeddings", 4, 32, lengths=(64, 4, 200, 16, 32, 8, 128, 24)),
 }

@@ -4,7 +4,7 @@ import json
 
 import torch
 from safetensors.torch import save_file
-from torch.nn.functional import linear, normalize, scaled_dot_product_attention, silu
+from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
 from tests.tiny_models import VOCAB_SIZE
 
@@ -150,7 +150,7 @@ class Reference:
         return linear(x, self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias"))
 
     def _norm(self, name, x):
-        return normalize(x, (SIZE,), self.tensors[f"{name}.weight"], self.config["rms_norm_eps"])
+        return rms_norm(x, (SIZE,), self.tensors[f"{name}.weight"], self.config["rms_norm_eps"])
 
     def _residual_blocks(self, x, prefix, count):
         for index in range(count):

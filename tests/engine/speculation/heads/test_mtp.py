@@ -39,7 +39,7 @@ def save_with_head(folder, family):
         while len(states) <= len(token_ids):
             parts = target.model.embed_tokens(torch.tensor(token_ids[: len(states)])), states
             normed = [
-                torch.normalize(x, [64], norm.float() + is_qwen, 1e-6)
+                torch.rms_norm(x, [64], norm.float() + is_qwen, 1e-6)
                 for x, norm in zip(parts, norms, strict=True)
             ]
             inputs = torch.cat(normed, 1) @ fusion.float().T

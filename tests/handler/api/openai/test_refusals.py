@@ -57,7 +57,7 @@ def assert_refused(result, field, words=""):
         ({"n_predict": "5"}, "n_predict", "got `str`"),
         ({"n_predict": 5, "max_tokens": 6}, "n_predict", "max_tokens"),
         ({"regex": "a", "json_schema": {}}, "regex", "json_schema"),
-        ({"best_of": 2}, "best_of", "not supported"),
+        ({"best_of": 2}, "best_of", "needs use_beam_search"),
         ({"guided_regex": "("}, "guided_regex", ""),
         ({"guided_json": "{"}, "guided_json", "not a JSON schema"),
         ({"structured_outputs": {"choice": []}}, "structured_outputs.choice", "one or more"),
