@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: serve test test-slow fuzz lint
+.PHONY: serve test test-slow test-clients fuzz lint
 
 serve: .venv/installed
 	$(BIN)/radixserve serve $(MODEL) $(ARGS)
@@ -13,6 +13,9 @@ test: .venv/installed
 test-slow: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt sentence-transformers
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
+
+test-clients: .venv/installed .venv-clients/installed
+	$(BIN)/pytest -m clients tests/clients $(ARGS)
 
 fuzz: .venv/installed
 	FUZZ_DRAWS=280 FUZZ_REQUESTS=500 $(BIN)/pytest --capture no tests/engine/test_mixed_load.py $(ARGS)
@@ -29,4 +32,10 @@ lint: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-clients/installed: tests/clients/requirements.txt
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --quiet --requirement tests/clients/requirements.txt
+	npm install --prefix .venv-clients --no-audit --no-fund --ignore-scripts @openai/codex @anthropic-ai/claude-code
 	touch $@

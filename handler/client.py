@@ -16,6 +16,7 @@ class ClientError(Exception):
 class Refusal(ClientError):
     def __init__(self, response: urllib3.BaseHTTPResponse) -> None:
         self.status, self.body = response.status, response.read()
+        self.request_id = response.headers.get("x-request-id")
         try:
             body = json.loads(self.body)
             explanation = body.get("error", body)["message"]  # TorchServe's own errors have no wrapper
@@ -27,7 +28,14 @@ class Refusal(ClientError):
 class Client:
     """Keeps its connection open. It uses no proxy, which couldn't see loopback, and follows no redirect."""
 
-    def __init__(self, base_url: str, api_key: str | None, timeout_seconds: float | None = None) -> None:
+    def __init__(
+        self,
+        base_url: str,
+        api_key: str | None,
+        timeout_seconds: float | None = None,
+        retries: urllib3.Retry | bool = False,
+        num_threads: int = 1,
+    ) -> None:
         if not base_url.startswith(("http://", "https://")):
             raise ClientError(f"the base URL must start with http:// or https://, not {base_url!r}")
         self._base_url = base_url.rstrip("/")
@@ -35,7 +43,9 @@ class Client:
         headers = {"Content-Type": "application/json"}
         if api_key:
             headers["Authorization"] = f"Bearer {api_key.strip()}"
-        self._pool = urllib3.PoolManager(headers=headers, timeout=timeout_seconds, retries=False)
+        self._pool = urllib3.PoolManager(
+            headers=headers, timeout=timeout_seconds, retries=retries, maxsize=num_threads
+        )
 
     def get(self, path: str) -> Any:
         with self.open(path) as response:
@@ -59,7 +69,7 @@ class Client:
         """GET, or POST a body. The reply has the status 200, and is yet to be read."""
         method, url = "GET" if body is None else "POST", f"{self._base_url}/{path}"
         try:
-            with self._pool.request(method, url, body, preload_content=False) as response:
+            with self._pool.request(method, url, body, preload_content=False, redirect=False) as response:
                 if response.status != 200:
                     raise Refusal(response)
                 yield response

@@ -11,6 +11,7 @@ from radixserve.engine.models.families import find_family, generates
 from radixserve.engine.models.families.vision import find_vision
 from radixserve.engine.types.errors import StartupError
 
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _SUPPORT_FILES = ("*.json", "*.jinja", "*.model", "merges.txt")
 MODULES = "modules.json"  # of sentence-transformers
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -26,7 +27,7 @@ _VOCABULARIES = (
 _USUAL_FILES = (
     *(*_VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("generation_config.json", "chat_template.jinja", "chat_template.json", _INDEX),
-    *("preprocessor_config.json", "processor_config.json"),
+    *("preprocessor_config.json", "processor_config.json", _TOOL_TEMPLATE),
     *("sentence_bert_config.json", "config_sentence_transformers.json"),
 )
 
@@ -69,7 +70,7 @@ def model_files(folder: Path, trust_remote_code: bool = False) -> list[Path]:
 
 def archived_files(folder: Path, trust_remote_code: bool) -> list[Path]:
     """Every file that the engine reads from a model's folder."""
-    further = (folder / name for name in ("vocab.txt", *_module_files(folder)))
+    further = (folder / name for name in ("vocab.txt", _TOOL_TEMPLATE, *_module_files(folder)))
     return [*model_files(folder, trust_remote_code), *filter(Path.exists, further)]
 
 

@@ -43,9 +43,9 @@ class EncoderDecoder:
         self.mixer_specs = family.mixer_specs(sum(limits), device)
         shape, bits = (config.vocab_size, config.pretrained.hidden_size), quantization and "int8"
         table = body.take(family.embeddings, *shape)
-        self._embeddings = self._head = backend.pack_matrix(table, bits)
+        self._embeddings = self._head = backend.pack_matrix(_narrowed(table), bits)
         if family.head in tensors and not torch.equal(head := tensors.take(family.head, *shape), table):
-            self._head = backend.pack_matrix(head, bits)
+            self._head = backend.pack_matrix(_narrowed(head), bits)
         self._logit_bias = blocks.pack(family.logit_bias(tensors), backend)
         self._stem = [backend.pack_matrix(each) for each in family.stem(body)]
         self._encoder = PackedStack(family.encoder(body, limits[0], device), backend, quantization)
@@ -151,3 +151,11 @@ class EncoderDecoder:
             frames = torch.nn.functional.pad(hidden, (0, 0, 1, 1)).unfold(0, 3, stride).mT.flatten(1)
             hidden = self.backend.linear(frames.contiguous(), convolution)
         return hidden
+
+
+def _narrowed(head: Tensor) -> Tensor:
+    """Whisper's float32 checkpoints hold float16 values, and the head is most of what a step reads."""
+    is_exact = head.dtype == torch.float32 and all(
+        rows.half().float().equal(rows) for rows in head.split(1024)
+    )
+    return head.half() if is_exact else head

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from radixserve.engine.cache.kv_cache import MIN_SHARED_TOKENS
 from radixserve.engine.multimodal.encoder import ImageEncoder
@@ -18,6 +19,7 @@ from radixserve.engine.requests.ngram_index import NgramIndex
 from radixserve.engine.requests.pooling import PoolingBuilder
 from radixserve.engine.requests.request import Request, salt_of
 from radixserve.engine.sampling.beam_search import BeamSettings
+from radixserve.engine.sampling.gate import behind_gate
 from radixserve.engine.sampling.grammar import GrammarCompiler
 from radixserve.engine.sampling.logits_processors import LogitsProcessors
 from radixserve.engine.text.stop_strings import StopStrings
@@ -131,13 +133,16 @@ class RequestBuilder:
     def adopt(self, request: Request) -> Request:
         """Take over a request that was built in another process, and came without its matcher."""
         definition = request.grammar_definition
-        matcher = self._matcher_of_family(request.family, definition) if definition else None
+        grammar = self._matcher_of_family(request.family, definition) if definition else None
+        matcher = behind_gate(grammar, request.params, self._tokenizer, self._eos_token_ids)
         return replace(
             request, matcher=matcher, image_encoder=self._image_encoder, arrival_time=time.monotonic()
         )
 
     def _without_prompt(self, params: SamplingParams, tenant: str) -> Request:
         """All that follows from the parameters alone, which can take seconds."""
+        if params.thinking_token_budget is not None and not params.reasoning_tags:
+            raise RequestError("thinking_token_budget", "needs reasoning_tags")
         self._tokenizer.check_ids("stop_token_ids", params.stop_token_ids)
         self._tokenizer.check_ids("logit_bias", list(params.logit_bias))
         ending_ids = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_token_ids)
@@ -147,14 +152,16 @@ class RequestBuilder:
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
             bias=dict(params.logit_bias),
-            banned_ids=sorted({phrase[0] for phrase in bad_words if len(phrase) == 1}),
+            banned_ids=self._banned_ids(params, [phrase[0] for phrase in bad_words if len(phrase) == 1]),
             bad_phrases=[phrase for phrase in bad_words if len(phrase) > 1],
             min_tokens=min(params.min_tokens, self._max_model_len),
             ending_token_ids=sorted(ending_ids),
         )
         definition = self._grammars.define(params.grammar, tenant) if params.grammar else None
+        grammar = self._grammars.compile(definition) if definition else None
+        matcher = behind_gate(grammar, params, self._tokenizer, self._eos_token_ids)
         predicted_ids = self._predicted_ids(params)
-        edits_by_reply = bool(processors.bad_phrases) or definition is not None
+        edits_by_reply = bool(processors.bad_phrases) or matcher is not None
         return Request(
             request_id="",
             prompt_ids=[],
@@ -164,11 +171,16 @@ class RequestBuilder:
             tenant=tenant,
             salt=0,
             ending_token_ids=ending_ids,
-            stop_strings=StopStrings(params.stop, self._tokenizer.special_ids_by_text, params.reasoning_tags),
+            stop_strings=StopStrings(
+                params.stop,
+                self._tokenizer.special_ids_by_text,
+                params.reasoning_tags,
+                params.include_stop_str_in_output,
+            ),
             processors=processors,
             grammar_definition=definition,
             family=secrets.token_hex(8),
-            matcher=self._grammars.compile(definition) if definition else None,
+            matcher=matcher,
             predicted_ids=predicted_ids,
             ngram_index=NgramIndex(predicted_ids, min_size=1) if predicted_ids else None,
             edits_logits=edits_by_reply or processors.has_marks or bool(processors.bias),
@@ -176,6 +188,17 @@ class RequestBuilder:
             beams=self._beam_settings(params) if params.use_beam_search else None,
             image_encoder=self._image_encoder,
         )
+
+    def _banned_ids(self, params: SamplingParams, bad_ids: list[int]) -> NDArray[np.int64]:
+        banned = np.unique(np.array(bad_ids, np.int64))
+        if (allowed := params.allowed_token_ids) is None:
+            return banned
+        if len(allowed) > (vocab_size := self._tokenizer.vocab_size):
+            raise RequestError("allowed_token_ids", f"takes at most {vocab_size} tokens, not {len(allowed)}")
+        self._tokenizer.check_ids("allowed_token_ids", allowed)
+        if not len(left := np.setdiff1d(allowed, banned)):
+            raise RequestError("allowed_token_ids", "bad_words bans all of them")
+        return np.setdiff1d(np.arange(vocab_size), left)
 
     def _find_boundaries(self, prompt_ids: list[int]) -> tuple[int, ...]:
         """Where the first and the last message end. Most chat templates end each with end-of-sequence."""

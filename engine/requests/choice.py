@@ -12,7 +12,7 @@ from radixserve.engine.multimodal.prompt_images import PromptImages, mark_images
 from radixserve.engine.requests.request import ReplySoFar, Request
 from radixserve.engine.sampling.beam_search import BeamSearch, Candidates
 from radixserve.engine.sampling.logprobs import Scores
-from radixserve.engine.sampling.matcher import MAX_RETOKENIZED_TOKENS, Jump, Matcher
+from radixserve.engine.sampling.matcher import MAX_RETOKENIZED_TOKENS, Constraint, Jump
 from radixserve.engine.scheduler.sequence import Sequence
 from radixserve.engine.scheduler.status import SequenceStatus
 from radixserve.engine.text.text_stream import TextStream
@@ -75,7 +75,7 @@ class Choice(Sequence):
             self._replay(request.replies_so_far[index])
 
     @cached_property
-    def matcher(self) -> Matcher | None:
+    def matcher(self) -> Constraint | None:
         """Copied on first use, so that a request with a thousand choices doesn't pay for all in one step."""
         return self.request.matcher.copy() if self.request.matcher else None
 
@@ -200,11 +200,14 @@ class Choice(Sequence):
         if self.matcher:
             self.matcher.consume(token_id)
         if token_id in self.request.ending_token_ids:
+            if self.request.params.include_stop_str_in_output:
+                self._delta.decoded_text += self._text.push(new_bytes, may_stop=False)
             self._finish("stop")
             return
         may_stop = self.num_generated_tokens > self.request.params.min_tokens
         self._delta.decoded_text += self._push(token_id, new_bytes, may_stop)
         if self._text.stopped:
+            self._delta.stop_string = self._text.stop_string
             self._finish("length" if self.matcher and self._stop_breaks_shape(self.matcher) else "stop")
         elif self.matcher and self.matcher.is_complete:
             self._finish("stop")
@@ -215,7 +218,7 @@ class Choice(Sequence):
         mark = "" if new_bytes else self.request.stop_strings.marks.get(token_id, "")
         return self._text.push(new_bytes, may_stop, mark)
 
-    def _stop_breaks_shape(self, matcher: Matcher) -> bool:
+    def _stop_breaks_shape(self, matcher: Constraint) -> bool:
         """A shaped reply that ends with "stop" is promised to be whole."""
         start, tail, num_cut = len(self.token_ids), b"", self._text.num_cut_bytes
         while len(tail) < num_cut:
@@ -223,7 +226,7 @@ class Choice(Sequence):
             tail = self._bytes_shown(self.token_ids[start]) + tail
         return not matcher.could_end_with(len(self.token_ids) - start, tail[: len(tail) - num_cut])
 
-    def _jump_forward(self, matcher: Matcher) -> int | None:
+    def _jump_forward(self, matcher: Constraint) -> int | None:
         jump = matcher.find_jump(self.reply_tail(MAX_RETOKENIZED_TOKENS))
         first_changed = len(self.token_ids) - jump.num_replaced
         if jump.num_replaced and first_changed + len(jump.token_ids) > self.max_length:
@@ -241,7 +244,7 @@ class Choice(Sequence):
                 break
         return first_changed if jump.num_replaced else None
 
-    def _retract(self, matcher: Matcher, jump: Jump) -> int:
+    def _retract(self, matcher: Constraint, jump: Jump) -> int:
         """Take back the tokens that a jump retokenizes, and return the size of their text."""
         if not jump.num_replaced:
             return 0

@@ -16,7 +16,7 @@ from radixserve.engine.sampling.beam_search import BeamSettings
 from radixserve.engine.sampling.decoding_rules import DecodingRules
 from radixserve.engine.sampling.grammar import Definition
 from radixserve.engine.sampling.logits_processors import LogitsProcessors
-from radixserve.engine.sampling.matcher import Matcher
+from radixserve.engine.sampling.matcher import Constraint
 from radixserve.engine.scheduler.token_layout import TokenLayout
 from radixserve.engine.text.stop_strings import StopStrings
 from radixserve.engine.types.data import ImageData, SizedData, TokenData
@@ -71,7 +71,7 @@ class Request:
     processors: LogitsProcessors
     grammar_definition: Definition | None
     family: str  # the same for the prompts of one call, so that a replica can reuse their matcher
-    matcher: Matcher | None  # at the grammar's start; each choice follows a copy
+    matcher: Constraint | None  # at the grammar's start; each choice follows a copy
     predicted_ids: list[int]  # the caller's prediction or draft
     ngram_index: NgramIndex | None  # of the prediction, or else of the prompt if a drafter looks there
     edits_logits: bool

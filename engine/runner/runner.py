@@ -12,7 +12,7 @@ from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.logit_editor import SampleRow
 from radixserve.engine.runner.sampler import PendingSamples, ReadSamples, Sampler
 from radixserve.engine.runner.whole_passes import WholePasses
-from radixserve.engine.sampling.logprobs import Scores, score
+from radixserve.engine.sampling.logprobs import Scores, rank, score
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
 from radixserve.engine.scheduler.connector import KVConnector
 from radixserve.kernels.interface import Batch
@@ -155,8 +155,9 @@ class Runner:
         scores: list[Scores] = []
         for start in range(0, len(next_ids), _SCORING_SLICE):
             targets = upload_indices(next_ids[start : start + _SCORING_SLICE], hidden.device)
-            listed, logprobs = score(self.forward.model.logits(hidden[start : start + len(targets)]), targets)
-            scores += map(Scores, listed.tolist(), logprobs.tolist())
+            logits = self.forward.model.logits(hidden[start : start + len(targets)])
+            listed, logprobs = score(logits, targets)
+            scores += map(Scores, listed.tolist(), logprobs.tolist(), rank(logits, targets).tolist())
         chunk.sequence.record_prompt_scores(chunk.start, scores)
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from radixserve.engine.sampling.matcher import Matcher
 from radixserve.engine.sampling.notations import trial
-from radixserve.engine.sampling.notations.backend import SchemaSource, Source, parser_limits
+from radixserve.engine.sampling.notations.backend import ArgumentSyntax, SchemaSource, Source, parser_limits
 from radixserve.engine.text.tokenizer import Tokenizer
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.params import Grammar
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
 _TRIAL_WALL_SECONDS = 20
 _TOKEN_NAME = re.compile(r"<[^<>\n]{1,100}>")
-_TOKEN_NUMBER = re.compile(r"<\[[0-9^*]")
+_TOKEN_NUMBERS = re.compile(r"<\[([0-9^*][0-9,-]*)")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,24 @@ class GrammarWithSchemas(Grammar):
     """Lark that refers to JSON schemas as @schema_0, @schema_1 and so on. Each has a label for messages."""
 
     schemas: Mapping[str, Grammar] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CallGrammar(GrammarWithSchemas):
+    """With triggers it is lazy: the reply is free until it holds one, and the grammar matches from there."""
+
+    triggers: tuple[str, ...] = ()
+    leading_triggers: tuple[str, ...] = ()  # that count only at the answer's start
+    checks_stops: bool = True  # false if whoever parses the reply tells whether a stop has cut it short
+
+
+@dataclass(frozen=True)
+class Arguments(Grammar):
+    """The JSON schema of a tool's arguments."""
+
+    syntax: ArgumentSyntax | None = None
+    lark_by_property: Mapping[str, str] = field(default_factory=dict)  # grammars for strings
+    is_optional: bool = False  # whether a schema that is malformed gives only a warning
 
 
 class Definition(NamedTuple):
@@ -48,9 +66,12 @@ class GrammarCompiler:
 
     def define(self, grammar: Grammar, tenant: str) -> Definition:
         try:
-            return _tried_definition(json.dumps(self._source(grammar)), tenant)
+            outcome = _tried_definition(json.dumps(self._source(grammar)), tenant)
         except (ValueError, TypeError, RecursionError) as error:
             raise RequestError("grammar", str(error)[:1000]) from error
+        if isinstance(outcome, str):
+            raise RequestError("grammar", outcome[:1000])
+        return outcome
 
     def compile(self, definition: Definition) -> Matcher:
         from llguidance import LLMatcher
@@ -60,7 +81,10 @@ class GrammarCompiler:
         # Some faults show only in the first mask. Jumps and drafts roll back, which some Lark options forbid.
         allowed = int.from_bytes(compiled.compute_bitmask(), "little")
         compiled.rollback(compiled.try_consume_tokens([max(0, allowed.bit_length() - 1)]))
-        names_tokens = _TOKEN_NUMBER.search(definition.text) is not None
+        names_tokens = not all(
+            each.isdigit() and int(each) in self._tokenizer.marker_ids
+            for each in _TOKEN_NUMBERS.findall(definition.text)
+        )
         matcher = Matcher(compiled, vocabulary, self._tokenizer, may_retokenize=not names_tokens)
         if matcher.error:
             raise RequestError("grammar", matcher.error)
@@ -83,11 +107,22 @@ class GrammarCompiler:
                 raise ValueError("must be a json_schema, a choice, or the text of a regex or a grammar")
         room, sources = MAX_GRAMMAR_CHARACTERS - len(text), []
         for label, schema in schemas.items():
+            own = schema if isinstance(schema, Arguments) else Arguments(schema.kind, schema.source)
+            room -= sum(map(len, own.lark_by_property.values()))
             sources.append(
-                SchemaSource(label=label, text=_as_text(schema.source, room), strict=schema.strict)
+                SchemaSource(
+                    label=label,
+                    text=_as_text(schema.source, room),
+                    strict=schema.strict,
+                    syntax=own.syntax,
+                    lark_by_property=dict(own.lark_by_property),
+                    is_optional=own.is_optional,
+                )
             )
             room -= len(sources[-1]["text"])
-        token_ids = self._named_tokens(text) if grammar.kind == "grammar" else {}
+        token_ids = self._named_tokens(text) if grammar.kind == "grammar" and not schemas else {}
+        for syntax in {each["syntax"] for each in sources if each["syntax"]}:
+            token_ids |= self._tokenizer.markers_in("".join(map(str, syntax)))
         return Source(
             kind=grammar.kind,
             text=text,
@@ -129,8 +164,8 @@ def _as_text(source: Any, room: int) -> str:
 
 
 @functools.lru_cache(maxsize=128)
-def _tried_definition(source: str, _tenant: str) -> Definition:
-    """A definition that is known to compile quickly and without a crash.
+def _tried_definition(source: str, _tenant: str) -> Definition | str:
+    """A definition that is known to compile quickly and without a crash, or why there is none.
 
     It is remembered by tenant, or a quick reply would tell that another tenant has sent this grammar.
     """
@@ -142,8 +177,8 @@ def _tried_definition(source: str, _tenant: str) -> Definition:
         raise ValueError(f"took more than {_TRIAL_WALL_SECONDS} s to compile") from None
     if process.returncode:
         limits = f"nested too deeply, or needs more than {trial.CPU_SECONDS} s of CPU to compile"
-        raise ValueError(f"is too complex: it is {limits}")
+        return f"is too complex: it is {limits}"
     result = json.loads(process.stdout)
     if "error" in result:
-        raise ValueError(result["error"])
+        return str(result["error"])
     return Definition(result["definition"], tuple(result["warnings"]))

@@ -17,7 +17,7 @@ class LogitsProcessors:
     frequency_penalty: float
     presence_penalty: float
     bias: dict[int, float]
-    banned_ids: list[int]
+    banned_ids: NDArray[np.int64]
     bad_phrases: list[list[int]]  # of several tokens each, which only the host can match
     min_tokens: int
     ending_token_ids: list[int]
@@ -28,7 +28,7 @@ class LogitsProcessors:
 
     @cached_property
     def has_marks(self) -> bool:
-        return bool(self.has_penalty or self.min_tokens or self.banned_ids)
+        return bool(self.has_penalty or self.min_tokens or len(self.banned_ids))
 
     @cached_property
     def marks(self) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
@@ -36,7 +36,7 @@ class LogitsProcessors:
         marks = np.repeat(
             np.array([BANNED, ENDS_REPLY], np.int32), [len(self.banned_ids), len(self.ending_token_ids)]
         )
-        return np.array(self.banned_ids + self.ending_token_ids, np.int64), marks
+        return np.concatenate([self.banned_ids, np.array(self.ending_token_ids, np.int64)]), marks
 
     @cached_property
     def biases(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,31 @@ _MIN_BATCHED_MASKS = 8  # fewer aren't worth waking threads for
 class Jump(NamedTuple):
     num_replaced: int  # tokens at the end of the reply
     token_ids: list[int]  # their new spelling, running on into the forced text
+
+
+class Constraint(Protocol):
+    """What a reply is held to: a `Matcher`, or one behind a gate."""
+
+    @property
+    def is_complete(self) -> bool: ...
+
+    @property
+    def error(self) -> str: ...
+
+    @property
+    def batchable(self) -> "Matcher | None": ...
+
+    def copy(self) -> "Constraint": ...
+
+    def allowed_tokens(self, drafted: Sequence[int] = ()) -> bytes | None: ...
+
+    def consume(self, token_id: int) -> None: ...
+
+    def roll_back(self, num_tokens: int) -> None: ...
+
+    def could_end_with(self, num_replaced: int, replacement: bytes) -> bool: ...
+
+    def find_jump(self, reply_tail: Sequence[int]) -> Jump: ...
 
 
 @dataclass
@@ -91,6 +116,11 @@ class Matcher:
             return f"following it has held up other requests for more than {self._stalls.excess}"
         return self._matcher.get_error().partition("\n<")[0].strip()[:500]  # without the parser's state
 
+    @property
+    def batchable(self) -> "Matcher | None":
+        """Itself, if its masks have been quick enough to be computed together with others."""
+        return self if self._stalls.is_quick else None
+
     def copy(self) -> "Matcher":
         copied = self._matcher.deep_copy()
         return Matcher(copied, self._vocabulary, self._tokenizer, self._may_retokenize, self._stalls)
@@ -108,6 +138,11 @@ class Matcher:
             mask = self._matcher.compute_bitmask() if goes_on else None
             self.roll_back(num_consumed)
             return mask
+
+    def accepts(self, token_ids: Sequence[int]) -> bool:
+        num_consumed = self._matcher.try_consume_tokens(list(token_ids))
+        self.roll_back(num_consumed)
+        return num_consumed == len(token_ids)
 
     def consume(self, token_id: int) -> None:
         self._matcher.consume_token(token_id)
@@ -132,20 +167,24 @@ class Matcher:
             )
 
     def _retokenize(self, reply_tail: Sequence[int], forced: list[int]) -> Jump:
-        spliced, special_ids = [*reply_tail, *forced], self._tokenizer.special_ids
-        if not special_ids.isdisjoint(spliced):
+        """Only the plain text around the joint, since no token spans a marker."""
+        marker_ids = self._tokenizer.marker_ids
+        start = max((index + 1 for index, each in enumerate(reply_tail) if each in marker_ids), default=0)
+        stop = next((index for index, each in enumerate(forced) if each in marker_ids), len(forced))
+        if not stop:
             return Jump(0, forced)
-        text = self._tokenizer.join_bytes(spliced)
+        reply_tail = reply_tail[start:]
+        text = self._tokenizer.join_bytes([*reply_tail, *forced[:stop]])
         retokenized = self._vocabulary.tokenize_bytes(text)
-        if not special_ids.isdisjoint(retokenized) or self._tokenizer.join_bytes(retokenized) != text:
+        if not marker_ids.isdisjoint(retokenized) or self._tokenizer.join_bytes(retokenized) != text:
             return Jump(0, forced)
         kept = 0
         while kept < len(reply_tail) and retokenized[kept] == reply_tail[kept]:
             kept += 1
-        return Jump(len(reply_tail) - kept, retokenized[kept:])
+        return Jump(len(reply_tail) - kept, retokenized[kept:] + forced[stop:])
 
 
-def fill_masks(places: Sequence[tuple[Matcher, Sequence[int]]], vocab_size: int) -> NDArray[np.int32]:
+def fill_masks(places: Sequence[tuple[Constraint, Sequence[int]]], vocab_size: int) -> NDArray[np.int32]:
     """`allowed_tokens` of each matcher after its drafted tokens, as rows of words. None allows all.
 
     Requests whose masks have been quick get one each from a single call, on several threads. If that call is
@@ -154,8 +193,8 @@ def fill_masks(places: Sequence[tuple[Matcher, Sequence[int]]], vocab_size: int)
     masks = np.full((len(places), -(-vocab_size // 32)), -1, np.int32)
     quick = {
         id(matcher._stalls): (matcher, row)
-        for row, (matcher, drafted) in enumerate(places)
-        if matcher._stalls.is_quick and not drafted
+        for row, (constraint, drafted) in enumerate(places)
+        if not drafted and (matcher := constraint.batchable)
     }
     batched = list(quick.values()) if len(quick) >= _MIN_BATCHED_MASKS else []
     if batched:
@@ -168,8 +207,8 @@ def fill_masks(places: Sequence[tuple[Matcher, Sequence[int]]], vocab_size: int)
             matcher._stalls.note_mask(matcher)
             matcher._stalls.is_quick = is_quick
     for row in sorted({*range(len(places))}.difference(row for _, row in batched)):
-        matcher, drafted = places[row]
-        if mask := matcher.allowed_tokens(drafted):
+        constraint, drafted = places[row]
+        if mask := constraint.allowed_tokens(drafted):
             masks[row] = np.frombuffer(mask, np.int32, masks.shape[1])
     return masks
 

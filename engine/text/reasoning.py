@@ -8,7 +8,7 @@ class ReasoningParser:
 
     def __init__(self, opening_tag: str, closing_tag: str) -> None:
         """The opening tag is empty if the prompt has opened the block."""
-        self._opening_tag, self._closing_tag = opening_tag, closing_tag
+        self._opening_tag, self.closing_tag = bare_tag(opening_tag), bare_tag(closing_tag)
         self._part: Literal["undecided", "reasoning", "answer"] = "undecided" if opening_tag else "reasoning"
         self.has_block = self._follows_tag = not opening_tag
         self._held = ""
@@ -37,11 +37,11 @@ class ReasoningParser:
             else:
                 self._part = "answer"
         if self._part == "reasoning":
-            reasoning, end_tag, text = self._skip_space_after_tag(text).partition(self._closing_tag)
+            reasoning, end_tag, text = self._skip_space_after_tag(text).partition(self.closing_tag)
             if end_tag:
                 self._part, self._follows_tag = "answer", True
             elif not is_last:
-                reasoning, self._held = split_before_partial_tag(reasoning, self._closing_tag)
+                reasoning, self._held = split_before_partial_tag(reasoning, self.closing_tag)
         return reasoning, self._skip_space_after_tag(text)
 
     def _skip_space_after_tag(self, text: str) -> str:
@@ -49,6 +49,11 @@ class ReasoningParser:
             text = text.lstrip()
             self._follows_tag = not text
         return text
+
+
+def bare_tag(tag: str) -> str:
+    """Without the spaces that a template puts around it."""
+    return tag.strip() or tag
 
 
 def split_before_partial_tag(text: str, tag: str) -> tuple[str, str]:

@@ -4,6 +4,8 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from radixserve.engine.text.reasoning import bare_tag
+
 # A special token that the reply hides stands in its text as a surrogate, which no decoded text holds.
 _FIRST_MARK, _NUM_MARKS = 0xD800, 0x800
 _MARK = re.compile(r"[\ud800-\udfff]")
@@ -40,7 +42,9 @@ class StopStrings:
         stops: Sequence[str] = (),
         special_ids: Mapping[str, int] | None = None,
         reasoning_tags: tuple[str, str] | None = None,
+        are_included: bool = False,
     ) -> None:
+        self.are_included = are_included  # in the text that they end
         self._num_stops = len(stops)
         self.reasoning_tags = reasoning_tags if stops else None
         self.marks: dict[int, str] = {}  # by the id of each special token that a stop holds
@@ -50,9 +54,10 @@ class StopStrings:
         for text in sorted(named, key=len, reverse=True):
             mark = self.marks[named[text]] = chr(_FIRST_MARK + len(self.marks) % _NUM_MARKS)
             marked = [stop.replace(text, mark) for stop in marked]
+        self.unmarked = dict(zip(marked, stops, strict=True))
         anywhere = set()
         for stop, with_marks in zip(stops, marked, strict=True):
-            if stop != with_marks or (reasoning_tags and reasoning_tags[1] in stop):
+            if stop != with_marks or (reasoning_tags and bare_tag(reasoning_tags[1]) in stop):
                 anywhere |= {stop, with_marks}  # a model can also spell a special token in plain ones
         self.anywhere, self.in_answer = _Phrases(anywhere), _Phrases(set(stops) - anywhere)
 

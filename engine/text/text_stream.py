@@ -20,8 +20,12 @@ class TextStream:
         self._has_bytes = False
         self._num_answered = 0  # characters, as is the next
         self.num_released = 0
-        self.stopped = False
+        self.stop_string: str | None = None  # once one is found
         self.num_cut_bytes = 0  # of the stop, and of what came with it
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     @property
     def num_decoded(self) -> int:
@@ -58,10 +62,11 @@ class TextStream:
             *self._stops.in_answer.matches(text, answer_start, len(text) - len(answer)),
         ]
         if matches and may_stop:
-            _, start = min(matches)
-            self.stopped = True
-            self.num_cut_bytes = len(self._visible(text[start:]).encode()) + len(self._decoder.getstate()[0])
-            return start
+            end, start = min(matches)
+            self.stop_string = self._stops.unmarked.get(text[start:end], text[start:end])
+            cut = end if self._stops.are_included else start
+            self.num_cut_bytes = len(self._visible(text[cut:]).encode()) + len(self._decoder.getstate()[0])
+            return cut
         if may_open_reasoning:
             return 0
         return min(

@@ -56,6 +56,13 @@ class Tokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
         self.special_ids_by_text = {self._added[token_id].content: token_id for token_id in self.special_ids}
+        # Tokens that mark structure. To llguidance, and so to a grammar, none of them is text.
+        self._markers = {
+            token.content: token_id
+            for token_id, token in self._added.items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        }
+        self.marker_ids = frozenset(self._markers.values())
         self.is_byte_level = self._decode_piece("Ã©") == "é"
         self._has_byte_fallback = self._decode_piece("<0x41>") == "A"
         self._bytes: dict[int, bytes] = {}
@@ -80,6 +87,18 @@ class Tokenizer:
         # The batch call is the one that releases the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding
+
+    def markers_in(self, text: str) -> dict[str, int]:
+        return {marker: token_id for marker, token_id in self._markers.items() if marker in text}
+
+    def spell(self, text: str) -> list[int]:
+        """The tokens of a short text inside a reply, where SentencePiece adds no space."""
+        token_ids: list[int] = []
+        markers = self.markers_in(text)
+        pattern = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+        for index, piece in enumerate(re.split(f"({pattern})", text) if markers else [text]):
+            token_ids += [markers[piece]] if index % 2 else self._spell_plain(piece)
+        return token_ids
 
     def encode_data(self, prompt: Sequence[Data], salt: int = 0) -> list[int]:
         return [token_id for piece in self.tokenize(prompt, salt) for token_id in piece.token_ids]
@@ -125,7 +144,7 @@ class Tokenizer:
     def token_bytes(self, token_id: int) -> bytes:
         """The bytes that a token adds to a text, rather than the tokenizer's own spelling of them."""
         if token_id not in self._bytes:
-            self._bytes[token_id] = self._spell(token_id)
+            self._bytes[token_id] = self._token_bytes(token_id)
         return self._bytes[token_id]
 
     def join_bytes(self, token_ids: Sequence[int]) -> bytes:
@@ -215,7 +234,15 @@ class Tokenizer:
             ]
         return self.encode(piece.text, piece.add_special_tokens and not any(earlier))
 
-    def _spell(self, token_id: int) -> bytes:
+    def _spell_plain(self, text: str) -> list[int]:
+        for start in ("", "\n") if text else ():
+            token_ids = self.encode(start + text, add_special_tokens=False)
+            for first in range(min(3, len(token_ids))):
+                if self.join_bytes(token_ids[first:]) == text.encode():
+                    return token_ids[first:]
+        return self.encode(text, add_special_tokens=False)
+
+    def _token_bytes(self, token_id: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token_id)
         if piece is None:
             return b""

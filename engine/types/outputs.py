@@ -20,6 +20,7 @@ class TokenLogprob:
     bytes: bytes
     logprob: float | None  # finite; None for a prompt's first token, which nothing predicts
     top_logprobs: Sequence["TokenLogprob"] = ()
+    rank: int | None = None  # of a prompt's token: 1 if it was the likeliest
 
     @property
     def token(self) -> str:
@@ -58,6 +59,7 @@ class ChoiceDelta:
     # them, and `extra_prefix` is the part of the new spelling that the reader hasn't seen.
     num_replaced_tokens: int = 0
     extra_prefix: str = ""
+    stop_string: str | None = None  # that ended the choice
 
     @property
     def text(self) -> str:

@@ -21,6 +21,7 @@ MAX_PHRASE_LENGTH = 1024
 _INTEGER_RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (0, math.inf),
     "min_tokens": (0, math.inf),
+    "thinking_token_budget": (0, math.inf),
     "n": (1, MAX_CHOICES),
     "best_of": (1, MAX_BEAMS),
     "priority": (-(2**31), 2**31 - 1),
@@ -94,6 +95,7 @@ _OTHER_TYPES: dict[str, type] = {
     "stop": Sequence,
     "reasoning_tags": Sequence,
     "stop_token_ids": Sequence,
+    "allowed_token_ids": Sequence,
     "grammar": Grammar,
     "prediction": str,
     "draft": Draft,
@@ -122,9 +124,13 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     bad_words: str | Sequence[str] = ()
     stop: str | Sequence[str] = ()
-    # Around leading reasoning, in which `stop` isn't sought. The first is "" if the prompt opens it.
+    include_stop_str_in_output: bool = False
+    # Around leading reasoning, to which neither `stop` nor `grammar` applies. The first is "" if the prompt
+    # opens it. Spaces around a tag are written where the tag is forced, and otherwise don't matter.
     reasoning_tags: tuple[str, str] | None = None
+    thinking_token_budget: int | None = None  # the closing tag is forced after this many tokens of reasoning
     stop_token_ids: Sequence[int] = ()
+    allowed_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None  # how many alternatives to list beside each token
@@ -152,6 +158,8 @@ class SamplingParams:
         for name in ("logit_bias", "stop_token_ids"):
             if (count := len(getattr(self, name))) > MAX_LISTED_TOKENS:
                 raise RequestError(name, f"takes at most {MAX_LISTED_TOKENS} tokens, not {count}")
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise RequestError("allowed_token_ids", "must not be empty")
         for bias in self.logit_bias.values():
             _check_number("logit_bias", bias, numbers.Real, -100, 100)
         for name in ("stop", "bad_words"):
@@ -175,6 +183,8 @@ class SamplingParams:
             raise RequestError(given[0], "doesn't go with use_beam_search")
         elif self.logprobs is not None or self.prompt_logprobs is not None:
             raise RequestError("logprobs", "don't go with use_beam_search")
+        elif self.thinking_token_budget is not None:
+            raise RequestError("thinking_token_budget", "doesn't go with use_beam_search")
 
 
 def _check_number(name: str, value: Any, kind: type, lowest: float, highest: float) -> None:

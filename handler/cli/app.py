@@ -12,6 +12,7 @@ import typer
 from radixserve.engine.models import checkpoint
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import parse_settings
+from radixserve.handler.cli.batch.command import batch
 from radixserve.handler.cli.bench.command import bench
 from radixserve.handler.cli.chat import TerminalChat
 from radixserve.handler.cli.doctor import examine
@@ -26,7 +27,7 @@ from radixserve.handler.launch.serve import DRAIN_SECONDS, listen_beside, run_se
 from radixserve.handler.torchserve.model_config import ARCHIVED_PATHS
 
 app = typer.Typer(
-    help="Serve an LLM through TorchServe, with an OpenAI-style API.",
+    help="Serve an LLM through TorchServe, with OpenAI's and Anthropic's APIs.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -122,7 +123,12 @@ def gateway(
 ) -> None:
     """Give the models of a running TorchServe one /v1 address."""
     server = GatewayServer(listen(host, port), GatewaySettings(inference_url, management_url, key_file))
-    print(f"Listening. For OpenAI clients:\n  export OPENAI_BASE_URL={server.base_url}", flush=True)
+    print(
+        "Listening. For OpenAI's and Anthropic's clients:\n"
+        f"  export OPENAI_BASE_URL={server.base_url}\n"
+        f"  export ANTHROPIC_BASE_URL={server.base_url.removesuffix('/v1')}",
+        flush=True,
+    )
     server.run(drain_seconds)
 
 
@@ -192,6 +198,7 @@ def doctor(
     raise typer.Exit(int(has_failed))
 
 
+app.command()(batch)
 app.command()(bench)
 app.command()(train_drafter)
 
@@ -214,10 +221,13 @@ def _take_local_files(settings: dict[str, Any]) -> dict[str, Path]:
 
 def _announce(base_urls: list[str], key: str | None) -> None:
     others = "".join(f"  # another model: {url}\n" for url in base_urls[1:])
+    key = shlex.quote(key or "unused")
     print(
-        "Ready. For `radixserve chat` and OpenAI clients:\n"
+        "Ready. For `radixserve chat`, and for OpenAI's and Anthropic's clients:\n"
         f"  export OPENAI_BASE_URL={base_urls[0]}\n"
-        f"  export OPENAI_API_KEY={shlex.quote(key or 'unused')}\n{others}",
+        f"  export OPENAI_API_KEY={key}\n"
+        f"  export ANTHROPIC_BASE_URL={base_urls[0].removesuffix('/v1')}\n"  # its clients add that
+        f"  export ANTHROPIC_API_KEY={key}\n{others}",
         end="",  # in one write even if unbuffered, or a line of the log could be glued to the key
         flush=True,
     )

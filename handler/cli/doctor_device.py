@@ -75,7 +75,8 @@ def _place(settings: Settings, size: ModelSize | None) -> tuple[Platform | None,
 
 def _model(size: ModelSize) -> Finding:
     config = size.config.pretrained
-    code = "the built-in decoder" if size.config.family else "transformers' modelling code"
+    built_in = "the built-in encoder" if size.config.has_encoder else "the built-in decoder"
+    code = built_in if size.config.family else "transformers' modelling code"
     return Finding(
         "ok", "Model", f"{config.model_type} on {code}, a context of {size.context_length:,} tokens"
     )

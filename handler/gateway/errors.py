@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 from aiohttp import web
 
+from radixserve.handler.api.anthropic import errors as anthropic
 from radixserve.handler.api.core.errors import ApiError
 from radixserve.handler.api.openai.errors import error_json
 
@@ -24,8 +25,8 @@ class _LateFailure(msgspec.Struct):
     status: Annotated[int, msgspec.Meta(ge=400, le=599)]
 
 
-def error_response(error: ApiError) -> web.Response:
-    return json_response(_encode(error), error.status)
+def error_response(error: ApiError, path: str) -> web.Response:
+    return json_response(_encode(error, path), error.status)
 
 
 def json_response(body: bytes, status: int = 200) -> web.Response:
@@ -33,8 +34,8 @@ def json_response(body: bytes, status: int = 200) -> web.Response:
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 
 
-def error_event(error: ApiError) -> bytes:
-    return b"event: error\ndata: %b\n\n" % _encode(error)
+def error_event(error: ApiError, path: str) -> bytes:
+    return b"event: error\ndata: %b\n\n" % _encode(error, path)
 
 
 def unknown_model(name: str) -> ApiError:
@@ -78,7 +79,8 @@ def late_failure(start: bytes, is_event_stream: bool) -> web.Response | None:
         return None
 
 
-def _encode(error: ApiError) -> bytes:
-    return msgspec.json.encode(
-        {"type": "error", **error_json(error)}
-    )  # Anthropic's clients look for the type
+def _encode(error: ApiError, path: str) -> bytes:
+    """In the shape of the protocol that `path` belongs to. An event of Responses must have a type."""
+    if path.startswith("/v1/messages"):
+        return msgspec.json.encode(anthropic.error_json(error))
+    return msgspec.json.encode({"type": "error", **error_json(error)})

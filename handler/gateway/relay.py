@@ -55,7 +55,8 @@ class Relay:
         request.transport.set_write_buffer_limits(0)  # a write ends only when the system has it all
         backlog = _Backlog(request.transport)
         self._backlogs.add(backlog)
-        receiving = asyncio.create_task(self._receive(reply, start, backlog, is_event_stream))
+        ending_if_cut = error_event(lost_worker(), request.path) if is_event_stream else b""
+        receiving = asyncio.create_task(self._receive(reply, start, backlog, ending_if_cut))
         try:
             await response.prepare(request)
             await self._send(backlog, response)
@@ -69,7 +70,7 @@ class Relay:
         return response
 
     async def _receive(
-        self, reply: aiohttp.ClientResponse, start: bytes, backlog: _Backlog, is_event_stream: bool
+        self, reply: aiohttp.ClientResponse, start: bytes, backlog: _Backlog, ending_if_cut: bytes
     ) -> None:
         self._append(backlog, start)
         tail = start[-2:]
@@ -78,8 +79,8 @@ class Relay:
                 self._append(backlog, piece)
                 tail = (tail + piece[-2:])[-2:]
         except BROKEN_REPLY:
-            if is_event_stream and tail == _EVENT_END:
-                self._append(backlog, error_event(lost_worker()))
+            if ending_if_cut and tail == _EVENT_END:
+                self._append(backlog, ending_if_cut)
             else:  # only a broken connection can still say that the reply is incomplete
                 self._drop(backlog, "its worker was lost")
         finally:

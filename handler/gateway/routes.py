@@ -17,6 +17,7 @@ from radixserve.handler.gateway.health import Health, State
 from radixserve.handler.gateway.relay import Relay
 from radixserve.handler.gateway.settings import GatewaySettings
 from radixserve.handler.gateway.upstream import Target, Upstream
+from radixserve.handler.torchserve import METHOD_HEADER
 
 _API_PATH = re.compile(r"(/\w[\w.-]{0,199}){2,8}/?", re.ASCII)
 _CARD_SECONDS = 2.0  # how long a list of models waits for the others, once one has answered
@@ -38,6 +39,7 @@ class Gateway:
                 web.get("/v1/models/{model:.+}", self._describe_model),
                 web.get("/v1/{path:.+}", self._forward, allow_head=False),
                 web.post("/v1/{path:.+}", self._forward),
+                web.delete("/v1/responses/{id}", self._forward),
             ]
         )
 
@@ -57,11 +59,11 @@ class Gateway:
             return await handler(request)
         except web.HTTPClientError as error:
             message = "the paths are /v1/..., with GET or POST, and /health and /ready"
-            return error_response(ApiError(error.status, message))
+            return error_response(ApiError(error.status, message), request.path)
         except ApiError as error:
             if error.code == "model_not_found":
                 self._catalog.forget()
-            return error_response(error)
+            return error_response(error, request.path)
         finally:
             self.open_requests -= 1
 
@@ -71,6 +73,8 @@ class Gateway:
         is_form = request.content_type == "multipart/form-data"
         content_type = request.headers["Content-Type"] if is_form else "application/json"
         headers = {**_credentials(request), "Content-Type": content_type}
+        if request.method == "DELETE":
+            headers[METHOD_HEADER] = "DELETE"
         async with self._bodies.hold(request) as body:
             model = named_model(body.getvalue(), content_type) or request.query.get("model")
             target = await self._catalog.resolve(model)

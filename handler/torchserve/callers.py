@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from radixserve.handler.api.core.errors import ApiError
 from radixserve.handler.api.core.transport import HttpReply, HttpRequest
-from radixserve.handler.torchserve import PATH_HEADER
+from radixserve.handler.torchserve import METHOD_HEADER, PATH_HEADER
 from radixserve.handler.torchserve.front_end_fixes import has_fixes
 
 if TYPE_CHECKING:
@@ -61,8 +61,16 @@ class RestCaller(Caller):
         body = parameters.get("body", parameters.get("data"))  # `curl -F data=@file` is a TorchServe custom
         # In TorchServe's spelling only: another would be the client's.
         path = str(headers.get("url_path", "")) or given.get(PATH_HEADER, "")
-        authorization = given.get("authorization", "")
-        return HttpRequest(path, given.get("content-type", ""), body, authorization, _form(parameters))
+        key = given.get("x-api-key")  # as Anthropic's clients send it
+        authorization = given.get("authorization") or (f"Bearer {key}" if key else "")
+        return HttpRequest(
+            path,
+            given.get("content-type", ""),
+            body,
+            authorization,
+            given.get(METHOD_HEADER, ""),
+            _form(parameters),
+        )
 
     def take_piece(self, exchange: "Exchange", reply: HttpReply) -> Piece:
         is_first = not reply.has_started
@@ -73,7 +81,7 @@ class RestCaller(Caller):
             return Piece(body, "whole", reply.status, reply.headers)
         headers = reply.headers
         if has_fixes():
-            headers["radixserve-ending-if-cut"] = exchange.route.write_error(_WORKER_STOPPED, reply).decode()
+            headers["radixserve-ending-if-cut"] = exchange.write_error(_WORKER_STOPPED, reply).decode()
         return Piece(body, "more", reply.status, headers)
 
 
@@ -93,14 +101,14 @@ class GrpcCaller(Caller):
 
         body = parameters.get("data", parameters.get("body", b""))
         authorization = text("authorization") or _text_headers(headers).get("authorization", "")
-        return HttpRequest(text("path"), text("content-type"), body, authorization, _form(parameters))
+        return HttpRequest(text("path"), text("content-type"), body, authorization, form=_form(parameters))
 
     def take_piece(self, exchange: "Exchange", reply: HttpReply) -> Piece | None:
         if reply.num_unsent_bytes > MAX_GRPC_MESSAGE_BYTES:
             advice = "use StreamPredictions" if has_fixes() else "use REST"
             message = f"the reply is larger than one gRPC message, {MAX_GRPC_MESSAGE_BYTES:,} bytes: {advice}"
             exchange.error = ApiError(413, message, code="reply_too_large")
-            reply.fail(exchange.error, exchange.route.write_error)
+            reply.fail(exchange.error, exchange.write_error)
         if not reply.is_complete:
             return None
         body = b"".join(iter(reply.take_piece, b""))

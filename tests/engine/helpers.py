@@ -92,6 +92,7 @@ def record_logits(engine):
         return result
 
     model.logits = logits
+    engine.runner._whole_passes = None  # their logits never come back to Python
     return rows
 
 

@@ -65,7 +65,15 @@ def test_beams_share_a_step_and_compute_nothing_twice(tiny_model):
 
 
 @pytest.mark.parametrize(
-    "params", [{"n": 5}, {"temperature": 0.7}, {"stop": "a"}, {"logprobs": 0}, {"best_of": 33}]
+    "params",
+    [
+        {"n": 5},
+        {"temperature": 0.7},
+        {"stop": "a"},
+        {"logprobs": 0},
+        {"best_of": 33},
+        {"thinking_token_budget": 0},
+    ],
 )
 def test_refusals(params):
     with pytest.raises(RequestError, match=next(iter(params))):

@@ -82,6 +82,12 @@ class Server:
     def client(self, kind=openai.OpenAI):
         return kind(base_url=self.base_url, api_key=self.key, max_retries=0, timeout=120)
 
+    def anthropic_client(self):
+        import anthropic  # few tests need it
+
+        base_url = re.search(r"ANTHROPIC_BASE_URL=(\S+)", self.log.read_text())[1]
+        return anthropic.Anthropic(base_url=base_url, api_key=self.key, max_retries=0, timeout=120)
+
     @contextmanager
     def open(self, *request, **options):
         with self.send(*request, **options) as connection, connection.getresponse() as response:

@@ -30,7 +30,8 @@ def test_bad_requests_get_their_status_beside_an_unharmed_stream(server, client)
         (400, "completions", {"prompt": "word " * 200_000}),
         (400, "completions", {"prompt": "a", "response_format": bad_schema, "stream": True}),
         (400, "chat/completions", None),
-        (404, "embeddings", {}),
+        (400, "embeddings", {"input": "a"}),
+        (404, "moderations", {}),
     ]
     options = {"model": "any", "prompt": "Once upon a time", "seed": 1, "extra_body": {"ignore_eos": True}}
     with client.completions.create(stream=True, max_tokens=8000, **options) as stream:

@@ -9,6 +9,7 @@ import subprocess
 from contextlib import closing, contextmanager, suppress
 from urllib.parse import urlsplit
 
+import openai
 import pytest
 
 from radixserve.handler.launch.archive import PACKAGE_FILES
@@ -77,6 +78,16 @@ def test_the_openai_client_works_at_plain_v1(server, proxy):
     assert "Paris" in streamed == whole.choices[0].message.content
     assert Server(proxy.base_url, "wrong").call("models")[0] == 400
     assert server.key not in proxy.log.read_text()
+
+
+def test_anthropics_key_and_the_deletion_of_a_response_are_passed_on(proxy):
+    headers = {"Authorization": openai.omit, "x-api-key": proxy.key}
+    with proxy.client() as client:
+        response = client.responses.create(
+            model="any", input="Hi", max_output_tokens=1, extra_headers=headers
+        )
+        client.responses.delete(response.id)
+    assert proxy.call(f"responses/{response.id}")[0] == 404
 
 
 @pytest.mark.parametrize("stream", [True, False])

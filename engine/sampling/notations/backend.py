@@ -2,7 +2,7 @@
 
 import json
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
     from llguidance import LLParserLimits
@@ -16,10 +16,27 @@ INTERSECTED = "an intersection of patterns"  # a comment in a definition that ho
 MAX_OPTIONAL_PROPERTIES = 1000  # of one object; each takes five items in a row of the parser
 
 
+class ArgumentSyntax(NamedTuple):
+    """How a model writes the arguments of a call, where that isn't as a JSON object."""
+
+    # raw: a string as it is, and the rest as JSON. quoted: JSON with bare keys, and strings that are
+    # unescaped between two of `quote`. python: Python's literals.
+    values: Literal["raw", "quoted", "python"]
+    key_opening: str = ""
+    key_closing: str = ""
+    value_closing: str = ""
+    separator: str = ""
+    quote: str = ""
+    sorts_keys: bool = False
+
+
 class SchemaSource(TypedDict):
     label: str  # what messages call it; empty for a grammar's only schema
     text: str
     strict: bool
+    syntax: ArgumentSyntax | None
+    lark_by_property: dict[str, str]
+    is_optional: bool
 
 
 class Source(TypedDict):

@@ -1,5 +1,7 @@
 """Writes terms in llguidance's Lark."""
 
+import json
+import re
 from collections.abc import Collection, Mapping
 
 from .backend import INTERSECTED
@@ -15,6 +17,22 @@ def _is_short_text(term: Term) -> bool:
 
 def _is_letter(term: Term) -> bool:
     return term.kind == "characters" and len(term.data) == 1
+
+
+def split_at_tokens(text: str, token_ids: Collection[str]) -> list[str]:
+    """Plain text and the names of tokens in turn, starting and ending with plain text."""
+    names = sorted((name for name in token_ids if name in text), key=len, reverse=True)
+    return re.split(f"({'|'.join(map(re.escape, names))})", text) if names else [text]
+
+
+def write_literal(text: str, token_ids: Mapping[str, int]) -> str:
+    """No string in Lark matches a special token, so those of `token_ids` are written by number."""
+    pieces = [
+        f"<[{token_ids[piece]}]>" if index % 2 else json.dumps(piece, ensure_ascii=False)
+        for index, piece in enumerate(split_at_tokens(text, token_ids))
+        if piece
+    ]
+    return " ".join(pieces).replace("\x7f", r"\u007f") or '""'
 
 
 def write_lark(start: Term, rules: Mapping[Term, Term], split: Collection[Term] = ()) -> str:

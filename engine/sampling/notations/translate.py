@@ -5,8 +5,9 @@ import json
 import re
 from typing import Any
 
-from .backend import SchemaSource, Source, definition_problem
+from .backend import ArgumentSyntax, SchemaSource, Source, definition_problem
 from .gbnf import gbnf_to_lark
+from .lark_pattern import lark_to_pattern
 from .lark_writer import write_lark
 from .regex_reader import UnsupportedRegex, read_regex
 
@@ -21,27 +22,41 @@ def translate(source: Source) -> tuple[str, list[str]]:
     for index, each in enumerate(source["schemas"]):
         prefix = each["label"] and f"{each['label'][:200]}: "
         try:
-            schema, places = _from_schema(each)
+            grammar, places = _from_schema(each, source["token_ids"])
         except ValueError as error:
-            raise ValueError(f"{prefix}{error}") from error
-        grammars.append({"name": f"schema_{index}", "json_schema": schema})
+            if not each["is_optional"]:
+                raise ValueError(f"{prefix}{error}") from error
+            warnings.append(f"{prefix}the schema is not enforced: {str(error)[:500]}")
+            any_object = each | {"text": '{"type": "object"}', "lark_by_property": {}}
+            grammar, places = _from_schema(any_object, source["token_ids"])
+        grammars.append({"name": f"schema_{index}", **grammar})
         warnings += [f"{prefix}{place} is not enforced" for place in places]
     if len(warnings) > _MAX_WARNINGS:
         warnings[_MAX_WARNINGS:] = [f"{len(warnings) - _MAX_WARNINGS} more keywords are not enforced"]
     return json.dumps({"grammars": grammars}), warnings
 
 
-def _from_schema(source: SchemaSource) -> tuple[dict[str, Any], list[str]]:
+def _from_schema(source: SchemaSource, token_ids: dict[str, int]) -> tuple[dict[str, Any], list[str]]:
+    from .arguments import write_arguments
     from .schema_writer import rewrite_schema  # other notations needn't wait for its imports
 
     if not isinstance(schema := json.loads(source["text"]), dict):
         raise ValueError("a JSON schema must be an object")
-    rewritten, unenforced, approximate = rewrite_schema(schema)
+    unenforced = []
+    for name, lark in source["lark_by_property"].items():
+        try:
+            schema["properties"][name]["pattern"] = lark_to_pattern(lark)
+        except UnsupportedRegex as reason:
+            unenforced.append(f"the grammar ({reason})")
+    rewritten, places, approximate = rewrite_schema(schema)
+    unenforced += map(str, places)
+    grammar: dict[str, Any] = {"json_schema": rewritten}
+    if source["syntax"]:
+        lark, keywords = write_arguments(rewritten, ArgumentSyntax(*source["syntax"]), token_ids)
+        grammar, unenforced = {"lark_grammar": lark}, unenforced + keywords
     if unenforced and source["strict"]:
-        raise ValueError(
-            f"strict is set, but these can't be enforced: {', '.join(map(str, unenforced[:20]))}"
-        )
-    return rewritten, [str(place) for place in unenforced + approximate]
+        raise ValueError(f"strict is set, but these can't be enforced: {', '.join(unenforced[:20])}")
+    return grammar, [*unenforced, *map(str, approximate)]
 
 
 def _from_text(source: Source) -> dict[str, Any]:

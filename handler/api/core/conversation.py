@@ -1,37 +1,27 @@
 """A conversation, and its way to a prompt through the model's chat template."""
 
-import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
 
 from radixserve.engine.multimodal.reader import MAX_IMAGES
 from radixserve.engine.types.data import Data, TextData
 from radixserve.engine.types.errors import RequestError
+from radixserve.handler.api.core import history
 from radixserve.handler.api.core.errors import renamed_fields
 from radixserve.handler.api.core.images import load_image_url
-from radixserve.handler.api.core.json_text import MAX_KEYS, JsonObject, decode_json
+from radixserve.handler.api.core.json_text import MAX_KEYS, JsonObject
+from radixserve.handler.api.core.template import ChatTemplate
 from radixserve.handler.api.core.tools import Function
-from radixserve.handler.api.parsers.tags import END_TOOL_CALL, TOOL_CALL
 
 if TYPE_CHECKING:
     from radixserve.engine.text.tokenizer import Tokenizer
 
 MAX_EARLIER_CALLS = 16_384
 MAX_TOOL_BYTES = 2**21
-
-_TOOL_INSTRUCTIONS = """\
-You can call these functions:
-{functions}
-
-To call one, reply with:
-<tool_call>
-{{"name": <function name>, "arguments": <JSON object>}}
-</tool_call>"""
 
 
 @dataclass
@@ -76,6 +66,7 @@ class ChatRenderer:
     def __init__(self, tokenizer: "Tokenizer", image_hosts: Sequence[str]) -> None:
         self._tokenizer = tokenizer
         self._image_hosts = image_hosts
+        self._templates = [ChatTemplate(tokenizer, has_tools) for has_tools in (False, True)]
 
     def fetch_images(self, chat: Conversation) -> Iterator[None]:
         """Yields after each, which may take seconds."""
@@ -90,73 +81,73 @@ class ChatRenderer:
                 image.content = load_image_url(image.url, self._image_hosts)
             yield
 
+    def template(self, chat: Conversation) -> ChatTemplate:
+        return self._templates[bool(chat.functions)]
+
     def render(self, chat: Conversation) -> list[Data]:
         """Its images must have been fetched."""
         if not chat.messages:
             raise RequestError("messages", "must not be empty")
         _check_tools(chat)
-        messages = [*map(_plain_message, chat.messages)]
-        shown = (msgspec.structs.replace(each, strict=None) for each in chat.functions)
-        tools = [{"type": "function", "function": msgspec.to_builtins(each)} for each in shown]
-        if chat.continues_final_message and (len(messages) < 2 or messages[-1]["role"] != "assistant"):
+        if chat.continues_final_message and (len(chat.messages) < 2 or chat.messages[-1].role != "assistant"):
             raise RequestError("continue_final_message", "needs a last message from the assistant")
-        if any(item["role"] == "tool" or "tool_calls" in item for item in messages) and not self._shows_calls:
-            messages = _calls_as_text(messages)
-        if tools and not self._shows_tools:
-            messages, tools = _tools_as_text(messages, tools), []
-        variables = self._reasoning_kwargs(chat.reasoning_effort) | chat.template_variables
-        render = partial(self._tokenizer.render_chat, tools=tools or None, template_kwargs=variables)
-        if not chat.continues_final_message:
-            prompt = render(messages, add_generation_prompt=chat.adds_generation_prompt)
-        else:
+        template = self.template(chat)
+        messages = history.fit_messages([*map(_plain_message, chat.messages)], template)
+        tools = [*map(_plain_function, chat.functions)]
+        if tools and not template.shows_tools:
+            messages, tools = history.tools_as_text(messages, tools, template.call_format), []
+        variables = _reasoning_variables(template, chat.reasoning_effort) | chat.template_variables
+        refusals = []
+        for attempt in _attempts(messages, tools):
             try:
-                prompt = render(messages, continue_final_message=True)
-            except RequestError:  # transformers gives up on a template that rewrites the message
-                prompt = [*render(messages[:-1]), TextData(messages[-1]["content"], add_special_tokens=False)]
+                prompt = self._render(chat, *attempt, variables)
+                break
+            except RequestError as refusal:
+                refusals.append(refusal)
+        else:
+            raise refusals[0]
         if chat.adds_special_tokens and isinstance(prompt[0], TextData):
             prompt[0] = replace(prompt[0], add_special_tokens=True)
         return prompt
 
-    def _reasoning_kwargs(self, effort: str | None) -> JsonObject:
-        template = self._tokenizer.chat_template or ""
-        if effort is None:
-            return {}
-        if "reasoning_effort" in template:
-            return {"reasoning_effort": effort}
-        if effort == "none" or "enable_thinking" in template:
-            return {"enable_thinking": effort != "none"}
-        raise RequestError("reasoning_effort", "is not supported by this model's chat template")
-
-    # Many templates silently drop tools, or calls and their results. Only rendering some tells.
-    @cached_property
-    def _shows_tools(self) -> bool:
-        function = {
-            "name": "probe_name",
-            "description": "",
-            "parameters": {"type": "object", "properties": {}},
-        }
-        text = self._try_rendering(
-            [{"role": "user", "content": "?"}], [{"type": "function", "function": function}]
-        )
-        return "probe_name" in text
-
-    @cached_property
-    def _shows_calls(self) -> bool:
-        call = {"id": "probe0001", "type": "function", "function": {"name": "probe_name", "arguments": {}}}
-        messages: list[JsonObject] = [
-            {"role": "user", "content": "?"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "probe_result", "tool_call_id": call["id"]},
-        ]
-        text = self._try_rendering(messages, None)
-        return "probe_name" in text and "probe_result" in text
-
-    def _try_rendering(self, messages: list[JsonObject], tools: list[JsonObject] | None) -> str:
+    def _render(
+        self, chat: Conversation, messages: list[JsonObject], tools: list[JsonObject], variables: JsonObject
+    ) -> list[Data]:
+        render = partial(self._tokenizer.render_chat, tools=tools or None, template_kwargs=variables)
+        if not chat.continues_final_message:
+            return render(messages, add_generation_prompt=chat.adds_generation_prompt)
         try:
-            prompt = self._tokenizer.render_chat(messages, tools=tools)
-        except RequestError:
-            return ""
-        return self._tokenizer.decode(self._tokenizer.encode_data(prompt))
+            return render(messages, continue_final_message=True)
+        except RequestError:  # transformers gives up on a template that rewrites the message
+            return [*render(messages[:-1]), TextData(messages[-1]["content"], add_special_tokens=False)]
+
+
+def effort_variables(effort: str) -> JsonObject:
+    """A template that has no switch for reasoning is unmoved by these."""
+    return {"enable_thinking": effort not in ("none", "off", "disabled"), "reasoning_effort": effort}
+
+
+def _reasoning_variables(template: ChatTemplate, effort: str | None) -> JsonObject:
+    if effort is None:
+        return {}
+    if "reasoning_effort" in template.source:
+        return {"reasoning_effort": effort}
+    if effort == "none" or "enable_thinking" in template.source:
+        return {"enable_thinking": effort != "none"}
+    raise RequestError("reasoning_effort", "is not supported by this model's chat template")
+
+
+def _attempts(
+    messages: list[JsonObject], tools: list[JsonObject]
+) -> Iterator[tuple[list[JsonObject], list[JsonObject]]]:
+    """As they are, and then with the repairs that a strict template needs."""
+    yield messages, tools
+    if (plain := [*map(history.plain_tool, tools)]) != tools:
+        yield messages, plain
+    if (alternating := history.alternating(messages)) != messages:
+        yield alternating, tools
+        if plain != tools:
+            yield alternating, plain
 
 
 def _plain_message(message: Message) -> JsonObject:
@@ -194,43 +185,12 @@ def _check_tools(chat: Conversation) -> None:
 
 
 def _plain_call(call: ToolCall) -> JsonObject:
-    arguments: Any = call.arguments or {}
-    if isinstance(arguments, str):
-        with suppress(ValueError):  # a call that was cut short is still part of the history
-            arguments = decode_json(arguments)
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def _tools_as_text(messages: Sequence[JsonObject], tools: Sequence[JsonObject]) -> list[JsonObject]:
-    """Describe the tools in the first message: not every template takes a system message."""
-    functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    instructions = _TOOL_INSTRUCTIONS.format(functions=functions)
-    first, *rest = messages
-    if isinstance(first["content"], list):
-        return [{**first, "content": [{"type": "text", "text": instructions}, *first["content"]]}, *rest]
-    paragraphs = (
-        (first["content"], instructions) if first["role"] == "system" else (instructions, first["content"])
-    )
-    return [{**first, "content": "\n\n".join(paragraphs)}, *rest]
-
-
-def _calls_as_text(messages: Sequence[JsonObject]) -> list[JsonObject]:
-    """Write calls into the assistant's text, and each run of results into one message from the user."""
-    rewritten: list[JsonObject] = []
-    follows_result = False
-    for message in messages:
-        if message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if follows_result:
-                rewritten[-1]["content"] += f"\n{result}"
-            else:
-                rewritten.append({"role": "user", "content": result})
-        elif "tool_calls" not in message or isinstance(message["content"], list):
-            rewritten.append(message)
-        else:
-            plain = dict(message)
-            calls = (json.dumps(call["function"], ensure_ascii=False) for call in plain.pop("tool_calls"))
-            lines = [plain["content"], *(f"{TOOL_CALL}\n{call}\n{END_TOOL_CALL}" for call in calls)]
-            rewritten.append({**plain, "content": "\n".join(filter(None, lines))})
-        follows_result = message["role"] == "tool"
-    return rewritten
+def _plain_function(function: Function) -> JsonObject:
+    fields = {"name": function.name, "description": function.description, "parameters": function.parameters}
+    return {
+        "type": "function",
+        "function": {key: value for key, value in fields.items() if value is not None},
+    }

@@ -54,4 +54,6 @@ def renamed_fields(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise type(error)(names.get(error.field, error.field), error.message) from None
+        name, bracket, rest = error.field.partition("[")
+        field = names.get(error.field) or names.get(name, name) + bracket + rest
+        raise type(error)(field, error.message) from None

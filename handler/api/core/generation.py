@@ -18,14 +18,14 @@ from radixserve.engine.types.outputs import (
     Usage,
 )
 from radixserve.handler.api.core.errors import ApiError
-from radixserve.handler.api.core.events import ChoiceUpdate, Echo, EventParser, ReplyUsage
+from radixserve.handler.api.core.events import ChoiceUpdate, Echo, EventParser, PromptTokens, ReplyUsage
 from radixserve.handler.api.core.transport import HttpReply
-from radixserve.handler.api.parsers.tags import END_THINK
 
 if TYPE_CHECKING:
     from radixserve.engine.requests.request import Request
 
 _HELD_LOGPROB_BYTES = 128  # about what one takes in memory, which is more than it takes as JSON
+_HELD_TOKEN_BYTES = 8
 _QUICKLY_WRITTEN_BYTES = 2**20
 _QUICKLY_COUNTED_TOKENS = 2**15
 
@@ -36,6 +36,7 @@ class ReplyWriter(Protocol):
     reply_id: str
     streams: bool
     warnings: Sequence[str]  # what won't be enforced; set before anything is written
+    num_prompt_tokens: int  # likewise
 
     def stream(self, updates: Iterable[ChoiceUpdate], usage: ReplyUsage | None) -> Iterator[bytes]:
         """The next events of a stream. The usage comes with the last."""
@@ -49,23 +50,35 @@ class _Choice:
 
     index: int
     parser: EventParser
+    prompt: PromptTokens | None  # until it is taken
+    may_retokenize: bool
     has_spoken: bool = False
-    token_ids: list[int] = field(default_factory=list)  # all of them, if it may reason
+    token_ids: list[int] = field(default_factory=list)  # all of them, if it may reason or they are listed
+    num_listed: int = 0
+    stop_string: str | None = None
     text: bytearray = field(default_factory=bytearray)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
 
-    def take(self) -> tuple[EventParser, ChoiceDelta]:
+    def take(self, lists_tokens: bool) -> Callable[[], ChoiceUpdate]:
         delta = ChoiceDelta(self.index, [], self.text.decode(), self.logprobs, self.finish_reason)
-        self.text, self.logprobs = bytearray(), []
-        return self.parser, delta
+        delta.stop_string = self.stop_string
+        if lists_tokens and (self.finish_reason or not self.may_retokenize):  # a list can't be taken back
+            delta.token_ids, self.num_listed = self.token_ids[self.num_listed :], len(self.token_ids)
+        parse = partial(self.parser.parse, delta, self.prompt)
+        self.text, self.logprobs, self.prompt = bytearray(), [], None
+        return parse
 
 
 class Generation:
     """Each prompt is an engine request of its own. Choices are numbered prompt by prompt."""
 
     def __init__(
-        self, writer: ReplyWriter, max_reply_bytes: int, token_bytes: Callable[[int], bytes]
+        self,
+        writer: ReplyWriter,
+        max_reply_bytes: int,
+        token_bytes: Callable[[int], bytes],
+        lists_tokens: bool = False,
     ) -> None:
         self.reply_id = writer.reply_id
         self.reply = HttpReply(is_event_stream=writer.streams)
@@ -74,7 +87,8 @@ class Generation:
         self.usages: list[Usage] = []
         self.finish_reasons: set[FinishReason] = set()
         self.first_output_time: float | None = None
-        self._writer = writer
+        self.writer = writer
+        self._lists_tokens = lists_tokens
         self._token_bytes = token_bytes
         self._max_reply_bytes = max_reply_bytes
         self._prompts: dict[str, tuple[list[_Choice], Echo | None]] = {}
@@ -91,18 +105,27 @@ class Generation:
         """Whether there is anything to write. A reply that isn't streamed is written at its end."""
         if self.is_finished:
             return not self._has_taken_all
-        return self._writer.streams and bool(self._unwritten)
+        return self.writer.streams and bool(self._unwritten)
 
     @property
     def writes_quickly(self) -> bool:
         num_counted = self._num_tokens if self.is_finished else 0  # for the usage
         return self._held_bytes <= _QUICKLY_WRITTEN_BYTES and num_counted <= _QUICKLY_COUNTED_TOKENS
 
-    def add_prompt(self, request: "Request", parsers: Sequence[EventParser], echo: Echo | None) -> None:
-        choices = [_Choice(*each) for each in enumerate(parsers, start=len(self._prompts) * len(parsers))]
+    def add_prompt(
+        self,
+        request: "Request",
+        parsers: Sequence[EventParser],
+        echo: Echo | None,
+        warnings: Sequence[str] = (),
+    ) -> None:
+        prompt, may_retokenize = PromptTokens(request.prompt_ids), request.params.grammar is not None
+        numbered = enumerate(parsers, start=len(self._prompts) * len(parsers))
+        choices = [_Choice(index, parser, prompt, may_retokenize) for index, parser in numbered]
         self.requests[request.request_id] = request
-        self._writer.warnings = request.warnings
         self.num_prompt_tokens += request.num_prompt_tokens
+        self.writer.warnings = [*warnings, *request.warnings]
+        self.writer.num_prompt_tokens = self.num_prompt_tokens
         self._prompts[request.request_id] = choices, echo
 
     def receive(self, output: RequestStreamOutput) -> bool:
@@ -110,22 +133,24 @@ class Generation:
         if output.error is not None:
             raise ApiError(400 if output.error.startswith(GRAMMAR_FAILURE) else 500, output.error)
         choices, echo = self._prompts[output.request_id]
-        if echo and output.prompt_logprobs is not None:
-            echo.logprobs = output.prompt_logprobs
+        if output.prompt_logprobs is not None and (prompt := choices[0].prompt):
+            prompt.logprobs = output.prompt_logprobs
+            if echo:
+                echo.logprobs = output.prompt_logprobs
         for delta in output.choices:
             self._hold(choices[delta.index], delta, echo)
-        if not self._writer.streams:
+        if not self.writer.streams:
             self._check_size(self._held_bytes)
         if output.usage is not None:
             self.usages.append(output.usage)
         if self.first_output_time is None:
             self.first_output_time = time.monotonic()
-            return self._writer.streams or self.is_finished
+            return self.writer.streams or self.is_finished
         return self.is_finished
 
     def take_news(self) -> Callable[[], list[bytes]]:
         """The work of writing it, for any thread. `deliver` its result before taking more."""
-        news = [self._unwritten.pop(index).take() for index in sorted(self._unwritten)]
+        news = [self._unwritten.pop(index).take(self._lists_tokens) for index in sorted(self._unwritten)]
         self._held_bytes, self._has_taken_all = 0, self.is_finished
         return partial(self._write, news)
 
@@ -143,27 +168,33 @@ class Generation:
         text = delta.text.encode()
         self._num_tokens += len(delta.token_ids) - delta.num_replaced_tokens
         self._held_bytes += len(text)
-        if echo and not choice.has_spoken:
-            self._held_bytes += len(echo.text) + _logprob_bytes(echo.logprobs)
-        if choice.parser.reasoning:
-            choice.token_ids += delta.token_ids
+        if choice.prompt and not choice.has_spoken:
+            self._held_bytes += len(echo.text if echo else "") + _logprob_bytes(choice.prompt.logprobs)
+            self._held_bytes += self._lists_tokens * _HELD_TOKEN_BYTES * len(choice.prompt.token_ids)
+        self._held_bytes += self._lists_tokens * _HELD_TOKEN_BYTES * len(delta.token_ids)
+        if choice.parser.reasoning or self._lists_tokens:
+            choice.token_ids[len(choice.token_ids) - delta.num_replaced_tokens :] = delta.token_ids
         if delta.logprobs:
             self._held_bytes += _logprob_bytes(delta.logprobs)
             choice.logprobs += delta.logprobs
         if delta.finish_reason:
             self.finish_reasons.add(delta.finish_reason)
         choice.text += text
-        choice.has_spoken, choice.finish_reason = True, delta.finish_reason
+        choice.has_spoken, choice.finish_reason, choice.stop_string = (
+            True,
+            delta.finish_reason,
+            delta.stop_string,
+        )
         self._unwritten[choice.index] = choice
 
-    def _write(self, news: list[tuple[EventParser, ChoiceDelta]]) -> list[bytes]:
-        parsed = deque(parser.parse(delta) for parser, delta in news)
+    def _write(self, news: list[Callable[[], ChoiceUpdate]]) -> list[bytes]:
+        parsed = deque(parse() for parse in news)
         news.clear()  # so that each is freed as it is written: all at once, that would stall the streams
         updates = (parsed.popleft() for _ in range(len(parsed)))
-        if self._writer.streams:
-            spelling = self._writer.stream(updates, self._usage() if self._has_taken_all else None)
+        if self.writer.streams:
+            spelling = self.writer.stream(updates, self._usage() if self._has_taken_all else None)
         else:
-            spelling = self._writer.whole(updates, self._usage())
+            spelling = self.writer.whole(updates, self._usage())
         parts = []
         for part in spelling:
             self._written_bytes += len(part)
@@ -193,7 +224,7 @@ class Generation:
         if not (choice.parser.reasoning and choice.parser.reasoning.has_block):
             return 0
         spelled = [*map(self._token_bytes, choice.token_ids)]
-        reasoning, closing_tag, _ = b"".join(spelled).partition(END_THINK.encode())
+        reasoning, closing_tag, _ = b"".join(spelled).partition(choice.parser.reasoning.closing_tag.encode())
         return bisect_left([0, *accumulate(map(len, spelled))], len(reasoning) + len(closing_tag))
 
 

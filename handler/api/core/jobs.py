@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from radixserve.engine.text.reasoning import ReasoningParser
-from radixserve.engine.types.data import Data, TextData, TokenData
+from radixserve.engine.types.data import Data, ImageFile, TextData, TokenData
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.params import SamplingParams
 from radixserve.handler.api.core.conversation import Conversation
 from radixserve.handler.api.core.errors import renamed_fields
 from radixserve.handler.api.core.events import Echo, EventParser
 from radixserve.handler.api.core.generation import Generation, ReplyWriter
+from radixserve.handler.api.core.reply_plan import plan_reply
 from radixserve.handler.api.core.route import Call, Task, in_turns
+from radixserve.handler.api.core.tokens import list_tokens
 from radixserve.handler.api.core.tools import ToolPolicy
-from radixserve.handler.api.parsers.tags import END_THINK, THINK, TOOL_CALL
 
 if TYPE_CHECKING:
     from radixserve.engine.requests.request import Request
@@ -24,6 +24,11 @@ if TYPE_CHECKING:
 MAX_REPEATED_TOKENS = 2**22
 _QUICK_PROMPTS = 16
 _PREDICTION_CHARACTERS_PER_TOKEN = 16
+
+
+class Truncation(NamedTuple):
+    length: int | None  # None for what leaves room for the reply
+    keeps_end: bool
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class GenerationJob:
     tools: ToolPolicy | None = None
     echoes_prompt: bool = False
     splits_reasoning: bool = True
+    lists_tokens: bool = False
+    truncation: Truncation | None = None
 
 
 def generate(call: Call, job: GenerationJob, writer: ReplyWriter) -> Task:
@@ -43,7 +50,8 @@ def generate(call: Call, job: GenerationJob, writer: ReplyWriter) -> Task:
         prediction = prediction[: _PREDICTION_CHARACTERS_PER_TOKEN * call.engine.max_model_len]
         job = replace(job, params=replace(job.params, prediction=prediction))
     is_quick = call.request.is_short and not (job.params.grammar or job.params.bad_words)
-    generation = Generation(writer, call.engine.settings.max_reply_bytes, call.engine.tokenizer.token_bytes)
+    max_reply_bytes = call.engine.settings.max_reply_bytes
+    generation = Generation(writer, max_reply_bytes, call.engine.tokenizer.token_bytes, job.lists_tokens)
     if isinstance(job.prompts, Conversation):
         work, num_prompts = _prepare_chat(call, job, job.prompts, generation), 1
         is_quick = is_quick and not (job.prompts.functions or job.prompts.images)
@@ -59,14 +67,11 @@ def _prepare_texts(
     call: Call, job: GenerationJob, prompts: Sequence[TextData | TokenData], generation: Generation
 ) -> Iterator[Generation | None]:
     for prompt in prompts:
-        request = _prepare(call, job, [prompt], generation)
+        request = _prepare(call, job, _truncated(call, job, [prompt]), generation)
         echo = None
         if job.echoes_prompt:
-            echo = Echo(
-                prompt.text
-                if isinstance(prompt, TextData)
-                else call.engine.tokenizer.decode(prompt.token_ids)
-            )
+            text = prompt.text if isinstance(prompt, TextData) and not job.truncation else None
+            echo = Echo(call.engine.tokenizer.decode(request.prompt_ids) if text is None else text)
         generation.add_prompt(request, [EventParser(echo) for _ in range(job.params.n)], echo)
         yield None
     yield generation
@@ -75,30 +80,39 @@ def _prepare_texts(
 def _prepare_chat(
     call: Call, job: GenerationJob, chat: Conversation, generation: Generation
 ) -> Iterator[Generation | None]:
-    field, grammar = job.field_names["grammar"], job.params.grammar
-    if job.tools:
-        field, grammar = job.tools.constrain(field, grammar)
     yield from call.renderer.fetch_images(chat)
-    prompt = call.renderer.render(chat)
-    is_thinking = isinstance(prompt[-1], TextData) and prompt[-1].text.rstrip().endswith(THINK)
-    if grammar and is_thinking:  # the grammar leaves no room to close the block
-        prompt.append(TextData(f"\n{END_THINK}\n\n", add_special_tokens=False))
-    # The parsers must see their tags, which some tokenizers count as special.
-    tags = {END_THINK, TOOL_CALL} if job.tools else {END_THINK}
-    skips = job.params.skip_special_tokens and tags.isdisjoint(call.engine.tokenizer.special_ids_by_text)
-    reasoning_tags = None if grammar else ("" if is_thinking else THINK, END_THINK)
-    params = replace(job.params, grammar=grammar, skip_special_tokens=skips, reasoning_tags=reasoning_tags)
-    job = replace(job, params=params, field_names={**job.field_names, "grammar": field})
-    parsers = [
-        EventParser(
-            None,
-            ReasoningParser(*reasoning_tags) if reasoning_tags and job.splits_reasoning else None,
-            job.tools,
-        )
-        for _ in range(params.n)
-    ]
-    generation.add_prompt(_prepare(call, job, prompt, generation), parsers, None)
+    with renamed_fields(job.field_names):
+        prompt = call.renderer.render(chat)
+    plans = plan_reply(
+        call.renderer.template(chat), chat, prompt, job.params, job.tools, job.field_names["grammar"]
+    )
+    refusal = ""
+    for plan in plans:
+        planned = replace(job, params=plan.params, field_names={**job.field_names, "grammar": plan.field})
+        try:
+            request = _prepare(call, planned, _truncated(call, job, plan.prompt), generation)
+            break
+        except RequestError as error:
+            if error.field != plan.field or not plan.has_fallback:
+                raise
+            refusal = refusal or f"the parameters of tools are not enforced: {error.message}"
+        yield None
+    parsers = [plan.parser(job.splits_reasoning) for _ in range(job.params.n)]
+    generation.add_prompt(request, parsers, None, [*filter(None, [refusal, plan.warning])])
     yield generation
+
+
+def _truncated(call: Call, job: GenerationJob, prompt: Sequence[Data]) -> Sequence[Data]:
+    if job.truncation is None:
+        return prompt
+    if any(isinstance(piece, ImageFile) for piece in prompt):
+        raise RequestError("truncate_prompt_tokens", "can't be combined with images")
+    with renamed_fields(job.field_names):
+        token_ids = list_tokens(call, prompt)
+    length, keeps_end = job.truncation
+    if length is None:
+        length = max(1, call.engine.max_model_len - (job.params.max_tokens or 1))
+    return [TokenData(token_ids[-length:] if keeps_end else token_ids[:length])]
 
 
 def _prepare(call: Call, job: GenerationJob, prompt: Sequence[Data], generation: Generation) -> "Request":

@@ -24,6 +24,7 @@ class HttpRequest:
     content_type: str
     body: bytes | None = field(repr=False)  # None if it came as a form, which the host has taken apart
     authorization: str = field(default="", repr=False)
+    method: str = ""  # where the transport tells
     form: Mapping[str, bytes] = field(default_factory=dict, repr=False)
 
     @property

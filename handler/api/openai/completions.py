@@ -4,8 +4,10 @@ import codecs
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import islice
 
+from radixserve.engine.text.infill import find_infill
 from radixserve.engine.types.data import TextData, TokenData
 from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.outputs import TokenLogprob
@@ -20,6 +22,7 @@ from radixserve.handler.api.openai.writer import Writer, encoded
 
 DEFAULT_MAX_TOKENS = 16  # as at OpenAI
 MAX_TOTAL_CHOICES = 1024
+MAX_REPEATED_SUFFIX = 2**25
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -30,11 +33,34 @@ def complete(call: Call, fields: JsonObject) -> Task:
         body.max_tokens = max(DEFAULT_MAX_TOKENS, body.min_tokens)
     if isinstance(body.logprobs, bool):  # as chat has it
         body.logprobs = 1 if body.logprobs else None
-    prompts, prompt_logprobs = _split_prompts(body), body.logprobs if body.echo else None
-    job = generation_job(body, prompts, {}, logprobs=body.logprobs, prompt_logprobs=prompt_logprobs)
+    prompts = _split_prompts(body)
+    if body.suffix:
+        prompts = _with_suffix(call, body, prompts)
+    job = generation_job(body, prompts, {}, logprobs=body.logprobs)
+    if body.echo and body.logprobs is not None:
+        count = max(body.logprobs, body.prompt_logprobs or 0)
+        job = replace(job, params=replace(job.params, prompt_logprobs=count))
     if len(prompts) * body.n > MAX_TOTAL_CHOICES:
         raise RequestError("prompt", f"the number of prompts times n must be at most {MAX_TOTAL_CHOICES}")
     return generate(call, replace(job, echoes_prompt=body.echo), CompletionWriter(call.model_name, body))
+
+
+def _with_suffix(
+    call: Call, body: CompletionBody, prompts: Sequence[TextData | TokenData]
+) -> list[TextData | TokenData]:
+    if body.echo or body.truncate_prompt_tokens is not None:
+        raise RequestError("suffix", "can't be combined with echo or truncate_prompt_tokens")
+    texts = [each for each in prompts if isinstance(each, TextData)]
+    if len(texts) < len(prompts):
+        raise RequestError("suffix", "needs a prompt of text, not of token ids")
+    if len(texts) * len(body.suffix) > MAX_REPEATED_SUFFIX:
+        raise RequestError(
+            "suffix", f"its characters times the prompts must be at most {MAX_REPEATED_SUFFIX:,}"
+        )
+    if (infill := find_infill(call.engine.tokenizer)) is None:
+        raise RequestError("suffix", "is not supported by this model, which has no fill-in-the-middle tokens")
+    body.stop_token_ids = [*body.stop_token_ids, *infill.ending_ids]
+    return [replace(each, text=infill.prompt(each.text, body.suffix)) for each in texts]
 
 
 def _split_prompts(body: CompletionBody) -> list[TextData | TokenData]:
@@ -57,7 +83,7 @@ class CompletionWriter(Writer):
         self._wants_logprobs = body.logprobs is not None
         self._offsets: dict[int, int] = defaultdict(int)  # by choice, as are the decoders
         self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(lambda: _Utf8Decoder("replace"))
-        self._echo_columns = lru_cache(1)(_echo_columns)  # a prompt's choices come together
+        self._echo_columns = lru_cache(1)(partial(_echo_columns, body.logprobs or 0))
 
     def choice(self, update: ChoiceUpdate) -> JsonObject:
         return {
@@ -65,6 +91,7 @@ class CompletionWriter(Writer):
             "text": "".join([event.text for event in update.events if isinstance(event, Echo | Text)]),
             "logprobs": self._logprobs(update) if self._wants_logprobs else None,
             "finish_reason": update.finish_reason,
+            **self.prompt_fields(update),
         }
 
     def _logprobs(self, update: ChoiceUpdate) -> JsonObject:
@@ -81,7 +108,7 @@ class CompletionWriter(Writer):
         return columns
 
 
-def _echo_columns(echo: Echo) -> JsonObject:
+def _echo_columns(num_alternatives: int, echo: Echo) -> JsonObject:
     """The text lacks what the tokenizer added to it, a BOS or a leading space, and the offsets skip that."""
     decoder = _Utf8Decoder("replace")
     offsets = []
@@ -91,23 +118,23 @@ def _echo_columns(echo: Echo) -> JsonObject:
         piece = decoder.decode(entry.bytes)
         spellings = (piece, piece.removeprefix(" "))
         offset += next((len(each) for each in spellings if echo.text.startswith(each, offset)), 0)
-    return _columns(echo.logprobs, offsets)
+    return _columns(echo.logprobs, offsets, num_alternatives)
 
 
-def _columns(entries: Sequence[TokenLogprob], offsets: list[int]) -> JsonObject:
+def _columns(entries: Sequence[TokenLogprob], offsets: list[int], count: int | None = None) -> JsonObject:
     return {
         "tokens": [entry.token for entry in entries],
         "token_logprobs": [entry.logprob for entry in entries],
         "top_logprobs": [
-            None if entry.logprob is None else encoded(_alternatives(entry)) for entry in entries
+            None if entry.logprob is None else encoded(_alternatives(entry, count)) for entry in entries
         ],
         "text_offset": offsets,
     }
 
 
-def _alternatives(entry: TokenLogprob) -> dict[str, float | None]:
+def _alternatives(entry: TokenLogprob, count: int | None) -> dict[str, float | None]:
     """The likeliest tokens and the chosen one. Of two that are spelled alike, the likelier stays."""
     alternatives: dict[str, float | None] = {}
-    for candidate in (*entry.top_logprobs, entry):
+    for candidate in (*islice(entry.top_logprobs, count), entry):
         alternatives.setdefault(candidate.token, candidate.logprob)
     return alternatives

@@ -16,15 +16,17 @@ ALIASES = {
     "min_new_tokens": "min_tokens",
     "n_cmpl": "n",
     "n_predict": "max_tokens",
+    "no_stop_trim": "include_stop_str_in_output",
     "random_seed": "seed",
     "rep_pen": "repetition_penalty",
     "repeat_penalty": "repetition_penalty",
     "sampling_seed": "seed",
     "stop_sequences": "stop",
+    "thinking_budget": "thinking_token_budget",
 }
 
-# Each with the values that ask for nothing, besides false, 0 and what is empty. A field that only tunes one
-# of these, as `mirostat_tau` does, changes nothing by itself.
+# Refused unless the endpoint's body declares them. Each with the values that ask for nothing, besides false,
+# 0 and what is empty. A field that only tunes one of these, as `mirostat_tau` does, changes nothing alone.
 _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     # OpenAI's
     "function_call": ("none",),
@@ -36,7 +38,6 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     # vLLM's
     "chat_template": (),
     "documents": (),
-    "include_stop_str_in_output": (),
     "logits_processors": (),
     "logprob_token_ids": (),
     "media_io_kwargs": (),
@@ -44,7 +45,6 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "prompt_embeds": (),
     "repetition_detection": (),
     "return_prompt_text": (),
-    "return_token_ids": (),
     "return_token_strs": (),
     "return_tokens_as_token_ids": (),
     "structural_tag": (),
@@ -55,7 +55,6 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "images_config": (),
     "input_ids": (),
     "lora_path": (),
-    "no_stop_trim": (),
     "return_hidden_states": (),
     "return_prompt_token_ids": (),
     "return_routed_experts": (),
@@ -96,14 +95,10 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
 }
 # Of these even 0 or an empty value asks for something.
 _NEVER_SUPPORTED = (
-    "allowed_token_ids",
     "audio",
     "guided_whitespace_pattern",
     "moderation",
-    "prompt_logprobs",
-    "thinking_budget",
     "thinking_token_budget",
-    "truncate_prompt_tokens",
     "web_search_options",
 )
 _PENALTIES = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
@@ -127,9 +122,10 @@ def translate_aliases(fields: JsonObject) -> dict[str, str]:
 
 
 def parse_body(fields: JsonObject, shape: type[Body]) -> Body:
+    declared = getattr(shape, "__struct_fields__", ())
     for name in fields:
         is_unsupported = name in _UNSUPPORTED and fields[name] and fields[name] not in _UNSUPPORTED[name]
-        if is_unsupported or name in _NEVER_SUPPORTED:
+        if (is_unsupported or name in _NEVER_SUPPORTED) and name not in declared:
             raise RequestError(name, "is not supported by this server")
     has_penalty = any(fields.get(name, neutral) != neutral for name, neutral in _PENALTIES.items())
     if has_penalty and fields.get("repeat_last_n", -1) != -1:

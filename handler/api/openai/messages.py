@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import TypeGuard
 
 from radixserve.engine.types.errors import RequestError
-from radixserve.handler.api.core.conversation import Conversation, Image, Message, ToolCall
+from radixserve.handler.api.core.conversation import Conversation, Image, Message, ToolCall, effort_variables
 from radixserve.handler.api.core.json_text import JsonObject
-from radixserve.handler.api.core.tools import MAX_TOOLS, Function, ToolPolicy
+from radixserve.handler.api.core.tools import ToolPolicy, choose_tools
+from radixserve.handler.api.openai.fields import parse_body
 from radixserve.handler.api.openai.schema import (
     ChatBody,
     ChatMessage,
@@ -17,6 +18,20 @@ from radixserve.handler.api.openai.schema import (
     Tool,
     ToolChoice,
 )
+
+
+def chat_body(fields: JsonObject) -> ChatBody:
+    """The older `functions` and `function_call` are put in the place of the fields that followed them."""
+    body = parse_body(fields, ChatBody)
+    if body.functions and body.tools:
+        raise RequestError("functions", "can't be combined with tools")
+    if body.functions:
+        body.tools, body.parallel_tool_calls = [*map(Tool, body.functions)], False
+        if (wanted := body.function_call) is not None:
+            body.tool_choice = wanted if isinstance(wanted, str) else ToolChoice(function=wanted)
+    elif body.function_call not in (None, "none", "auto"):
+        raise RequestError("function_call", "asks for a function, but functions is empty")
+    return body
 
 
 def conversation(body: ChatBody) -> Conversation:
@@ -39,17 +54,24 @@ def _thinking_variables(body: ChatBody) -> JsonObject:
         match getattr(body, name):
             case bool(is_on):
                 variables["enable_thinking"] = is_on
-            case str(effort) | ReasoningOptions(effort=str(effort), max_tokens=None, budget_tokens=None):
-                variables |= {
-                    "enable_thinking": effort not in ("none", "off", "disabled"),
-                    "reasoning_effort": effort,
-                }
-            case ReasoningOptions(kind, enabled, max_tokens=None, budget_tokens=None):
-                if kind is not None or enabled is not None:
-                    variables["enable_thinking"] = kind != "disabled" and enabled is not False
-            case ReasoningOptions():
-                raise RequestError(name, "a budget of tokens is not supported by this server")
+            case str(effort) | ReasoningOptions(effort=str(effort)):
+                variables |= effort_variables(effort)
+            case ReasoningOptions(kind, enabled) if kind is not None or enabled is not None:
+                variables["enable_thinking"] = kind != "disabled" and enabled is not False
     return variables
+
+
+def thinking_budget(body: ChatBody) -> tuple[str, int | None]:
+    """After the field that sets it."""
+    budgets = {"thinking_token_budget": body.thinking_token_budget}
+    for name in ("reasoning", "thinking"):
+        if isinstance(options := getattr(body, name), ReasoningOptions):
+            budgets |= {f"{name}.{key}": getattr(options, key) for key in ("max_tokens", "budget_tokens")}
+    given = [(field, budget) for field, budget in budgets.items() if budget not in (None, -1)]
+    for field, budget in given[1:]:
+        if budget != given[0][1]:
+            raise RequestError(field, f"means the same as {given[0][0]}, but differs from it")
+    return given[0] if given else ("thinking_token_budget", None)
 
 
 def content_texts(field: str, content: Content) -> list[str]:
@@ -59,10 +81,9 @@ def content_texts(field: str, content: Content) -> list[str]:
 
 
 def _message(field: str, message: ChatMessage) -> Message:
-    for name in ("audio", "function_call"):
-        if getattr(message, name) is not None:
-            raise RequestError(f"{field}.{name}", "is not supported by this server")
-    if message.content is None and message.role not in ("assistant", "tool"):
+    if message.audio is not None:
+        raise RequestError(f"{field}.audio", "is not supported by this server")
+    if message.content is None and message.role not in ("assistant", "tool", "function"):
         raise RequestError(f"{field}.content", "is required")
     content = message.content or message.refusal or ""
     reasoning = message.reasoning_content
@@ -81,6 +102,12 @@ def _message(field: str, message: ChatMessage) -> Message:
         ToolCall(call.id or "", call.function.name, call.function.arguments)
         for call in message.tool_calls or ()
     ]
+    if message.function_call:  # it has no id, and its result names the function
+        calls.append(
+            ToolCall(message.function_call.name, message.function_call.name, message.function_call.arguments)
+        )
+    if message.role == "function":
+        return Message("tool", parts, message.name, answered_call_id=message.name)
     role = "system" if message.role == "developer" else message.role
     return Message(role, parts, message.name, reasoning, calls, message.tool_call_id)
 
@@ -117,38 +144,21 @@ def _part_text(field: str, part: ContentPart | str) -> str:
 
 def tool_policy(body: ChatBody) -> ToolPolicy | None:
     """None if the reply can't call a tool."""
-    offered = _by_name(body.tools)
-    choice = body.tool_choice
-    if choice == "none" or (choice == "auto" and not offered):
-        return None
-    if not offered:
-        raise RequestError("tool_choice", "asks for a tool, but tools is empty")
-    if not isinstance(choice, ToolChoice):
-        return ToolPolicy(list(offered.values()), choice == "required", body.parallel_tool_calls)
-    if choice.function is not None:
-        return ToolPolicy([_find(offered, choice.function)], is_forced=True, allows_several=False)
-    if choice.allowed_tools is None or not choice.allowed_tools.tools:
-        raise RequestError("tool_choice", "must name a function, or list allowed_tools")
-    allowed = {tool.function.name: _find(offered, tool.function) for tool in choice.allowed_tools.tools}
-    return ToolPolicy(
-        list(allowed.values()), choice.allowed_tools.mode == "required", body.parallel_tool_calls
+    choice, names, allows_several = body.tool_choice, None, body.parallel_tool_calls
+    is_forced = choice == "required"
+    if choice == "none":
+        names = []
+    elif isinstance(choice, ToolChoice) and choice.function is not None:
+        names, is_forced, allows_several = [choice.function.name], True, False
+    elif isinstance(choice, ToolChoice):
+        if choice.allowed_tools is None or not choice.allowed_tools.tools:
+            raise RequestError("tool_choice", "must name a function, or list allowed_tools")
+        names = [tool.function.name for tool in choice.allowed_tools.tools]
+        is_forced = choice.allowed_tools.mode == "required"
+    return choose_tools(
+        [tool.function for tool in body.tools],
+        names=names,
+        is_forced=is_forced,
+        allows_several=allows_several,
+        field="functions[{}]" if body.functions else "tools[{}].function",
     )
-
-
-def _by_name(tools: Sequence[Tool]) -> dict[str, Function]:
-    if len(tools) > MAX_TOOLS:
-        raise RequestError("tools", f"takes at most {MAX_TOOLS} tools, not {len(tools)}")
-    functions: dict[str, Function] = {}
-    for index, tool in enumerate(tools):
-        if not tool.function.name or tool.function.name in functions:
-            raise RequestError(f"tools[{index}].function.name", "must be unique and not empty")
-        if (tool.function.parameters or {}).get("type", "object") != "object":
-            raise RequestError(f"tools[{index}].function.parameters", "must be a schema of type object")
-        functions[tool.function.name] = tool.function
-    return functions
-
-
-def _find(offered: dict[str, Function], wanted: Function) -> Function:
-    if wanted.name not in offered:
-        raise RequestError("tool_choice", f"names {wanted.name[:100]!r}, which is not in tools")
-    return offered[wanted.name]

@@ -10,7 +10,7 @@ from radixserve.engine.types.errors import RequestError
 from radixserve.engine.types.params import Draft, Grammar, SamplingParams
 from radixserve.handler.api.core.conversation import Conversation
 from radixserve.handler.api.core.errors import renamed_fields
-from radixserve.handler.api.core.jobs import GenerationJob
+from radixserve.handler.api.core.jobs import GenerationJob, Truncation
 from radixserve.handler.api.core.json_text import JsonObject, decode_json
 from radixserve.handler.api.openai.messages import content_texts
 from radixserve.handler.api.openai.schema import GenerationBody, SamplingFields, StructuredOutputs
@@ -39,10 +39,26 @@ def generation_job(
         values["prediction"] = "".join(content_texts("prediction.content", body.prediction.content))
     if body.draft:
         values["draft"] = Draft(**msgspec.structs.asdict(body.draft))
+    if body.prompt_logprobs is not None:
+        values["prompt_logprobs"] = body.prompt_logprobs
     with renamed_fields(names):
         return GenerationJob(
-            prompts, SamplingParams(**values | params), names, body.cache_salt, body.deadline_seconds
+            prompts,
+            SamplingParams(**values | params),
+            names,
+            body.cache_salt,
+            body.deadline_seconds,
+            lists_tokens=body.return_token_ids,
+            truncation=_truncation(body),
         )
+
+
+def _truncation(body: GenerationBody) -> Truncation | None:
+    if (length := body.truncate_prompt_tokens) is None:
+        return None
+    if length < 1 and length != -1:
+        raise RequestError("truncate_prompt_tokens", f"must be at least 1, or -1 for what fits, not {length}")
+    return Truncation(None if length == -1 else length, keeps_end=body.truncation_side == "left")
 
 
 def _requested_grammar(body: GenerationBody) -> tuple[str, Grammar | None]:

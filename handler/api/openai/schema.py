@@ -88,6 +88,8 @@ class SamplingFields(Struct, kw_only=True):
     bad_words: str | list[str] = []
     stop: str | list[str] = []
     stop_token_ids: list[int] = []
+    allowed_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     pin_seconds: float = 0
@@ -104,6 +106,10 @@ class GenerationBody(SamplingFields, kw_only=True):
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
     deadline_seconds: Annotated[float, Meta(gt=0, le=MAX_DEADLINE_SECONDS)] | None = None
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
     prediction: Prediction | None = None
     draft: DraftFields | None = None
     response_format: ResponseFormat | None = None
@@ -121,6 +127,7 @@ class GenerationBody(SamplingFields, kw_only=True):
 
 class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
+    suffix: str = ""
     echo: bool = False
     logprobs: int | bool | None = None
     add_special_tokens: bool = True
@@ -137,7 +144,7 @@ class ToolCall(Struct):
 
 
 class ChatMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content | None = None
     name: str | None = None
     refusal: str | None = None
@@ -147,7 +154,7 @@ class ChatMessage(Struct):
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     audio: Any = None
-    function_call: Any = None
+    function_call: FunctionCall | None = None
 
 
 class Tool(Struct):
@@ -173,8 +180,8 @@ class ReasoningOptions(Struct):
     enabled: bool | None = None
     effort: str | None = None
     exclude: bool | None = None
-    max_tokens: Any = None
-    budget_tokens: Any = None
+    max_tokens: int | None = None
+    budget_tokens: int | None = None
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -184,6 +191,9 @@ class ChatBody(GenerationBody, kw_only=True):
     tools: list[Tool] = []
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    functions: list[Function] = []
+    function_call: Literal["none", "auto"] | Function | None = None
+    thinking_token_budget: int | None = None
     reasoning_effort: str | None = None
     reasoning: ReasoningOptions | bool | str | None = None
     thinking: ReasoningOptions | bool | str | None = None

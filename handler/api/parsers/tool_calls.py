@@ -1,166 +1,197 @@
-"""Finds tool calls in a reply, as the text streams.
-
-A call is a JSON object with a `name`, and `arguments` or `parameters`. Hermes and Qwen put it between
-<tool_call> tags, anywhere. Llama 3, and our own grammar, start the reply with it.
-"""
+"""Finds tool calls in a reply, as the text streams. A `CallFormat` says how the model writes them."""
 
 import json
 import re
-from collections.abc import Callable, Collection
+import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-import msgspec
+from radixserve.handler.api.parsers.arguments import decode, read_json, read_pairs
+from radixserve.handler.api.parsers.formats import HERMES, ID, LLAMA, NAME, CallFormat
+from radixserve.handler.api.parsers.scanner import Reader, Scanner
+from radixserve.handler.api.parsers.schema_types import argument_types
 
-from radixserve.engine.text.reasoning import split_before_partial_tag
-from radixserve.handler.api.parsers.tags import END_TOOL_CALL, PYTHON_TAG, TOOL_CALL
-
-_BEFORE_CALL = re.compile(rf"(?:{TOOL_CALL}|{re.escape(PYTHON_TAG)}|[\s\[])*")
-_AFTER_CALL = re.compile(rf"(?:{END_TOOL_CALL}|[\s\],;])*")
-_UP_TO_ARGUMENTS = re.compile(
-    r'\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*")\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
-)
+_AFTER_JSON = re.compile(r"[\s\],;]*")
+_JSON_NAME = re.compile(r'[^"]*')
+_ID = re.compile(r"[a-zA-Z0-9]*")
+_NAME_CHARACTER = re.compile(r"[\w-]")
 
 
 @dataclass
 class CallDelta:
     index: int
-    name: str | None  # given in a call's first delta only
+    name: str | None  # given in a call's first delta only, as is the id
     arguments: str = ""
-
-
-class _Nesting:
-    """How deep inside JSON brackets the text is."""
-
-    def __init__(self) -> None:
-        self.depth = 0
-        self._in_string = False
-        self._escaped = False
-
-    def advance(self, character: str) -> None:
-        if self._escaped:
-            self._escaped = False
-        elif self._in_string:
-            self._escaped = character == "\\"
-            self._in_string = character != '"'
-        elif character == '"':
-            self._in_string = True
-        else:
-            self.depth += (character in "{[") - (character in "}]")
+    id: str = ""  # unique, of letters and digits. It ends with the model's own, if the model writes one
 
 
 class ToolCallParser:
-    """What turns out not to call one of `names` stays content. How the text is cut makes no difference.
+    """What turns out not to call a tool stays content. How the text is cut makes no difference."""
 
-    Each state consumes what it can of the unread text, and returns the next state, or None to wait.
-    """
-
-    def __init__(self, names: Collection[str]) -> None:
+    def __init__(
+        self,
+        tools: Mapping[str, Mapping[str, Any]],
+        call_format: CallFormat = HERMES,
+        takes_bare_json: bool = True,
+    ) -> None:
+        """`tools` has the schema of each one's parameters, by its name."""
         self.num_calls = 0
-        self._names = names
-        self._state: Callable[[], object] = self._read_opening
-        self._unread = ""
-        self._is_last = False
-        self._opening = ""  # the tags and spaces before an object that may be a call
-        self._candidate = ""  # that object, so far
-        self._nesting = _Nesting()
-        self._content = ""
-        self._deltas: list[CallDelta] = []
+        self.is_inside_arguments = False
+        self._tools = tools
+        self._format = call_format
+        in_json = [each for each in (call_format, HERMES, LLAMA) if each.is_json]
+        self._json_openers = [marker for each in in_json for marker in each.markers]
+        self._json_closers = [tag for each in in_json if (tag := (each.tail + each.closing).lstrip("}]\n"))]
+        self._markers = (*call_format.framing, *((*call_format.markers, *HERMES.markers) if tools else ()))
+        self._scanner = Scanner()
+        self._found: list[tuple[CallDelta | None, list[str]]] = []  # runs of content and of arguments
+        self._reader = self._read_reply(takes_bare_json)
 
-    @property
-    def is_inside_arguments(self) -> bool:
-        return self._state == self._read_arguments
+    def feed(self, text: str, *, is_last: bool) -> list[str | CallDelta]:
+        """The content and the pieces of calls that `text` adds, in their order."""
+        self._scanner.feed(text, is_last)
+        next(self._reader, None)
+        found, self._found = self._found, []
+        for call, pieces in found:
+            if call:
+                call.arguments = "".join(pieces)
+        return [call or "".join(pieces) for call, pieces in found]
 
-    def feed(self, text: str, *, is_last: bool) -> tuple[str, list[CallDelta]]:
-        """The content and the pieces of calls that `text` adds."""
-        self._unread += text
-        self._is_last = is_last
-        self._content, self._deltas = "", []
-        while callable(next_state := self._state()):
-            self._state = next_state
-        return self._content, self._deltas
+    def _read_reply(self, takes_bare_json: bool) -> Reader[None]:
+        scanner = self._scanner
+        if self._tools and not (yield from self._read_calls()) and takes_bare_json:
+            yield from self._read_json_calls()
+        while marker := (yield from scanner.until(self._markers, self._say)):
+            start = scanner.position
+            if marker in self._format.framing:
+                scanner.position += len(marker)
+            elif not (yield from self._read_calls()):
+                yield from self._read_json_calls()
+            if scanner.position == start:
+                self._say((yield from scanner.next()))
 
-    def _read_content(self) -> object:
-        before, tag, after = self._unread.partition(TOOL_CALL)
-        self._unread = tag + after
-        if not tag and not self._is_last:
-            before, self._unread = split_before_partial_tag(before, TOOL_CALL)
-        self._content += before
-        return self._read_opening if tag else None
-
-    def _read_opening(self) -> object:
-        opening, rest = _split(_BEFORE_CALL, self._unread)
-        if not self._is_last and (TOOL_CALL.startswith(rest) or PYTHON_TAG.startswith(rest)):
-            return None
-        self._unread = rest
-        if not rest.startswith("{"):
-            self._content += opening
-            return self._read_content
-        self._opening, self._candidate, self._nesting = opening, "", _Nesting()
-        return self._read_candidate
-
-    def _read_candidate(self) -> object:
-        while self._unread:
-            self._candidate += self._take_until(lambda depth, character: depth == 0 or character == "{")
-            header = self._nesting.depth == 2 and _UP_TO_ARGUMENTS.fullmatch(self._candidate)
-            if header and self._start_call(_decode(header[1]), "{"):
-                return self._read_arguments
-            if self._nesting.depth == 0:
-                return self._settle_candidate()
-        return self._settle_candidate() if self._is_last else None
-
-    def _settle_candidate(self) -> object:
-        """Judge a whole object whose keys didn't come in the usual order."""
-        call = _decode(self._candidate)
-        if isinstance(call, dict):
-            no_arguments: object = {} if call.keys() <= {"name", "type"} else None
-            arguments = call.get("arguments", call.get("parameters", no_arguments))
-            spelled = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-            if isinstance(arguments, dict | str) and self._start_call(call.get("name"), spelled):
-                return self._read_closing
-        self._content += self._opening + self._candidate
-        return self._read_content
-
-    def _read_arguments(self) -> object:
-        if arguments := self._take_until(lambda depth, _: depth == 1):
-            if not self._deltas:
-                self._deltas.append(CallDelta(self.num_calls - 1, None))
-            self._deltas[-1].arguments += arguments
-        return self._read_rest_of_call if self._nesting.depth == 1 else None
-
-    def _read_rest_of_call(self) -> object:
-        self._take_until(lambda depth, _: depth == 0)
-        return self._read_closing if self._nesting.depth == 0 else None
-
-    def _read_closing(self) -> object:
-        _, self._unread = _split(_AFTER_CALL, self._unread)
-        return None if END_TOOL_CALL.startswith(self._unread) else self._read_opening
-
-    def _start_call(self, name: object, arguments: str) -> bool:
-        if not isinstance(name, str) or name not in self._names:
+    def _read_calls(self) -> Reader[bool]:
+        """Those whose names stand outside their arguments. Takes nothing unless there is one."""
+        scanner, own = self._scanner, self._format
+        start, num_earlier = scanner.position, self.num_calls
+        if not own.is_json and (yield from scanner.take(own.opening)):
+            while name := (yield from self._read_head()):
+                yield from self._read_arguments(name)
+                scanner.ran_out = False
+                for line in (*own.tail.splitlines(), own.separator or ""):  # a model may leave one out
+                    yield from scanner.take(line)
+        if self.num_calls == num_earlier:
+            scanner.position = start
             return False
-        self._deltas.append(CallDelta(self.num_calls, name, arguments))
-        self.num_calls += 1
+        yield from scanner.take(own.closing)
+        scanner.drop_cut_tag()
+        yield from scanner.run()
         return True
 
-    def _take_until(self, is_end: Callable[[int, str], bool]) -> str:
-        """Consume JSON up to and including the character at which `is_end` holds, or all that there is."""
-        length = 0
-        for character in self._unread:
-            length += 1
-            self._nesting.advance(character)
-            if is_end(self._nesting.depth, character):
-                break
-        taken, self._unread = self._unread[:length], self._unread[length:]
-        return taken
+    def _read_head(self) -> Reader[str]:
+        scanner, start = self._scanner, self._scanner.position
+        for head in self._format.heads:
+            before, _, after = head.partition(NAME)
+            scanner.position = start
+            if not (yield from scanner.take(before)):
+                continue
+            yield from scanner.run()
+            name = yield from scanner.exact(*sorted(self._tools, key=len, reverse=True))
+            if not name or _NAME_CHARACTER.match((yield from scanner.peek())):
+                continue
+            before_id, has_id, after_id = after.partition(ID)
+            if not (yield from scanner.take(before_id)):
+                continue
+            own_id = (yield from scanner.run(_ID)) if has_id else ""
+            if (yield from scanner.take(after_id)):
+                self._start_call(name, own_id[-9:])
+                return name
+        scanner.position = start
+        return ""
 
+    def _read_arguments(self, name: str) -> Reader[None]:
+        scanner, own = self._scanner, self._format
+        if own.syntax:
+            types_of = partial(argument_types, self._tools[name])
+            is_whole = yield from read_pairs(scanner, self._add, own.syntax, own.tail, types_of)
+        else:
+            yield from scanner.run()
+            if (first := (yield from scanner.peek())) in ("{", ""):
+                is_whole = yield from read_json(scanner, self._add)
+            else:
+                self._add("{}")
+                is_whole = bool(first)
+        self.is_inside_arguments = not is_whole
 
-def _split(pattern: re.Pattern[str], text: str) -> tuple[str, str]:
-    length = match.end() if (match := pattern.match(text)) else 0
-    return text[:length], text[length:]
+    def _read_json_calls(self) -> Reader[None]:
+        """Objects with a `name`, and `arguments` or `parameters`. Models slip with the marks around them."""
+        scanner = self._scanner
+        while True:
+            start = scanner.position
+            while (yield from scanner.run()) or (yield from scanner.exact(*self._json_openers, "[")):
+                pass
+            if (yield from scanner.peek()) != "{" or not (yield from self._read_json_call()):
+                self._say(scanner.since(start))
+                return
+            scanner.ran_out = False
+            while (yield from scanner.run(_AFTER_JSON)) or (yield from scanner.exact(*self._json_closers)):
+                pass
+            scanner.drop_cut_tag()
 
+    def _read_json_call(self) -> Reader[bool]:
+        scanner, start = self._scanner, self._scanner.position
+        if name := (yield from self._read_json_head()):
+            self._start_call(name)
+            self.is_inside_arguments = not (yield from read_json(scanner, self._add))
+            yield from read_json(scanner, len, closers="}")
+            return True
+        # The keys came in another order, so only the whole object tells.
+        scanner.position = start
+        pieces: list[str] = []
+        yield from read_json(scanner, pieces.append, commits=False)
+        if not isinstance(call := decode("".join(pieces)), dict):
+            return False
+        no_arguments: object = {} if call.keys() <= {"name", "type"} else None
+        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", no_arguments))
+        if not (isinstance(name, str) and name in self._tools and isinstance(arguments, dict | str)):
+            return False
+        self._start_call(name)
+        self._add(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
+        self.is_inside_arguments = False
+        return True
 
-def _decode(text: str) -> object:
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
+    def _read_json_head(self) -> Reader[str | None]:
+        scanner = self._scanner
+        if not (yield from scanner.take("{")):
+            return None
+        yield from scanner.take('"type": "function",')
+        if not (yield from scanner.take('"name": "')):
+            return None
+        spelled = yield from scanner.run(_JSON_NAME)
+        while spelled.endswith("\\") and (yield from scanner.exact('"')):
+            spelled += '"' + (yield from scanner.run(_JSON_NAME))
+        if not (isinstance(name := decode(f'"{spelled}"'), str) and name in self._tools):
+            return None
+        if (yield from scanner.take('", "arguments":')) or (yield from scanner.take('", "parameters":')):
+            yield from scanner.run()
+            return name if (yield from scanner.peek()) == "{" else None
         return None
+
+    def _start_call(self, name: str, own_id: str = "") -> None:
+        self._found.append((CallDelta(self.num_calls, name, id=secrets.token_hex(12) + own_id), []))
+        self.num_calls += 1
+        self.is_inside_arguments = True
+
+    def _add(self, arguments: str) -> None:
+        if arguments:
+            if not self._found:
+                self._found.append((CallDelta(self.num_calls - 1, None), []))
+            self._found[-1][1].append(arguments)
+
+    def _say(self, text: str) -> None:
+        if text:
+            if not self._found or self._found[-1][0]:
+                self._found.append((None, []))
+            self._found[-1][1].append(text)

@@ -23,7 +23,7 @@ class Access:
             return ""
         scheme, _, key = authorization.strip().partition(" ")
         if scheme.lower() != "bearer":
-            message = "no API key was given: send the header 'Authorization: Bearer KEY'"
+            message = "no API key was given: send the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
         elif tenant := self._tenants.get(_digest(key.strip())):
             return tenant
         else:

@@ -4,6 +4,7 @@ import logging
 import time
 from dataclasses import dataclass, field
 
+from radixserve.handler.api.blocks.writer import BlockWriter
 from radixserve.handler.api.core.collection import Collection
 from radixserve.handler.api.core.errors import ApiError
 from radixserve.handler.api.core.generation import Generation
@@ -32,7 +33,14 @@ class Exchange:
         self.reply = self.reply or HttpReply()
         if not self.reply.is_complete:
             self.error = error
-            self.reply.fail(error, self.route.write_error)
+            self.reply.fail(error, self.write_error)
+
+    def write_error(self, error: ApiError, reply: HttpReply) -> bytes:
+        """A stream of blocks numbers its events and names its reply, so only its writer can end it."""
+        writer = self.generation.writer if isinstance(self.generation, Generation) else None
+        if reply.is_event_stream and isinstance(writer, BlockWriter):
+            return writer.fail(error)
+        return self.route.write_error(error, reply)
 
     def log(self) -> None:
         """Nothing in the line is the client's text: not its path, and not an error's message."""

@@ -6,6 +6,7 @@ from functools import partial
 import msgspec
 
 from radixserve.engine.core.interface import AnyEngine
+from radixserve.handler.api.anthropic.routes import anthropic_routes
 from radixserve.handler.api.core.body import parse, read_fields
 from radixserve.handler.api.core.conversation import ChatRenderer
 from radixserve.handler.api.core.errors import ApiError
@@ -14,6 +15,8 @@ from radixserve.handler.api.core.route import Call, Route, Task
 from radixserve.handler.api.core.transport import HttpReply, HttpRequest
 from radixserve.handler.api.openai.errors import write_error
 from radixserve.handler.api.openai.routes import openai_routes
+from radixserve.handler.api.responses.routes import STORED_PATH, STORED_ROUTE, responses_routes
+from radixserve.handler.api.responses.store import ResponseStore
 
 _QUICKLY_READ_BYTES = 128 * 1024
 
@@ -34,6 +37,7 @@ class Router:
         self._call = partial(Call, model_name=model_name, engine=engine, renderer=renderer)
         self._tasks = engine.abilities.tasks
         self._routes = openai_routes(model_name, engine.max_model_len)
+        self._routes |= responses_routes(ResponseStore()) | anthropic_routes()
         self._routes["cache/events"] = (
             Route("action", _list_cache_events, write_error)
             if num_tenants == 1
@@ -45,6 +49,8 @@ class Router:
     def find(self, path: str) -> tuple[str | None, Route]:
         """The route and its name, which is empty for the bare URL, and None for an unknown path."""
         name = f"{path.strip('/')}/".removeprefix("v1/").rstrip("/")
+        if STORED_PATH.fullmatch(name):
+            name = STORED_ROUTE
         if name in self._routes:
             return name, self._routes[name]
         return None, Route("query", self._refuse_path, write_error)

@@ -68,9 +68,10 @@ def find_model(server: Server) -> str:
 
 
 class Exchange:
-    """One request: encoded before the clock starts, and parsed after it stops."""
+    """One request: encoded before the clock starts, and parsed after it stops, unless it is followed up."""
 
     def __init__(self, server: Server, request: Request) -> None:
+        self.is_follow_up = request.is_follow_up
         self._request = request
         self._path = "completions" if request.messages is None else "chat/completions"
         fields: dict[str, Any] = {
@@ -86,10 +87,21 @@ class Exchange:
         if request.texts is not None:
             self._path, fields = "embeddings", {"model": server.model, "input": request.texts}
         fields |= server.extra_body
-        self._body = msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
+        self._fields = {name: value for name, value in fields.items() if value is not None}
+        self._body = msgspec.json.encode(self._fields)
+        self._reusable_tokens = 0
         self._sent_at = 0.0
         self._reads: list[Read] = []
         self._error: str | None = None
+
+    def follow(self, earlier: "Exchange") -> None:
+        """Put the conversation so far before this request's own messages."""
+        reply = earlier.reply()
+        said = {"role": "assistant", "content": "".join(reply.content)}
+        thought = {"reasoning_content": "".join(reply.reasoning)} if reply.reasoning else {}
+        self._fields["messages"] = [*earlier._fields["messages"], said | thought, *self._fields["messages"]]
+        self._body = msgspec.json.encode(self._fields)
+        self._reusable_tokens = reply.prompt_tokens + reply.output_tokens
 
     def send(self, client: Client, due_at: float | None = None) -> None:
         # A request is timed from when it was due, so a client that falls behind hides no waiting.
@@ -104,7 +116,9 @@ class Exchange:
     def reply(self) -> TimedReply:
         if self._error:
             return TimedReply(self._sent_at, error=self._error)
-        return parse_reply(self._request, self._sent_at, self._reads)
+        reply = parse_reply(self._request, self._sent_at, self._reads)
+        reply.reusable_tokens = min(self._reusable_tokens, reply.prompt_tokens)
+        return reply
 
 
 def send_one(server: Server, request: Request) -> TimedReply:
@@ -116,9 +130,14 @@ def send_one(server: Server, request: Request) -> TimedReply:
 def send_from_clients(
     server: Server, exchanges: Sequence[Exchange], clients: int, on_reply: Callable[[], None]
 ) -> None:
-    """Each client sends its next request when its last one ends."""
-    unsent = iter(exchanges)
-    for thread in [_start_client(server, unsent, on_reply) for _ in range(min(clients, len(exchanges)))]:
+    """Each client sends its next request when its last one ends, and sees a conversation through."""
+    conversations: list[list[Exchange]] = []
+    for exchange in exchanges:
+        if not exchange.is_follow_up:
+            conversations.append([])
+        conversations[-1].append(exchange)
+    unsent = iter(conversations)
+    for thread in [_start_client(server, unsent, on_reply) for _ in range(min(clients, len(conversations)))]:
         thread.join()
 
 
@@ -130,20 +149,26 @@ def send_at_rate(
     gaps, due_at = random.Random(seed), time.perf_counter()
     for exchange in exchanges:
         time.sleep(max(0, due_at - time.perf_counter()))
-        threads.append(_start_client(server, iter([exchange]), on_reply, due_at))
+        threads.append(_start_client(server, iter([[exchange]]), on_reply, due_at))
         due_at += gaps.expovariate(rate)
     for thread in threads:
         thread.join()
 
 
 def _start_client(
-    server: Server, unsent: Iterator[Exchange], on_reply: Callable[[], None], due_at: float | None = None
+    server: Server,
+    unsent: Iterator[list[Exchange]],
+    on_reply: Callable[[], None],
+    due_at: float | None = None,
 ) -> threading.Thread:
     def send_all() -> None:
         client = server.connect()
-        for exchange in unsent:
-            exchange.send(client, due_at)
-            on_reply()
+        for conversation in unsent:
+            for turn, exchange in enumerate(conversation):
+                if turn:
+                    exchange.follow(conversation[turn - 1])
+                exchange.send(client, due_at)
+                on_reply()
 
     thread = threading.Thread(target=send_all, daemon=True)  # Ctrl-C must not wait for a slow server
     thread.start()

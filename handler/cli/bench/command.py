@@ -22,7 +22,7 @@ def bench(
         typer.Option(
             "--workload",
             "-w",
-            help="single, batch, prefix, prefill or embeddings; repeatable. "
+            help="single, batch, prefix, prefill, agent or embeddings; repeatable. "
             "Default: the first four, unless --prompts is given.",
             rich_help_panel=_LOAD,
         ),
@@ -103,7 +103,8 @@ def bench(
         servers = options.parse_servers(
             urls, model or (), api_key or (), extra_body or (), vocabulary, timeout
         )
-        chosen = options.find_workloads(workload or ([] if prompts else list(workloads.STANDARD_WORKLOADS)))
+        names = workload or ([] if prompts else list(workloads.STANDARD_WORKLOADS))
+        chosen = options.find_workloads(names, rate)
         rounds = rounds or (1 if prompts else 3)
         if prompts:
             requests, unused_keys = read_prompts(prompts, max_tokens or 128, ignore_eos)

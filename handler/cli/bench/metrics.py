@@ -29,6 +29,7 @@ class Figures(msgspec.Struct, kw_only=True):
     time_to_first_token: Latency | None = None
     inter_token_latency: Latency | None = None
     cache_hit_rate: float | None = None
+    reusable_hit_rate: float | None = None  # of the tokens that a conversation's earlier turns had
 
 
 class Run(Figures, kw_only=True):
@@ -71,6 +72,9 @@ def measure(
     run.inter_token_latency = _latency((gap / tokens, tokens) for gap, tokens in gaps)
     if run.prompt_tokens and any(reply.cached_tokens is not None for reply in replies):
         run.cache_hit_rate = sum(reply.cached_tokens or 0 for reply in replies) / run.prompt_tokens
+        if reusable := sum(reply.reusable_tokens for reply in replies):
+            hits = sum(min(reply.cached_tokens or 0, reply.reusable_tokens) for reply in replies)
+            run.reusable_hit_rate = hits / reusable
     return run
 
 
@@ -105,6 +109,7 @@ def _summarize_rounds(runs: Sequence[Run], ratio: float | None) -> Summary:
         time_to_first_token=_median_latency(run.time_to_first_token for run in runs),
         inter_token_latency=_median_latency(run.inter_token_latency for run in runs),
         cache_hit_rate=_median(run.cache_hit_rate for run in runs),
+        reusable_hit_rate=_median(run.reusable_hit_rate for run in runs),
     )
 
 

@@ -47,10 +47,12 @@ def parse_servers(
     return servers
 
 
-def find_workloads(names: Sequence[str]) -> list[Workload]:
+def find_workloads(names: Sequence[str], rate: float | None) -> list[Workload]:
     for name in names:
         if name not in WORKLOADS:
             raise BenchError(f"unknown workload {name!r}: choose from {', '.join(WORKLOADS)}")
+    if rate is not None and "agent" in names:
+        raise BenchError("--rate can't pace the agent workload, each of whose turns waits for the last")
     return [WORKLOADS[name] for name in dict.fromkeys(names)]
 
 

@@ -23,16 +23,25 @@ class TimedReply:
     cached_tokens: int | None = None
     output_tokens: int = 0
     error: str | None = None
+    reusable_tokens: int = 0  # of the prompt: the prompt and the reply of the turn before
+    content: list[str] = field(default_factory=list)  # of a chat, in pieces
+    reasoning: list[str] = field(default_factory=list)
+
+
+class _Delta(msgspec.Struct):
+    content: Any = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    tool_calls: Any = None
 
 
 class _Choice(msgspec.Struct):
     text: str | None = None
-    delta: dict[str, Any] | None = None
+    delta: _Delta | None = None
     finish_reason: str | None = None
 
     def has_text(self) -> bool:
-        delta = self.delta or {}
-        return any((self.text, *map(delta.get, ("content", "reasoning", "reasoning_content", "tool_calls"))))
+        return any((self.text, *msgspec.structs.astuple(self.delta or _Delta())))
 
 
 class _PromptDetails(msgspec.Struct):
@@ -119,6 +128,10 @@ def _read_stream(reply: TimedReply, reads: Sequence[Read]) -> str | None:
             if (choice.finish_reason or None) not in _GOOD_ENDINGS:
                 return f"the reply ended with {choice.finish_reason!r}"
             finished = finished or bool(choice.finish_reason)
+            if (delta := choice.delta) and delta.content:
+                reply.content.append(str(delta.content))
+            if delta and (thought := delta.reasoning_content or delta.reasoning):
+                reply.reasoning.append(str(thought))
             # Events that arrive together are one chunk: as gaps of zero they would flatter the latency.
             if choice.has_text() and arrived_at not in reply.chunk_times[-1:]:
                 reply.chunk_times.append(arrived_at)

@@ -35,6 +35,11 @@ def make_table(summaries: Sequence[Summary]) -> Table:
     caption = "TTFT: time to first token. ITL: inter-token latency."
     if has_ratios:
         caption += f"\nRatio: the throughput of {first_server} over that of the row's server."
+    for summary in summaries:
+        if (rate := summary.reusable_hit_rate) is not None:
+            caption += (
+                f"\n{summary.workload} on {summary.server}: {rate:.1%} of the reusable tokens were hits."
+            )
     table = Table(
         box=box.SIMPLE_HEAD,
         caption=Text(caption),

@@ -24,6 +24,7 @@ class Request:
     messages: list[dict[str, Any]] | None = None
     ignore_eos: bool = False  # the reply must then have exactly max_tokens
     min_prompt_tokens: int = 0  # a server that counts fewer has cut the prompt
+    is_follow_up: bool = False  # its messages come after those of the request before it, and that one's reply
     texts: list[str | list[int]] | None = None
 
 
@@ -82,6 +83,43 @@ class RandomWorkload:
 
 
 @dataclass(frozen=True)
+class AgentWorkload:
+    """Conversations under one system prompt. Each turn adds the last reply and a new observation."""
+
+    name: str
+    clients: int
+    num_turns: int
+    system_words: int
+    observation_words: int
+    output_tokens: int
+
+    @property
+    def num_requests(self) -> int:
+        return self.clients * self.num_turns
+
+    def requests(self, vocabulary: Vocabulary) -> list[Request]:
+        system = [_random_message("system", self.system_words)]
+        return [
+            Request(
+                self.output_tokens,
+                messages=[*([] if turn else system), _random_message("user", self.observation_words)],
+                ignore_eos=True,
+                min_prompt_tokens=self.system_words + (turn + 1) * self.observation_words,
+                is_follow_up=turn > 0,
+            )
+            for _ in range(self.clients)
+            for turn in range(self.num_turns)
+        ]
+
+    def warm_up(self, vocabulary: Vocabulary) -> Request:
+        return Request(8, messages=[_random_message("user", 16)], ignore_eos=True)
+
+
+def _random_message(role: str, num_words: int) -> dict[str, Any]:
+    return {"role": role, "content": Vocabulary(as_text=True).draw(num_words)}
+
+
+@dataclass(frozen=True)
 class EmbeddingWorkload:
     """Fresh random words on every run, in texts of mixed lengths."""
 
@@ -115,13 +153,12 @@ class FixedWorkload:
 
     def warm_up(self, vocabulary: Vocabulary) -> Request:
         # None of the user's prompts, which would then be cached before they are timed.
-        text = Vocabulary(as_text=True).draw(16)
-        first = self.given[0]
+        message, first = _random_message("user", 16), self.given[0]
         if first.messages is not None:
-            return Request(8, messages=[{"role": "user", "content": text}])
+            return Request(8, messages=[message])
         if isinstance(first.prompt, list):
             return Request(8, vocabulary.draw(16))
-        return Request(8, text)
+        return Request(8, message["content"])
 
 
 @dataclass(frozen=True)
@@ -152,5 +189,8 @@ STANDARD_WORKLOADS = {
 # Not every model serves the others, so they run only when named.
 WORKLOADS: dict[str, Workload] = {
     **STANDARD_WORKLOADS,
+    "agent": AgentWorkload(
+        "agent", clients=8, num_turns=20, system_words=512, observation_words=64, output_tokens=32
+    ),
     "embeddings": EmbeddingWorkload("embeddings", 4, 32, lengths=(64, 4, 200, 16, 32, 8, 128, 24)),
 }

@@ -39,12 +39,17 @@ def test_tiny_logits_match_transformers(tmp_path, variant, backend):
     assert_logits_match(engine, load_reference(tmp_path), random_prompt(41), TINY_TOLERANCE, num_new=2)
 
 
+def test_real_logits_in_int16_are_near_transformers(real_model):
+    engine = make_engine(real_model, dtype="int16", kv_cache_tokens=256)
+    assert_logits_match(engine, load_reference(real_model), "The capital of France is", tolerance=0.05)
+
+
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
 def test_real_logits_match_transformers(real_model, backend, monkeypatch):
     # The warm-up would take the interpreter as long again as the test.
     monkeypatch.setattr("radixserve.engine.core.engine_core.EngineCore.probe", lambda self: None)
     platform = triton_platform(deterministic=False) if backend == "triton" else None
-    engine = make_engine(real_model, platform, kv_dtype="float32", kv_cache_tokens=256)
+    engine = make_engine(real_model, platform, dtype="float32", kv_dtype="float32", kv_cache_tokens=256)
     prompt = "The capital of France is Paris, and the capital of Italy is"
     num_new = 1 if backend == "triton" and INTERPRETED else 2  # the tiny models cover its decode steps
     completion = assert_logits_match(engine, load_reference(real_model), prompt, REAL_TOLERANCE, num_new)

@@ -69,6 +69,11 @@ def test_real_smolvlm_matches_transformers():
     model, picture = "HuggingFaceTB/SmolVLM-256M-Instruct", Image.new("RGB", (300, 200), "red")
     messages = [user(image_part(picture, "low"), "What colour is this? Answer in one word.")]
     completion = assert_reply_matches(
-        exact_engine(model), model, messages, [picture], tolerance=2e-3, do_image_splitting=False
+        exact_engine(model, dtype="float32"),
+        model,
+        messages,
+        [picture],
+        tolerance=2e-3,
+        do_image_splitting=False,
     )
     assert "red" in completion.text.lower()

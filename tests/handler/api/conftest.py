@@ -4,6 +4,7 @@ import pytest
 
 from radixserve.engine.core.engine import Engine
 from radixserve.engine.types.settings import Settings
+from tests.handler.api.agents import TEMPLATE
 from tests.handler.api.host import Host
 
 
@@ -23,3 +24,34 @@ def host(engine):
     host = Host(engine)
     yield host
     host.service.close_all_but(())
+
+
+@pytest.fixture
+def agent_host(engine, monkeypatch):
+    """With a template that shows reasoning and calls, as they were generated."""
+    monkeypatch.setattr(engine.tokenizer.pretrained, "chat_template", TEMPLATE)
+    return Host(engine)
+
+
+@pytest.fixture
+def script(engine):
+    """Gives the fields that make the model say a text, and stop."""
+
+    def fields(text):
+        token_ids = [*engine.tokenizer.encode(text, False), engine.tokenizer.pretrained.eos_token_id]
+        return {"draft": {"token_ids": token_ids, "acceptance_threshold": 1e-9}, "temperature": 0}
+
+    return fields
+
+
+@pytest.fixture
+def prompts(engine, monkeypatch):
+    """The text of each prompt that reaches the engine."""
+    texts, add = [], engine.add
+
+    def record(request):
+        texts.append(engine.tokenizer.decode(request.prompt_ids))
+        add(request)
+
+    monkeypatch.setattr(engine, "add", record)
+    return texts

@@ -5,7 +5,9 @@ import json
 
 from hypothesis import strategies as st
 
+from radixserve.handler.api.anthropic import schema as anthropic_schema
 from radixserve.handler.api.openai import schema
+from radixserve.handler.api.responses import schema as responses_schema
 
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": _SCHEMA}}
@@ -29,11 +31,45 @@ _CHATS = [
     {"messages": [*_HELLO, {"role": "assistant", "content": "c"}], "continue_final_message": True},
     {"messages": [{"role": "user", "content": [_IMAGE]}]},
 ]
+_ITEMS = [
+    {"role": "developer", "content": [{"type": "input_text", "text": "a"}]},
+    {"type": "reasoning", "summary": [{"type": "summary_text", "text": "b"}], "encrypted_content": "c"},
+    {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "1", "output": "d"},
+]
+_CUSTOM = {"type": "custom", "name": "g", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}}
+_GROUP = {"type": "namespace", "name": "n", "tools": [{"type": "function", **_TOOL["function"]}]}
+_RESPONSES = [
+    {"input": "a", "instructions": "b", "top_logprobs": 1, "metadata": {"a": "b"}, "stream": True},
+    {"input": _ITEMS, "tools": [_GROUP, {"type": "web_search"}], "reasoning": {"effort": "low"}},
+    {"input": "a", "tools": [_CUSTOM], "tool_choice": {"type": "custom", "name": "g"}, "store": False},
+    {"input": [{"id": "a"}], "previous_response_id": "b"},
+    {"input": "a", "text": {"format": {"type": "json_schema", "schema": _SCHEMA}}},
+]
+_SOURCE = {"type": "document", "source": {"type": "text", "data": "a"}, "title": "b"}
+_BLOCKS = [
+    {"role": "user", "content": [_SOURCE]},
+    {"role": "assistant", "content": [{"type": "thinking"}, {"type": "tool_use", "name": "f", "input": {}}]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [_SOURCE]}]},
+]
+_MESSAGES = [
+    {"messages": _HELLO, "system": "a", "stop_sequences": ["b"], "thinking": {"type": "adaptive"}},
+    {"messages": _BLOCKS, "tools": [{"name": "f", "input_schema": _SCHEMA}], "tool_choice": {"type": "any"}},
+    {
+        "messages": _HELLO,
+        "output_config": {"format": {"type": "json_schema", "schema": _SCHEMA}},
+        "stream": True,
+    },
+]
 _VALID = {
     "": _PROMPTS + _CHATS,
     "v1/completions": _PROMPTS,
     "v1/chat/completions": _CHATS,
+    "v1/responses": _RESPONSES,
+    "v1/messages": _MESSAGES,
     "v1/tokenize": [{"prompt": "a"}, *_CHATS],
+    "v1/messages/count_tokens": _MESSAGES,
+    "v1/responses/resp_1": [{}],
     "v1/detokenize": [{"tokens": [5, 6]}],
     "v1/cache/events": [{"cursor": "a-1"}],
     "v1/stats": [{}],
@@ -41,7 +77,8 @@ _VALID = {
     "v1/models/tiny": [{}],
     "v1/%ff/x": [{}],
 }
-_FIELDS = {name for shape in vars(schema).values() for name in getattr(shape, "__struct_fields__", ())}
+_SHAPES = [shape for each in (schema, responses_schema, anthropic_schema) for shape in vars(each).values()]
+_FIELDS = {name for shape in _SHAPES for name in getattr(shape, "__struct_fields__", ())}
 _NAMES = st.sampled_from(sorted(_FIELDS | {"5", "-1", "$ref", "properties", "required"}))
 _NUMBERS = [-1, 0, 1, 3, 64, 511, 512, 2**31, 2**63, 2**64, -(2**63), 10**400, 1e-320, 1e-40, 0.5, 1e308]
 _WORDS = [
@@ -83,7 +120,11 @@ def _changed(draw, valid):
             container[start : start + 1] = draw(st.lists(_VALUES, max_size=1))
         else:
             container[draw(st.sampled_from([*container, "a"]) | _NAMES)] = draw(_VALUES)
-    for name in ("max_tokens", "max_completion_tokens"):  # long replies would only cost time
+    for name in (
+        "max_tokens",
+        "max_completion_tokens",
+        "max_output_tokens",
+    ):  # long replies would only cost time
         if name not in body or body[name] is None or (isinstance(body[name], int | float) and body[name] > 3):
             body[name] = 3
     return json.dumps(body).encode()
@@ -99,7 +140,7 @@ def _spliced(draw, valid):
 @st.composite
 def requests(draw):
     """A path, a body and a content type."""
-    path = draw(st.sampled_from(list(_VALID)[:4]) | st.sampled_from(list(_VALID)))
+    path = draw(st.sampled_from(list(_VALID)[:6]) | st.sampled_from(list(_VALID)))
     arbitrary = st.binary(max_size=40) | _VALUES.map(lambda value: json.dumps(value).encode())
     bodies = draw(st.sampled_from([_changed(_VALID[path])] * 4 + [_spliced(_VALID[path]), arbitrary]))
     return path, draw(bodies), draw(st.sampled_from(["application/json"] * 4 + ["text/plain", "é; q"]))
@@ -108,5 +149,5 @@ def requests(draw):
 def assert_is_no_fault_of_ours(status, reply):
     assert status in (200, 400, 403, 404, 408), reply
     for message in reply if isinstance(reply, list) else [reply]:
-        assert message.get("error", {}).get("type") != "server_error", message
+        assert (message.get("error") or {}).get("type") not in ("server_error", "api_error"), message
         assert status == 200 or message["error"]["message"]

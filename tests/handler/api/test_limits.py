@@ -141,7 +141,9 @@ def test_a_bulky_reply_is_spelled_in_the_background_and_is_complete(host):
 def test_a_long_echo_is_formatted_once_and_outside_the_step_and_keeps_its_place(host, monkeypatch):
     threads, columns = [], completions._echo_columns
     monkeypatch.setattr(
-        completions, "_echo_columns", lambda echo: threads.append(threading.current_thread()) or columns(echo)
+        completions,
+        "_echo_columns",
+        lambda *given: threads.append(threading.current_thread()) or columns(*given),
     )
     fields = {"prompt": [5] * 200, "echo": True, "logprobs": 20, "n": 4, "seed": 1, "max_tokens": 30}
     chunks = [event["choices"][0] for event in host.post("completions", stream=True, **fields)]

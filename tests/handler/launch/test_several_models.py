@@ -3,6 +3,8 @@
 import os
 from dataclasses import replace
 
+import anthropic
+import openai
 import pytest
 
 from radixserve.engine.runner.claims import FOLDER_VARIABLE, read_claims
@@ -37,6 +39,22 @@ def test_each_model_has_its_own_name_settings_and_keys(gateway):
     assert gateway.call("completions", request)[1]["model"] == "short"
     assert replace(gateway, key=OWN_KEY).call("completions", request)[0] == 401
     assert [replace(gateway, key="").call(path)[0] for path in ("/health", "/ready")] == [200, 200]
+
+
+def test_responses_and_messages_reach_the_model_that_they_name(gateway):
+    with gateway.client() as client:
+        *_, last = client.responses.create(model="short", input="fox", max_output_tokens=2, stream=True)
+        where = {"response_id": last.response.id, "extra_query": {"model": "short"}}
+        assert client.responses.retrieve(**where).model == "short"
+        client.responses.delete(**where)
+        with pytest.raises(openai.NotFoundError, match="was deleted"):
+            client.responses.retrieve(**where)
+    with gateway.anthropic_client() as client:
+        request = {"messages": [{"role": "user", "content": "fox"}], "max_tokens": 2}
+        with client.messages.stream(model="long", **request) as stream:
+            assert stream.get_final_message().model == "long"
+        with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
+            client.messages.create(model="other", **request)
 
 
 def test_each_worker_has_claimed_its_pool(gateway, claims_folder, monkeypatch):

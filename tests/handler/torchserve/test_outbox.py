@@ -14,7 +14,7 @@ class Service(dict):
     def open(self, request_id, request):
         reply = HttpReply()
         reply.write([request.body], is_last=True)
-        self[request_id] = SimpleNamespace(reply=reply, route=SimpleNamespace(write_error=write_error))
+        self[request_id] = SimpleNamespace(reply=reply, write_error=write_error)
 
     def reply(self, request_id):
         return self[request_id].reply

@@ -7,6 +7,8 @@ import io.netty.channel.ChannelHandlerContext
 import io.netty.channel.ChannelOption
 import io.netty.channel.ChannelPromise
 import io.netty.handler.codec.http.FullHttpRequest
+import io.netty.handler.codec.http.HttpHeaders
+import io.netty.handler.codec.http.HttpMethod
 import io.netty.handler.codec.http.HttpResponse
 import io.netty.handler.codec.http.HttpResponseStatus
 import io.netty.handler.codec.http.HttpUtil
@@ -89,7 +91,22 @@ class Connection extends ChannelDuplexHandler {
             request.release()
             NettyUtils.sendError(context, HttpResponseStatus.SERVICE_UNAVAILABLE, refusal)
         } else {
+            translateHeaders(request)
             context.fireChannelRead(request)
+        }
+    }
+
+    /** TorchServe looks for its key in Authorization alone, and tells a handler no method. */
+    private static void translateHeaders(FullHttpRequest request) {
+        if (!request.uri().startsWith('/predictions/')) {
+            return
+        }
+        HttpHeaders headers = request.headers()
+        if (!headers.get('Authorization') && headers.get('x-api-key')) {
+            headers.set('Authorization', (Object) ('Bearer ' + headers.get('x-api-key')))
+        }
+        if (request.method() == HttpMethod.DELETE) {
+            headers.set('x-http-method-override', (Object) 'DELETE')
         }
     }
 }

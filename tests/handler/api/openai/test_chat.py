@@ -163,7 +163,7 @@ def test_a_template_that_knows_tools_gets_them_as_they_are(rich_host):
     assert prompt == "[switch]user: hello;assistant: switch(True)switch(True);tool: done;tool: again;"
 
 
-def test_a_block_that_the_prompt_opens_is_reasoning_unless_a_grammar_rules(rich_host):
+def test_a_block_that_the_prompt_opens_is_reasoning_even_before_a_shaped_reply(rich_host):
     def message(**fields):
         reply = rich_host.post("chat/completions", messages=HELLO, max_tokens=6, temperature=0, **fields)
         return reply["choices"][0]["message"]
@@ -171,7 +171,8 @@ def test_a_block_that_the_prompt_opens_is_reasoning_unless_a_grammar_rules(rich_
     assert message()["content"] == ""
     assert message()["reasoning_content"]
     assert "reasoning_content" not in message(reasoning_effort="none")
-    assert message(guided_choice=["yes"]) == {"role": "assistant", "content": "yes", "refusal": None}
+    assert message(guided_choice=["yes"]) == message()
+    assert message(guided_choice=["yes"], reasoning_effort="none")["content"] == "yes"
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -5,6 +5,7 @@ import pytest
 HELLO = [{"role": "user", "content": "hello"}]
 TOOL = {"function": {"name": "f", "parameters": {"properties": {"a": {"type": "string"}}, "required": ["a"]}}}
 CALL = '{"name": "f", "arguments": {"a": "x y"}}'
+TAGGED = f"<tool_call>\n{CALL}\n</tool_call>"
 THOUGHT = "<think>\nQuestion: why?\n</think>"
 
 
@@ -72,8 +73,10 @@ def test_a_special_token_stops_when_it_is_shown_and_inside_reasoning(say):
 @pytest.mark.parametrize("logprobs", [False, True], ids=["jumping", "token by token"])
 def test_a_forced_call_or_a_format_that_a_stop_cuts_short_admits_it(say, logprobs):
     forced = {"tools": [TOOL], "tool_choice": TOOL, "logprobs": logprobs}
-    assert say(CALL, stop=" y", **forced)[2:] == ('{"a": "x', "length")
-    assert say(CALL, stop="never", **forced)[2:] == ('{"a": "x y"}', "tool_calls")
+    assert say(TAGGED, stop=" y", **forced)[2:] == ('{"a": "x', "length")
+    assert say(TAGGED, stop="name", **forced)[2:] == ("", "length")
+    for stop in ("never", "</tool_call>"):
+        assert say(TAGGED, stop=stop, **forced)[2:] == ('{"a": "x y"}', "tool_calls")
     shaped = {"response_format": {"type": "json_object"}, "logprobs": logprobs}
     assert say(CALL, stop="}}", **shaped)[1:] == (CALL[:-2], "", "length")
 
@@ -93,9 +96,8 @@ def test_a_shaped_reply_ends_with_stop_only_if_it_is_whole(say, regex, stop, con
 
 
 def test_a_free_call_that_is_cut_short_admits_it(say):
-    text = f"<tool_call>{CALL}</tool_call>"
-    assert say(text, tools=[TOOL], stop=" y")[2:] == ('{"a": "x', "length")
-    assert say(text, tools=[TOOL], stop="</tool_call>")[2:] == ('{"a": "x y"}', "tool_calls")
+    assert say(TAGGED, tools=[TOOL], stop=" y")[2:] == ('{"a": "x', "length")
+    assert say(TAGGED, tools=[TOOL], stop="</tool_call>")[2:] == ('{"a": "x y"}', "tool_calls")
 
 
 @pytest.mark.parametrize(

@@ -49,10 +49,15 @@ def assert_refused(result, field, words=""):
         ({"logit_bias": {"5": "much"}}, "logit_bias", "`float`"),
         ({"stop_token_ids": [512]}, "stop_token_ids", "0 to 511"),
         ({"stream_options": {"include_usage": 3}}, "stream_options.include_usage", "`bool"),
-        ({"suffix": "end"}, "suffix", "not supported"),
+        ({"suffix": "end"}, "suffix", "no fill-in-the-middle tokens"),
+        ({"suffix": "end", "echo": True}, "suffix", "echo"),
         ({"mirostat": 2}, "mirostat", "not supported"),
         ({"stop_regex": "a+"}, "stop_regex", "not supported"),
-        ({"prompt_logprobs": 0}, "prompt_logprobs", "not supported"),
+        ({"prompt_logprobs": 21}, "prompt_logprobs", "0 to 20"),
+        ({"thinking_token_budget": 0}, "thinking_token_budget", "not supported"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "at least 1"),
+        ({"allowed_token_ids": []}, "allowed_token_ids", "empty"),
+        ({"allowed_token_ids": [512]}, "allowed_token_ids", "0 to 511"),
         ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n", "not supported"),
         ({"n_predict": "5"}, "n_predict", "got `str`"),
         ({"n_predict": 5, "max_tokens": 6}, "n_predict", "max_tokens"),
@@ -83,10 +88,13 @@ def test_a_bad_completion_names_its_field(host, fields, field, words, stream):
         ({"prediction": {"content": [IMAGE]}}, "prediction.content[0]", "send text"),
         ({"draft": {"token_ids": [-1]}}, "draft.token_ids", "token ids must be"),
         ({"draft": {"token_ids": [1], "distributions": [{"1": 0.5}]}}, "draft.distributions[0]", "sum to 1"),
-        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, "thinking", "not supported"),
+        ({"thinking": {"type": "enabled", "budget_tokens": -9}}, "thinking.budget_tokens", "at least 0"),
+        ({"thinking_budget": 1, "reasoning": {"max_tokens": 2}}, "reasoning.max_tokens", "differs"),
         ({"pin_seconds": -1}, "pin_seconds", "from 0 to 86400"),
         ({"modalities": ["text", "audio"]}, "modalities", "not supported"),
-        ({"functions": [TOOL["function"]]}, "functions", "not supported"),
+        ({"functions": [TOOL["function"]], "tools": [TOOL]}, "functions", "with tools"),
+        ({"functions": [TOOL["function"]], "function_call": {"name": "other"}}, "function_call", "'other'"),
+        ({"suffix": "end"}, "suffix", "not supported"),
         ({"reasoning_effort": "high"}, "reasoning_effort", "not supported"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "chat_template"),
         ({"continue_final_message": True}, "continue_final_message", "assistant"),
@@ -96,6 +104,7 @@ def test_a_bad_completion_names_its_field(host, fields, field, words, stream):
         ({"tools": [TOOL], "tool_choice": {"function": {"name": "other"}}}, "tool_choice", "'other'"),
         ({"tools": [TOOL, TOOL]}, "tools[1].function.name", "unique"),
         ({"tools": [TOOL], "guided_regex": "a"}, "guided_regex", "tools"),
+        ({"tools": [TOOL], "use_beam_search": True, "best_of": 2}, "tools", "use_beam_search"),
         (
             {
                 "tools": [{"function": {"name": "f", "parameters": {"$ref": "#/no"}}}],
@@ -137,7 +146,7 @@ def test_a_prompt_past_the_context_has_the_code_and_words_that_clients_look_for(
 
 
 def test_an_unknown_path_lists_the_known_ones(host):
-    status, reply = host.call("v1/embeddings", {})
+    status, reply = host.call("v1/moderations", {})
     assert status == 404
     assert "/v1/chat/completions" in reply["error"]["message"]
 

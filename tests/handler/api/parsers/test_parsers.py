@@ -1,25 +1,33 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radixserve.engine.text.reasoning import ReasoningParser
+from radixserve.handler.api.parsers.custom_input import CustomInput
+from radixserve.handler.api.parsers.formats import CALL_FORMATS
 from radixserve.handler.api.parsers.tool_calls import ToolCallParser
+from tests.handler.api.parsers.round_trip import parse_pieces
 
 CALL = '{"name": "f", "arguments": {"a": "}\\"{"}}'
 PARSED = ("f", '{"a": "}\\"{"}')
+SCHEMA = {
+    "$defs": {"count": {"type": "integer"}},
+    "properties": {
+        "text": {"type": "string"},
+        "count": {"$ref": "#/$defs/count"},
+        "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "either": {"type": ["string", "array"]},
+        "digit": {"enum": ["1", "2"]},
+        "flag": {"type": "boolean"},
+    },
+}
+TOOLS = {"f": SCHEMA, "g": {}}
 
 
-def parse_calls(pieces):
-    parser = ToolCallParser({"f", "g"})
-    content, calls = "", []
-    for index, piece in enumerate(pieces):
-        text, deltas = parser.feed(piece, is_last=index == len(pieces) - 1)
-        content += text
-        for delta in deltas:
-            if delta.name:
-                calls.append((delta.name, ""))
-            calls[delta.index] = (calls[delta.index][0], calls[delta.index][1] + delta.arguments)
-    return content, calls
+def parse_calls(pieces, name="hermes", tools=TOOLS):
+    return parse_pieces(ToolCallParser(tools, CALL_FORMATS[name]), pieces)
 
 
 def parse_reasoning(pieces, opened=False):
@@ -47,6 +55,8 @@ def parse_reasoning(pieces, opened=False):
         ('{"type": "function", "parameters": {"x": "é"}, "name": "g"}', "", [("g", '{"x": "é"}')]),
         ('{"name": "f", "arguments": "{\\"x\\": 1}"}', "", [("f", '{"x": 1}')]),
         ('{"name": "f", "arguments": {}, "id": {"x": 1}}', "", [("f", "{}")]),
+        (f"<tool_call>{CALL[:-1]}</tool_call><tool_call>{CALL}</tool_c", "", [PARSED] * 2),
+        (f"<tool_call>{CALL[:-2]}</tool_call><tool_call>{CALL}</tool_call>", "", [PARSED] * 2),
         ('{"name": "f", "arguments": {"cut": "sh', "", [("f", '{"cut": "sh')]),
     ],
 )
@@ -71,10 +81,78 @@ def test_what_is_not_a_call_stays_content(text):
     assert parse_calls([text]) == parse_calls([*text, ""]) == (text, [])
 
 
-def test_arguments_stream_before_the_call_ends():
-    parser = ToolCallParser({"f"})
-    assert [delta.name for delta in parser.feed('{"name": "f", "arguments": {', is_last=False)[1]] == ["f"]
-    assert [delta.arguments for delta in parser.feed('"a": 1', is_last=False)[1]] == ['"a": 1']
+@pytest.mark.parametrize(
+    ("name", "start", "arguments"),
+    [
+        ("hermes", '{"name": "f", "arguments": {"text": "', '{"text": "'),
+        ("qwen_xml", "<tool_call>\n<function=f>\n<parameter=maybe>\nn ", '{"maybe": "n '),
+        ("gemma_4", '<|tool_call>call:f{either:[<|"|>', '{"either": ["'),
+        ("lfm2", "<|tool_call_start|>[f(text='", '{"text": "'),
+    ],
+)
+def test_arguments_stream_before_the_call_ends(name, start, arguments):
+    parser = ToolCallParser(TOOLS, CALL_FORMATS[name])
+    assert [(each.name, each.arguments) for each in parser.feed(start, is_last=False)] == [("f", arguments)]
+    assert [each.arguments for each in parser.feed("so far", is_last=False)] == ["so far"]
+    assert parser.feed("", is_last=True) == []
+    assert parser.is_inside_arguments
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("text", "  12\n\n", "  12\n\n"),
+        ("text", "", ""),
+        ("text", "true", "true"),
+        ("count", "12", 12),
+        ("count", "many", "many"),
+        ("maybe", "None", None),
+        ("maybe", "None of it", "None of it"),
+        ("maybe", "3", "3"),
+        ("either", "['a', True]", ["a", True]),
+        ("either", "3", "3"),
+        ("digit", "1", "1"),
+        ("flag", "False", False),
+        ("undeclared", '{"a": 1}', {"a": 1}),
+    ],
+)
+def test_a_bare_value_is_typed_by_its_schema(key, text, value):
+    reply = f"<tool_call>\n<function=f>\n<parameter={key}>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    assert parse_calls([*reply, ""], "qwen_xml") == ("", [("f", json.dumps({key: value}))])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "content", "calls"),
+    [
+        ("qwen_xml", "<tool_call><function=g></tool_call> Done", "Done", [("g", "{}")]),
+        ("qwen_xml", "<tool_call>\n<function=g>\n</function>\n</tool", "", [("g", "{}")]),
+        ("qwen_xml", "<tool_call>\n<function=g>\n<parameter=a", "", [("g", "{")]),
+        ("qwen_xml", f"<tool_call>{CALL}</tool_call>", "", [PARSED]),
+        ("glm_4_7", "<tool_call>go</tool_call>", "<tool_call>go</tool_call>", []),
+        ("mistral_v11", "[TOOL_CALLS]g[ARGS]{}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{}", "", [("g", "{}")] * 2),
+        (
+            "lfm2",
+            "<|tool_call_start|>[g(a='it's', b=(1, 'x\\n',), c={'d': None})]<|tool_call_end|>So",
+            "So",
+            [("g", """{"a": "it's", "b": [1, "x\\n"], "c": {"d": null}}""")],
+        ),
+        (
+            "harmony",
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+            "<|channel|>commentary to=functions.g <|constrain|>json<|message|>{}<|call|>",
+            "Wait.",
+            [("g", "{}")],
+        ),
+        ("harmony", f"<|channel|>final<|message|>{CALL}<|return|>", CALL, []),
+    ],
+)
+def test_what_models_write_beyond_their_templates(name, text, content, calls):
+    assert parse_calls([text], name) == parse_calls([*text, ""], name) == (content, calls)
+
+
+@given(st.text(), st.booleans())
+def test_a_custom_tools_input_streams_as_plain_text(text, escapes):
+    assert "".join(map(CustomInput().feed, json.dumps({"input": text}, ensure_ascii=escapes))) == text
 
 
 @pytest.mark.parametrize(
@@ -108,3 +186,14 @@ def test_how_the_text_is_cut_makes_no_difference(text, cuts, opened):
     pieces = [text[edges[index] : edges[index + 1]] for index in range(len(edges) - 1)]
     assert parse_calls(pieces) == parse_calls([text])
     assert parse_reasoning(pieces, opened) == parse_reasoning([text], opened)
+
+
+@settings(max_examples=500, deadline=None)
+@given(st.sampled_from(sorted(CALL_FORMATS)), st.data())
+def test_nor_does_it_in_any_other_format(name, data):
+    own = CALL_FORMATS[name]
+    heads = [own.opening + head.replace("{name}", "f").replace("{id}", "1") for head in own.heads[:2]]
+    marks = [*own.markers, *own.framing, own.tail, own.closing, own.separator or "", *(own.syntax or ())[1:6]]
+    parts = st.sampled_from([*heads, *marks, "text", "maybe", "None", *"{}[]()'\"\\,:=1 \n<"])
+    text = data.draw(st.sampled_from(["", *heads])) + "".join(data.draw(st.lists(parts, max_size=12)))
+    assert parse_calls([*text, ""], name) == parse_calls([text], name)

@@ -74,7 +74,7 @@ class Handler(BaseHTTPRequestHandler):
         if fault == "disconnect":
             self.close_connection = True
             return
-        prompt = body.get("prompt") or body["messages"]
+        prompt = body.get("prompt") or " ".join(each.get("content") or "" for each in body["messages"])
         length = len(prompt.split() if isinstance(prompt, str) else prompt)
         usage = {
             "prompt_tokens": length,

@@ -38,6 +38,21 @@ def test_importing_the_command_loads_nothing_heavy():
     assert not {"torch", "numpy", "matplotlib", "msgspec"} & set(modules.split())
 
 
+def test_each_turn_of_an_agent_has_all_before_it_and_the_servers_own_replies(server, run, report):
+    result = run(server.url, "-w", "agent", "--rounds=1")
+    assert result.exit_code == 0, result.output
+    histories = [body["messages"] for _, body in server.requests[2:]]
+    finals = [each for each in histories if len(each) == 2 * 20]
+    assert (len(histories), len(finals), len({each[0]["content"] for each in finals})) == (160, 8, 1)
+    assert all(final[: 2 * turn] in histories for final in finals for turn in range(1, 20))
+    assert {each["content"] for final in finals for each in final[2::2]} == {"a" * 32}
+    lengths = [512 + 64 + turn * (64 + 1) for turn in range(20)]
+    expected = sum(length // 4 for length in lengths[1:]) / sum(length + 32 for length in lengths[:-1])
+    assert report()["summary"][0]["reusable_hit_rate"] == pytest.approx(expected)
+    assert f"{expected:.1%} of the reusable" in " ".join(result.stdout.split())
+    assert "--rate can't pace" in run(server.url, "-w", "agent", "--rate=1").output
+
+
 def test_two_servers_alternate_and_are_reported_three_ways(server, run, report, tmp_path):
     with running_server() as other:
         server.api_key, other.models = "secret", ["big"]

@@ -1,0 +1,1 @@
+"""`radixserve batch`: runs an OpenAI batch file on a server, and writes its results file."""
