@@ -1,7 +1,9 @@
-"""Decodes a recording: WAV, FLAC, MP3 or Ogg, at any rate and with any channels."""
+"""Decodes a recording: WAV, FLAC, MP3 or Ogg, with any channels."""
 
 import io
+from collections.abc import Iterator
 from importlib.util import find_spec
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,38 +13,49 @@ from radixserve.engine.types.errors import RequestError, StartupError
 MAX_BYTES = 25 * 2**20
 MAX_SECONDS = 30 * 60
 _MAX_SAMPLES = MAX_SECONDS * 2 * 48_000  # of all channels, as silence compresses to nothing
-_BLOCK_SAMPLES = 2**18
+_MAX_RATE = 768_000
+# FFmpeg's other formats include playlists, which would have it open files and URLs.
+_OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg"}
 
 
 def check_extra() -> None:
-    if not all(map(find_spec, ("soundfile", "soxr"))):
+    if not find_spec("av"):
         raise StartupError("a model that transcribes needs the extra: pip install 'radixserve[audio]'")
 
 
 def read_audio(content: bytes, rate: int) -> NDArray[np.float32]:
     """The mean of its channels, resampled."""
-    import soundfile
-    import soxr
+    import av
 
     if len(content) > MAX_BYTES:
         raise RequestError("file", f"has {len(content):,} bytes, and the limit is {MAX_BYTES:,}")
-    parts, num_frames = [], 0
     try:
-        with soundfile.SoundFile(io.BytesIO(content)) as file:
-            resampler = soxr.ResampleStream(file.samplerate, rate, 1)
-            limit = min(MAX_SECONDS * file.samplerate, _MAX_SAMPLES // file.channels)
-            while len(
-                block := file.read(min(_BLOCK_SAMPLES // file.channels, file.samplerate), "float32", True)
-            ):
-                if (num_frames := num_frames + len(block)) > limit:
-                    raise RequestError(
-                        "file", f"is longer than the limit, {limit // file.samplerate} seconds"
-                    )
-                parts.append(resampler.resample_chunk(block.mean(1)))
-            parts.append(resampler.resample_chunk(np.zeros(0, np.float32), last=True))
-    except soundfile.LibsndfileError as error:
-        raise RequestError("file", f"can't be read as WAV, FLAC, MP3 or Ogg: {error.error_string}") from None
-    samples: NDArray[np.float32] = np.concatenate(parts)
-    if not len(samples) or not np.isfinite(samples).all():
-        raise RequestError("file", "holds no sound, or samples that are not finite")
-    return samples
+        parts = list(_decode(content, rate))
+    except RequestError:
+        raise
+    except (av.FFmpegError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise RequestError("file", f"can't be read as WAV, FLAC, MP3 or Ogg: {reason}") from None
+    if not parts:
+        raise RequestError("file", "holds no sound")
+    return np.concatenate(parts)
+
+
+def _decode(content: bytes, rate: int) -> Iterator[NDArray[np.float32]]:
+    import av
+
+    resampler, num_frames = av.AudioResampler("flt", rate=rate), 0
+    with av.open(io.BytesIO(content), "r", options=_OPTIONS, metadata_errors="ignore") as file:
+        for block in chain(*map(file.decode, file.streams.audio[:1]), [None]):  # None flushes the resampler
+            if block is not None:
+                num_frames += block.samples
+                _check_size(num_frames, block.sample_rate, block.layout.nb_channels)
+            for each in resampler.resample(block):
+                yield each.to_ndarray().reshape(each.samples, -1).mean(1, np.float32)
+
+
+def _check_size(num_frames: int, rate: int, num_channels: int) -> None:
+    if rate > _MAX_RATE:
+        raise RequestError("file", f"has {rate:,} samples a second, and the limit is {_MAX_RATE:,}")
+    if num_frames > (limit := min(MAX_SECONDS * rate, _MAX_SAMPLES // num_channels)):
+        raise RequestError("file", f"is longer than the limit, {limit // rate} seconds")

@@ -86,6 +86,8 @@ class Listener:
         (features,) = extractor(
             samples, sampling_rate=extractor.sampling_rate, truncation=False, padding=padding
         ).input_features
+        if not np.isfinite(features).all():
+            raise RequestError("file", "has samples that are not finite, or far outside -1 to 1")
 
         def window(first: int) -> AudioData:
             frames = features[:, first : first + size].T

@@ -11,12 +11,12 @@ import numpy as np
 import openai
 import pytest
 import soundfile
-import soxr
 import torch
 import transformers
 from typer.testing import CliRunner
 
 from radixserve.engine import LLM, RequestError, SamplingParams
+from radixserve.engine.audio.files import read_audio
 from radixserve.handler.cli.app import app
 from tests.handler.servers import free_ports, serving
 
@@ -39,8 +39,7 @@ def client(real_model, tmp_path_factory):
 
 def speak(text, rate=16_000):
     wav = subprocess.run(["espeak-ng", "--stdout", "-s", "140", text], capture_output=True, check=True).stdout
-    samples, own_rate = soundfile.read(io.BytesIO(wav), dtype="float32")
-    return soxr.resample(samples, own_rate, rate)
+    return read_audio(wav, rate)
 
 
 def encode(samples, rate=16_000, kind="WAV", subtype=None):
@@ -164,6 +163,8 @@ def test_recordings_in_every_format(client):
     assert "fox" in client.audio.translations.create(model="listen", file=file).text
     for options, field in (
         ({"file": b"no audio"}, "file"),
+        ({"file": encode(speak(SPEECH) * 1e30, subtype="FLOAT")}, "far outside"),
+        ({"extra_body": {"max_completion_tokens": 2}}, "max_completion_tokens"),
         ({"language": "xx"}, "language"),
         ({"timestamp_granularities": ["word"]}, "timestamp_gran"),
     ):

@@ -21,7 +21,11 @@ if TYPE_CHECKING:
     from radixserve.engine.audio.listener import Transcription
 
 AudioTask = Literal["transcribe", "translate"]
-_UNSUPPORTED = ("include", "chunking_strategy", "known_speaker_names", "known_speaker_references")
+_UNSUPPORTED = (
+    *("include", "chunking_strategy", "known_speaker_names", "known_speaker_references"),  # OpenAI's
+    *("max_completion_tokens", "n", "top_p", "top_k", "min_p", "to_language", "hotwords"),  # vLLM's
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
 
 
 class _Form(msgspec.Struct):
