@@ -97,8 +97,8 @@ def _parse(line: Line, text: str) -> _Request:
     if request.body.get("stream"):
         raise ValueError("a batch can't stream: remove stream from its body")
     line.path, line.body = url[1], msgspec.json.encode(request.body)
-    line.digest = hashlib.sha256(
-        msgspec.json.encode([request.custom_id, line.path, request.body])
-    ).hexdigest()[:32]
+    in_order = sorted(request.body.items())  # deeper in, as in a schema, the order changes the reply
+    identity = msgspec.json.encode([request.custom_id, line.path, in_order])
+    line.digest = hashlib.sha256(identity).hexdigest()[:32]
     line.prompt = msgspec.json.encode([request.body.get(name) for name in _PROMPT_FIELDS], order="sorted")
     return request

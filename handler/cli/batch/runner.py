@@ -1,6 +1,7 @@
 """Sends the requests that have no result yet, in an order that suits the prefix cache."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from multiprocessing.pool import ThreadPool
 
@@ -9,7 +10,7 @@ import urllib3
 
 from radixserve.handler.cli.batch.lines import Line
 from radixserve.handler.cli.batch.results import Failure, Response
-from radixserve.handler.client import Client, Refusal
+from radixserve.handler.client import Client, ClientError, Refusal
 
 # A full queue or a restart of the worker is no fault of a line. This waits up to about five minutes.
 RETRIES = urllib3.Retry(
@@ -54,6 +55,10 @@ def _send(client: Client, line: Line) -> Outcome:
             status, request_id, body = reply.status, reply.headers.get("x-request-id"), reply.read()
     except Refusal as refusal:
         status, request_id, body, problem = refusal.status, refusal.request_id, refusal.body, str(refusal)
+    except ClientError as loss:
+        with suppress(Refusal):  # any answer shows that the server is there
+            client.get("models")
+        return _failed(line, None, "connection_lost", str(loss))
     try:
         parsed = msgspec.json.decode(body, type=_Reply)
     except (msgspec.DecodeError, UnicodeDecodeError):

@@ -136,11 +136,17 @@ def test_requests_go_in_the_order_of_their_prompts_and_results_in_the_files(mock
 def test_a_busy_server_is_waited_for_and_only_failures_are_sent_again(mock, run):
     lines = [request(each, prompt=each) for each in "abc"]
     mock.statuses = {"a": [429, 503], "b": [500], "c": [0, 0, 0]}
-    outcome, _ = run(mock, lines, "--concurrency=1")
-    assert (outcome.exit_code, "can't talk to" in outcome.output) == (2, True)
+    outcome, results = run(mock, lines, "--concurrency=1")
+    assert (outcome.exit_code, results[2]["error"]["code"]) == (1, "connection_lost")
     assert mock.seen == [*"aaabccc"]
     outcome, results = run(mock, lines, "--concurrency=1")
     assert (outcome.exit_code, len(results), mock.seen[7:]) == (0, 3, ["b", "c"])
+
+
+def test_the_order_of_a_bodys_fields_is_no_change(mock, run):
+    run(mock, [request("a", prompt="a", seed=1)])
+    outcome, _ = run(mock, [request("a", seed=1, prompt="a")])
+    assert (outcome.exit_code, mock.seen) == (0, ["a"])
 
 
 def test_a_file_that_is_not_this_batchs_results_is_left_as_it_is(mock, run, files):
