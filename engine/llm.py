@@ -242,7 +242,7 @@ class LLM:
                 )
         completions = {
             request.request_id: Completion(
-                request.prompt_ids, [Reply() for _ in range(request.params.n)], warnings=request.warnings
+                request.given_ids, [Reply() for _ in range(request.params.n)], warnings=request.warnings
             )
             for request in requests
         }

@@ -16,7 +16,7 @@ from radixserve.engine.models.families.encoders import EncoderDecoderFamily, Enc
 from radixserve.engine.models.pooling_config import PoolingConfig, classifier_pooling, embedder_pooling
 from radixserve.engine.models.rope import exact_context_length, scaled_context_length
 from radixserve.engine.types.errors import StartupError
-from radixserve.engine.types.settings import Settings
+from radixserve.engine.types.settings import OffloadSettings, Settings
 from radixserve.engine.types.tasks import Task
 from radixserve.kernels.interface import AttentionSpec, MixerSpec, RecurrentSpec
 
@@ -100,7 +100,7 @@ class ModelConfig:
             settings.max_model_len
         )
         room = settings.kv_cache_tokens or 2 * (num_tokens + settings.max_running * settings.page_size)
-        return replace(settings, prefix_cache=False, kv_cache_tokens=room)
+        return replace(settings, prefix_cache=False, offload=OffloadSettings(), kv_cache_tokens=room)
 
     @property
     def vocab_size(self) -> int:

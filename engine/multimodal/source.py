@@ -7,6 +7,7 @@ from typing import NamedTuple
 from radixserve.engine.audio.listener import Listener
 from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.models.config import ModelConfig
+from radixserve.engine.models.families.encoders import EncoderDecoderFamily
 from radixserve.engine.models.families.vision import find_vision
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.models.loading import load_model, load_pooler, open_weights, read_config
@@ -27,6 +28,7 @@ class Abilities(NamedTuple):
     tasks: frozenset[Task]
     labels: tuple[str, ...]  # of a classifier
     listener: Listener | None  # of a model that transcribes
+    encoder_length: int | None  # the longest prompt of an encoder-decoder, whose reply has its own limit
 
 
 class ModelSource:
@@ -60,7 +62,10 @@ class ModelSource:
         tasks, pooling, listener = self.config.tasks, self.config.pooling, None
         if "transcribe" in tasks:
             listener = Listener(self.folder, self.config, self.tokenizer)
-        self.abilities = Abilities(tasks, pooling.labels if pooling else (), listener)
+        family, encoder_length = self.config.family, None
+        if isinstance(family, EncoderDecoderFamily):
+            encoder_length = family.limits(settings.max_model_len)[0]
+        self.abilities = Abilities(tasks, pooling.labels if pooling else (), listener, encoder_length)
 
     def open_weights(self) -> Weights:
         return self._weights or open_weights(self.folder, self.config)

@@ -46,7 +46,7 @@ class EncoderDecoderBuilder:
             raise StartupError(f"unsupported model: its generation config sets {key}")
 
     def build(self, build: BuildRequest, prompt: Prompt, params: SamplingParams) -> Request:
-        for name in ("prediction", "draft", "prompt_logprobs"):
+        for name in ("prediction", "draft", "prompt_logprobs", "grammar"):
             if getattr(params, name) is not None:
                 raise RequestError(name, "doesn't go with an encoder-decoder model")
         values, length, given = self._read(prompt)

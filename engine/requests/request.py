@@ -98,6 +98,11 @@ class Request:
         return self.encoder_input.length if self.encoder_input else len(self.prompt_ids)
 
     @property
+    def given_ids(self) -> list[int]:
+        """The prompt without the padding and the decoder's start that follow an encoder's input."""
+        return self.prompt_ids[: self.encoder_input.length] if self.encoder_input else self.prompt_ids
+
+    @property
     def warnings(self) -> list[str]:
         """What the request asks for that won't be enforced."""
         return list(self.grammar_definition.warnings) if self.grammar_definition else []

@@ -12,6 +12,7 @@ from tests.engine.helpers import (
     triton_platform,
 )
 from tests.engine.models.encoders import ENCODER_DECODERS, save_model
+from tests.handler.api.host import Host
 
 PROMPTS = [random_prompt(length, length) for length in (150, 1, 32, 70)]
 RULES = {"no_repeat_ngram_size": 2, "min_length": 6, "forced_bos_token_id": 0, "forced_eos_token_id": 2}
@@ -69,3 +70,13 @@ def test_replies_are_the_same_alone_crowded_preempted_and_cached(tmp_path, overl
     assert generate(crowded, PROMPTS[0], max_tokens=1).usage.cached_tokens == 150
     with pytest.raises(RequestError, match=r"has 161 tokens.*160"):
         generate(crowded, [5] * 161)
+
+
+def test_the_api_shows_the_encoders_prompt_and_limit(tmp_path):
+    save(tmp_path, "t5")
+    host = Host(make_engine(tmp_path, max_model_len=100))
+    fields = {"prompt": PROMPTS[0], "max_tokens": 2, "truncate_prompt_tokens": -1, "return_token_ids": True}
+    assert host.post("completions", **fields)["choices"][0]["prompt_token_ids"] == PROMPTS[0][-100:]
+    assert host.post("tokenize", prompt="a")["max_model_len"] == 100
+    status, body = host.call("v1/completions", {"prompt": "a", "guided_regex": "a"})
+    assert (status, body["error"]["param"]) == (400, "guided_regex")

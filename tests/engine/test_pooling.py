@@ -97,3 +97,8 @@ def test_refusals(tmp_path):
     add_modules(tmp_path, {"pooling_mode": "attention"})
     with pytest.raises(StartupError, match="pooling mode is 'attention'"):
         start(tmp_path)
+
+
+def test_an_encoder_starts_with_the_offload_settings_of_the_models_beside_it(tmp_path):
+    save_model(tmp_path, "bert", "AutoModelForMaskedLM")
+    assert len(start(tmp_path, offload={"host_bytes": 10**7}).embed("a")) == 1

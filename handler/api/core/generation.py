@@ -119,7 +119,7 @@ class Generation:
         echo: Echo | None,
         warnings: Sequence[str] = (),
     ) -> None:
-        prompt, may_retokenize = PromptTokens(request.prompt_ids), request.params.grammar is not None
+        prompt, may_retokenize = PromptTokens(request.given_ids), request.params.grammar is not None
         numbered = enumerate(parsers, start=len(self._prompts) * len(parsers))
         choices = [_Choice(index, parser, prompt, may_retokenize) for index, parser in numbered]
         self.requests[request.request_id] = request

@@ -71,7 +71,7 @@ def _prepare_texts(
         echo = None
         if job.echoes_prompt:
             text = prompt.text if isinstance(prompt, TextData) and not job.truncation else None
-            echo = Echo(call.engine.tokenizer.decode(request.prompt_ids) if text is None else text)
+            echo = Echo(call.engine.tokenizer.decode(request.given_ids) if text is None else text)
         generation.add_prompt(request, [EventParser(echo) for _ in range(job.params.n)], echo)
         yield None
     yield generation
@@ -111,7 +111,11 @@ def _truncated(call: Call, job: GenerationJob, prompt: Sequence[Data]) -> Sequen
         token_ids = list_tokens(call, prompt)
     length, keeps_end = job.truncation
     if length is None:
-        length = max(1, call.engine.max_model_len - (job.params.max_tokens or 1))
+        room = call.engine.max_model_len - (job.params.max_tokens or 1)
+        length = call.engine.abilities.encoder_length or room
+        if length < 1:
+            context = f"the context of {call.engine.max_model_len:,} tokens"
+            raise RequestError("truncate_prompt_tokens", f"keeps nothing, since max_tokens fills {context}")
     return [TokenData(token_ids[-length:] if keeps_end else token_ids[:length])]
 
 

@@ -79,6 +79,7 @@ _UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     # Others'
     "ban_eos_token": (),
     "banned_strings": (),
+    "early_stopping": (),
     "epsilon_cutoff": (),
     "eta_cutoff": (),
     "generation_config": (),

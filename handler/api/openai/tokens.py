@@ -13,7 +13,7 @@ from radixserve.handler.api.openai.schema import DetokenizeBody, TokenizeBody
 
 def tokenize(call: Call, fields: JsonObject) -> Task:
     def listing(tokens: list[int]) -> HttpReply:
-        max_model_len = call.engine.max_model_len
+        max_model_len = call.engine.abilities.encoder_length or call.engine.max_model_len
         return HttpReply.whole({"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens})
 
     if "messages" not in fields:

@@ -29,7 +29,11 @@ _QUICK_INPUTS = 32
 _FIXED = {
     "add_special_tokens": True,
     "use_activation": True,
+    "activation": True,
     "normalize": None,
+    "endianness": "little",
+    "input_type": None,
+    "top_k": None,
     "truncation_side": "right",
     "embed_dtype": "float32",
     "instruction": None,

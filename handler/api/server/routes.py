@@ -36,7 +36,7 @@ class Router:
         renderer = ChatRenderer(engine.tokenizer, engine.settings.image_hosts)
         self._call = partial(Call, model_name=model_name, engine=engine, renderer=renderer)
         self._tasks = engine.abilities.tasks
-        self._routes = openai_routes(model_name, engine.max_model_len)
+        self._routes = openai_routes(model_name, engine.abilities.encoder_length or engine.max_model_len)
         self._routes |= responses_routes(ResponseStore()) | anthropic_routes()
         self._routes["cache/events"] = (
             Route("action", _list_cache_events, write_error)

@@ -56,6 +56,7 @@ def assert_refused(result, field, words=""):
         ({"prompt_logprobs": 21}, "prompt_logprobs", "0 to 20"),
         ({"thinking_token_budget": 0}, "thinking_token_budget", "not supported"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "at least 1"),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 9999}, "truncate_prompt_tokens", "keeps nothing"),
         ({"allowed_token_ids": []}, "allowed_token_ids", "empty"),
         ({"allowed_token_ids": [512]}, "allowed_token_ids", "0 to 511"),
         ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n", "not supported"),
