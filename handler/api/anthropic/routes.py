@@ -47,6 +47,8 @@ def _create(call: Call) -> Task:
 
 def _count_tokens(call: Call) -> Task:
     body, _ = parse_blocks_body(read_fields(call.request.body), MessagesBody)
+    if body.truncate_prompt_tokens is not None:
+        raise RequestError("truncate_prompt_tokens", "is not supported here: the whole prompt is counted")
     return chat_tokens(
         call, _conversation(body), body.cache_salt, lambda ids: HttpReply.whole({"input_tokens": len(ids)})
     )

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from radixserve.handler.api.blocks.body import BlocksBody
+from radixserve.handler.api.blocks.body import BlocksBody, refuse_misplaced
 from radixserve.handler.api.core.json_text import JsonObject
 from radixserve.handler.api.openai.schema import MAX_MESSAGES, ResponseFormat
 
@@ -57,6 +57,10 @@ Content = str | list[ContentBlock]
 class InputMessage(Struct):
     role: Literal["user", "assistant", "system"]
     content: Content
+    tool_calls: Any = None
+
+    def __post_init__(self) -> None:
+        refuse_misplaced(self, "tool_calls")
 
 
 class Tool(Struct):
@@ -66,6 +70,10 @@ class Tool(Struct):
     input_schema: JsonObject | None = None
     input_examples: list[JsonObject] | None = None
     strict: bool | None = None
+    parameters: Any = None
+
+    def __post_init__(self) -> None:
+        refuse_misplaced(self, "parameters")
 
 
 class ToolChoice(Struct):

@@ -33,6 +33,12 @@ class BlocksBody(GenerationBody, kw_only=True):
         return {"response_format": field, "response_format.json_schema.schema": f"{field}.schema"}
 
 
+def refuse_misplaced(part: object, *names: str) -> None:
+    """For `__post_init__`. A part declares these fields of other APIs only so that they aren't dropped."""
+    if given := [name for name in names if getattr(part, name) not in (None, [])]:
+        raise ValueError(f"{given[0]} is a field of another API, and is not supported here")
+
+
 Body = TypeVar("Body", bound=BlocksBody)
 
 
@@ -43,6 +49,9 @@ def parse_blocks_body(fields: JsonObject, shape: type[Body]) -> tuple[Body, dict
         is_taken = name in shape.__struct_fields__ and name not in _CHAT_OUTPUTS
         if not is_taken and fields.get(name, default) != default:
             raise RequestError(name, "is a field of /chat/completions, and is not supported here")
+    for name in ("system", "instructions"):
+        if fields.get(name) and name not in shape.__struct_fields__:
+            raise RequestError(name, "is another API's field for the system prompt")
     with renamed_fields(names):
         body = parse_body(fields, shape)
         if body.n != 1:

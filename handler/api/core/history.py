@@ -28,6 +28,7 @@ def fit_messages(messages: list[JsonObject], template: ChatTemplate) -> list[Jso
     messages = _fit_system(messages, template)
     if not any(each["role"] == "tool" or "tool_calls" in each for each in messages):
         return messages
+    messages = list(_results_in_order(messages))
     if not template.shows_calls:
         return _calls_as_text(_images_after_results(messages), template)
     _fit_ids(messages, template)
@@ -154,6 +155,18 @@ def _fit_ids(messages: Sequence[JsonObject], template: ChatTemplate) -> None:
             message["tool_call_id"] = renamed.get(answered, short(answered))
 
 
+def _results_in_order(messages: Sequence[JsonObject]) -> Iterator[JsonObject]:
+    """Clients match results to calls by id, but most templates show only their order."""
+    places: dict[str, int] = {}
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if is_result:
+            run.sort(key=lambda result: places.get(result.get("tool_call_id", ""), len(places)))
+        else:
+            places = {call["id"]: place for place, call in enumerate(run[-1].get("tool_calls", ()))}
+        yield from run
+
+
 def _one_call_at_a_time(messages: Sequence[JsonObject]) -> Iterator[JsonObject]:
     """Each call becomes a message of its own, followed by its result."""
     turns: list[tuple[JsonObject, list[JsonObject]]] = []
@@ -164,8 +177,6 @@ def _one_call_at_a_time(messages: Sequence[JsonObject]) -> Iterator[JsonObject]:
             turns.append((message, []))
     for message, results in turns:
         calls = message.get("tool_calls", ())
-        places = {call["id"]: place for place, call in enumerate(calls)}
-        results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
         yield message | {"tool_calls": calls[:1]} if calls else message
         for place, call in enumerate(calls[1:]):
             yield from results[place : place + 1]

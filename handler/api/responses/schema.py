@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from radixserve.handler.api.blocks.body import BlocksBody
+from radixserve.handler.api.blocks.body import BlocksBody, refuse_misplaced
 from radixserve.handler.api.core.json_text import JsonObject
 from radixserve.handler.api.openai.schema import MAX_MESSAGES, ResponseFormat
 
@@ -24,6 +24,10 @@ class PlainTool(Struct, omit_defaults=True):
     parameters: JsonObject | None = None
     strict: bool | None = None
     format: InputFormat | None = None  # of a custom tool
+    input_schema: Any = None
+
+    def __post_init__(self) -> None:
+        refuse_misplaced(self, "input_schema")
 
 
 class Tool(PlainTool):
@@ -68,6 +72,10 @@ class Item(Struct, omit_defaults=True):
     input: str | None = None
     output: Content | None = None
     tools: list[Tool] | None = None
+    tool_calls: Any = None
+
+    def __post_init__(self) -> None:
+        refuse_misplaced(self, "tool_calls")
 
     @property
     def kind(self) -> str:
@@ -80,8 +88,14 @@ class TextOptions(Struct):
     verbosity: str | None = None
 
 
-class ReasoningOptions(Struct):
+class ReasoningOptions(Struct, omit_defaults=True):
     effort: str | None = None
+    enabled: Any = None
+    exclude: Any = None
+    max_tokens: Any = None
+
+    def __post_init__(self) -> None:
+        refuse_misplaced(self, "enabled", "exclude", "max_tokens")
 
 
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]

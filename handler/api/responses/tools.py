@@ -33,7 +33,7 @@ def qualified_name(namespace: str | None, name: str) -> str:
 class Toolbox:
     def __init__(self, tools: Iterable[tuple[str, Tool]]) -> None:
         """Each tool comes after the field to blame for it."""
-        self.functions: list[Function] = []
+        self._defined: dict[str, tuple[str, Function]] = {}  # each with its field
         self.callees: dict[str, Callee] = {}  # by the name that the model is shown
         self.kept: list[Tool] = []
         self.left_out: list[str] = []  # their types
@@ -46,6 +46,7 @@ class Toolbox:
                 self.left_out.append(tool.type)
                 continue
             self.kept.append(tool)
+        self.functions = [function for _, function in self._defined.values()]
 
     def policy(self, body: ResponsesBody) -> ToolPolicy | None:
         """None if the reply can't call a tool."""
@@ -77,9 +78,13 @@ class Toolbox:
         description = f"{preface}\n\n{tool.description or ''}" if preface else tool.description
         self.callees[name] = Callee(namespace, tool.name, tool.type == "custom")
         if tool.type == "custom":
-            self.functions.append(custom_tool(name, description, _grammar(f"{field}.format", tool.format)))
+            function: Function = custom_tool(name, description, _grammar(f"{field}.format", tool.format))
         else:
-            self.functions.append(Function(name, description, tool.parameters, tool.strict))
+            function = Function(name, description, tool.parameters, tool.strict)
+        # A new definition replaces one from an earlier turn.
+        if name in self._defined and not self._defined[name][0].startswith("previous_response_id"):
+            raise RequestError(f"{field}.name", "must be unique")
+        self._defined[name] = field, function
 
 
 def _grammar(field: str, wanted: InputFormat | None) -> Grammar | None:

@@ -167,6 +167,9 @@ def test_a_last_message_from_the_assistant_is_continued(agent_host, prompts):
         ({"output_format": {"type": "json_schema"}}, "output_format.schema"),
         ({"thinking": {"type": "enabled", "budget_tokens": -1}}, "thinking.budget_tokens"),
         ({"container": "a"}, "container"),
+        ({"instructions": "a"}, "instructions"),
+        ({"tools": [{"name": "f", "parameters": {}}]}, "tools[0]"),
+        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "messages[0]"),
         ({"logprobs": True}, "logprobs"),
     ],
 )

@@ -80,3 +80,11 @@ def test_a_checkpoints_template_for_tools_is_used_for_them(render):
     templates = {"default": EACH + SHOW, "tool_use": TEMPLATES["qwen_xml"]}
     assert "<function=edit_all>" in render(templates, CALLED, tools=TOOLS)
     assert '{"name": "edit_all"' in render(templates, CALLED)
+
+
+@pytest.mark.parametrize("template", [EACH + SHOW, *TEMPLATES.values()], ids=["plain", *TEMPLATES])
+def test_results_are_shown_in_the_order_of_their_calls(render, template):
+    *asked, first, second = CALLED
+    second = second | {"content": "Failed."}
+    expected = render(template, [*asked, first, second], tools=TOOLS)
+    assert render(template, [*asked, second, first], tools=TOOLS) == expected

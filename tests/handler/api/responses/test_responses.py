@@ -158,6 +158,11 @@ def test_an_effort_moves_a_template_that_has_a_switch(agent_host, prompts):
         ({"messages": [{}]}, "messages"),
         ({"prompt_logprobs": 0}, "prompt_logprobs"),
         ({"n": 2}, "n"),
+        ({"system": "a"}, "system"),
+        ({"reasoning": {"enabled": False}}, "reasoning"),
+        ({"input": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "input[0]"),
+        ({"tools": [{"type": "function", "name": "f", "input_schema": {}}]}, "tools[0]"),
+        ({"tools": [{"type": "web_search"}, *[{"type": "function", "name": "f"}] * 2]}, "tools[2].name"),
         ({"store": "no"}, "store"),
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
@@ -189,3 +194,10 @@ def test_a_stream_that_fails_ends_with_the_two_events_that_clients_read(host):
     assert [event.sequence_number for event in events] == [*range(len(events))]
     assert (events[-2].type, events[-2].code, events[-2].status) == ("error", "engine_failure", 503)
     assert (events[-1].response.id, events[-1].response.error.message) == (events[0].response.id, "gone")
+
+
+def test_a_tool_may_be_added_again_in_a_later_turn(host):
+    added = {"type": "additional_tools", "tools": [{"type": "function", "name": "f"}]}
+    fields = {"input": [added, {"role": "user", "content": "a"}], "max_output_tokens": 1}
+    first = host.post("responses", **fields)
+    assert host.post("responses", previous_response_id=first["id"], **fields)["status"] == "incomplete"

@@ -4,7 +4,7 @@ from radixserve.handler.api.responses.store import ResponseStore, StoredResponse
 from tests.handler.api.host import Host
 from tests.handler.api.keyed_server import KEYS, TENANTS
 
-SHORT = {"input": "hello", "max_output_tokens": 2, "ignore_eos": True}
+SHORT = {"input": "hello", "max_output_tokens": 2, "ignore_eos": True, "seed": 1}
 
 
 def follow(host, response, key=""):
