@@ -13,6 +13,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from radixserve.kernels.formats.rows import MatrixRows
 from radixserve.kernels.interface import (
     AttentionSpec,
     Backend,
@@ -202,7 +203,7 @@ def pack(part: Any, backend: Backend, quantization: Quantization | None = None) 
 
 def count_bytes(part: Any) -> int:
     """Of the tensors in a layer that isn't packed yet."""
-    if isinstance(part, Tensor):
+    if isinstance(part, Tensor | MatrixRows):
         return part.nbytes
     members = vars(part).values() if is_dataclass(part) else part if isinstance(part, tuple) else ()
     return sum(map(count_bytes, members))

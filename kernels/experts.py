@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from radixserve.kernels.blocks import GatedMLP, SumOverRanks, pack
-from radixserve.kernels.interface import Backend, Matrix, Norm, Operations, Quantization, Value
+from radixserve.kernels.formats.projections import in_one_format
+from radixserve.kernels.interface import Backend, Matrix, Norm, Operations, Projection, Quantization, Value
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,12 @@ class Experts:
     correction_bias: Tensor | None = None
     router_bias: Tensor | None = None  # added to the logits
     scales: Tensor | None = None  # a further factor of each expert's weight
+
+    def matrices(self) -> tuple[list[Projection], list[Projection]]:
+        """Every expert's `gate_up`, and every expert's `down`. Each list is multiplied in one launch."""
+        return in_one_format([mlp.gate_up for mlp in self.mlps]), in_one_format(
+            [mlp.down for mlp in self.mlps]
+        )
 
 
 @dataclass(frozen=True)

@@ -201,19 +201,53 @@ class Batch:
     # the last of its image, which must be stored by this batch's end. None stands for `positions`.
     # It comes with `rope_positions`, and has their stride.
     last_visible: Tensor | None = None
+    adapters: Tensor | None = None  # [num_tokens]: the slot of each token's LoRA adapter, or -1
 
 
 @dataclass(frozen=True)
 class Projection:
-    """A matrix as the checkpoint stores it: bfloat16, float16 or float32 [outputs, inputs], of any size."""
+    """A matrix [outputs, inputs] of any size, as the checkpoint stores it.
 
-    parts: tuple[Tensor, ...]  # their outputs lie end to end
+    A part is a tensor of bfloat16, float16 or float32, or else `Quantized`, and is then never rounded again.
+    """
+
+    parts: tuple[Any, ...]  # their outputs lie end to end
     bias: Tensor | None = None
     gate: Activation | None = None  # makes the result gate(first part) * second part, after the bias
 
     @classmethod
-    def of(cls, weight: "Projection | Tensor") -> "Projection":
+    def of(cls, weight: Any) -> "Projection":
         return weight if isinstance(weight, Projection) else cls((weight,))
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """What an adapter adds to a projection, before its gate, in float32.
+
+    Output o gains up[o] @ (down[modules[o]] @ x): parts that a checkpoint stores apart are adapted apart.
+    """
+
+    down: Tensor  # [num_modules, rank, inputs]
+    up: Tensor  # [outputs, rank]
+    modules: Tensor  # [outputs]
+
+
+class AdapterSlots(Protocol):
+    """Room for some adapters' updates of one matrix."""
+
+    def pack(self, update: LowRank | None) -> Any:
+        """The slow part of loading one, which any thread may do."""
+
+    def install(self, slot: int, packed: Any) -> None:
+        """For the steps that are launched from now on."""
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """A packed matrix, to whose product `Operations.linear` adds the update of each token's adapter."""
+
+    matrix: Matrix
+    slots: Any  # `AdapterSlots`
 
 
 @dataclass(frozen=True)
@@ -393,6 +427,9 @@ class Backend(Protocol):
 
     def pack_matrix(self, weight: Projection | Tensor, quantization: Quantization | None = None) -> Matrix:
         """Copy a matrix to the device. A tensor stands for a projection of one part."""
+
+    def adapter_slots(self, matrix: Matrix, modules: Tensor, count: int, max_rank: int) -> AdapterSlots:
+        """For a packed matrix whose updates all have these `LowRank.modules`."""
 
     def pack_heads(self, weight: Tensor) -> Any:
         """Copy the weight of `HeadMatrices` to the device."""

@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 from radixserve.kernels.cpu import logit_edits, matmul, norms, pages, recurrent, rounding, sampling, states
+from radixserve.kernels.cpu.adapter_slots import AdapterSlots
 from radixserve.kernels.cpu.capture import Result, capture
 from radixserve.kernels.cpu.experts import PackedExperts
 from radixserve.kernels.cpu.functions import round_up
 from radixserve.kernels.cpu.head_products import PackedHeads
-from radixserve.kernels.cpu.packing import PackedMatrix, Packer
+from radixserve.kernels.cpu.packing import PackedMatrix, Packer, products_of
 from radixserve.kernels.cpu.recorder import Form, Program, describe_batch
 from radixserve.kernels.cpu.tensors import Workspace, address, prefer_huge_pages, rows_of
 from radixserve.kernels.cpu.threads import ThreadPool, shared_pool
 from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import LANES
 from radixserve.kernels.experts import Experts
+from radixserve.kernels.formats.projections import split_by_format
 from radixserve.kernels.interface import (
     AttentionSpec,
     Batch,
@@ -27,6 +29,7 @@ from radixserve.kernels.interface import (
     LayerCache,
     LayerStack,
     LogitEdits,
+    Matrix,
     Norm,
     Operations,
     PoolSpec,
@@ -59,10 +62,12 @@ class CpuBackend:
         # Compiled now, and not on the first request.
         self._sample, self._edit = sampling.sample.address(), logit_edits.edit.address()
 
-    def pack_matrix(
-        self, weight: Projection | Tensor, quantization: Quantization | None = None
-    ) -> PackedMatrix:
-        return self._packer.pack(Projection.of(weight), quantization)
+    def pack_matrix(self, weight: Projection | Tensor, quantization: Quantization | None = None) -> Matrix:
+        packed = [self._packer.pack(each, quantization) for each in split_by_format(Projection.of(weight))]
+        return tuple(packed) if len(packed) > 1 else packed[0]
+
+    def adapter_slots(self, matrix: Matrix, modules: Tensor, count: int, max_rank: int) -> AdapterSlots:
+        return AdapterSlots(products_of(matrix), modules, count, max_rank)
 
     def pack_heads(self, weight: Tensor) -> PackedHeads:
         return PackedHeads(self._exact_packer, weight)
@@ -97,17 +102,19 @@ class CpuBackend:
             )
         result = torch.empty(len(ids), weights.inputs, dtype=torch.float32)
         job = matmul.Lookup(address(token_ids, torch.int32), weights, result.data_ptr())
-        self._pool.run(matmul.look_up.address(table.element), job, len(ids))
+        self._pool.run(table.look_up_kernel(), job, len(ids))
         return result
 
-    def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if isinstance(matrix, tuple):
+            return torch.cat([self.linear(x, each) for each in matrix], -1)
         x, weights = x.contiguous(), matrix.weights
         result = x.new_empty(*x.shape[:-1], weights.outputs)
         source, target = rows_of(x, weights.inputs), Rows(result.data_ptr(), weights.outputs)
         num_rows = x.numel() // weights.inputs
         if weights.round_kernel:
             (room,) = self._workspace.reserve(num_rows * rounding.rounded_floats(weights.inputs))
-            rounding_job = rounding.Rounding(source, num_rows, weights.inputs, room)
+            rounding_job = rounding.Rounding(source, num_rows, weights.inputs, room, weights.order)
             self._pool.run(weights.round_kernel, rounding_job, rounding.count_tasks(rounding_job))
             source = Rows(room, weights.rounded_stride)
         job = matmul.Multiplication(source, num_rows, weights, target, matrix.finish)

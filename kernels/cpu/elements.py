@@ -24,6 +24,7 @@ _IN_MEMORY = {
     "bfloat16": ir.VectorType(INT16, LANES),
     "bfloat16_pairs": _HALF_WORDS,
     "int8": ir.VectorType(INT8, LANES),
+    "uint8": ir.VectorType(INT8, LANES),
     "int16": ir.VectorType(INT16, LANES),
 }
 VECTOR_BYTES = {
@@ -48,8 +49,10 @@ def _widen(builder: Any, element: str, stored: Any) -> Any:
         case "bfloat16_pairs":
             low, high = builder.shl(stored, _HALF_WORDS(16)), builder.and_(stored, _HALF_WORDS(-(2**16)))
             return builder.bitcast(shuffle(builder, low, high, range(LANES)), FLOATS_IR)
-        case "int8":
+        case "int8" | "int16":
             return builder.sitofp(stored, FLOATS_IR)
+        case "uint8":
+            return builder.uitofp(stored, FLOATS_IR)
     return stored
 
 

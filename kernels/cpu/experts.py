@@ -16,7 +16,7 @@ from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import load_first, store_first
 from radixserve.kernels.cpu.functions import ceil_divide
 from radixserve.kernels.cpu.matmul import ADD, ASSIGN, Multiplication, Weights
-from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, address_of, cast, struct_bytes
+from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, address_of, cast, no_floats, struct_bytes
 from radixserve.kernels.cpu.packing import Packer
 from radixserve.kernels.cpu.program import Buffer, Step, count_rows, locate, round_for
 from radixserve.kernels.cpu.recorder import Recorder
@@ -101,9 +101,10 @@ class Products(NamedTuple):
 
 class PackedExperts:
     def __init__(self, packer: Packer, stored: Experts, quantization: Quantization | None) -> None:
+        gate_up, down = stored.matrices()
         self._router_matrix = packer.pack(Projection((stored.router,), stored.router_bias), None)
-        self._gate_up = [packer.pack(mlp.gate_up, quantization) for mlp in stored.mlps]
-        self._down = [packer.pack(mlp.down, quantization) for mlp in stored.mlps]
+        self._gate_up = [packer.pack(each, quantization) for each in gate_up]
+        self._down = [packer.pack(each, quantization) for each in down]
         self._gate_up_table, _ = struct_array(matrix.weights for matrix in self._gate_up)
         self._down_table, _ = struct_array(matrix.weights for matrix in self._down)
         self._vectors = [
@@ -115,7 +116,8 @@ class PackedExperts:
 
     def record(self, recorder: Recorder, x: Buffer, shared: Buffer | None, routed_by: Buffer) -> Buffer:
         router, down, top_k = self._router, self._down[0].weights, self._router.top_k
-        rounded_width = rounded_floats(max(x.width, down.inputs)) if down.round_kernel else 0
+        is_rounded = down.round_kernel or self._gate_up[0].weights.round_kernel
+        rounded_width = rounded_floats(max(x.width, down.inputs)) if is_rounded else 0
         buffers = Buffers(
             logits=recorder.linear(routed_by, self._router_matrix),
             ranking=recorder.allocate(router.num_experts + router.num_groups, x),
@@ -286,9 +288,8 @@ def _multiply(job: Mixture, step: Step, x: Rows, matrices: Matrices, result: Row
         start = int64(ends[expert - 1]) if expert else 0
         count = ends[expert] - start
         if count:
-            own = Multiplication(
-                rows_from(x, start), count, matrices[expert], rows_from(result, start), finish, 1.0
-            )
+            rows, results = rows_from(x, start), rows_from(result, start)
+            own = Multiplication(rows, count, matrices[expert], results, finish, 1.0, Rows(no_floats(), 0))
             num_tasks += matmul.count_tasks(own)
             product[0] = Product(own, num_tasks)
             product += 1

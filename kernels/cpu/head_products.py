@@ -8,7 +8,7 @@ from radixserve.kernels.cpu import matmul
 from radixserve.kernels.cpu.atomics import call_kernel
 from radixserve.kernels.cpu.compiler import inlined, kernel
 from radixserve.kernels.cpu.matmul import ASSIGN, Multiplication, Weights
-from radixserve.kernels.cpu.memory import Pointer, address_of
+from radixserve.kernels.cpu.memory import Pointer, address_of, no_floats
 from radixserve.kernels.cpu.packing import Packer
 from radixserve.kernels.cpu.program import Buffer, Step, count_rows, locate
 from radixserve.kernels.cpu.recorder import Recorder
@@ -54,7 +54,8 @@ def _product(job: HeadProducts, step: Step, head: int) -> Multiplication:
     x, result = locate(step, job.x), locate(step, job.result)
     x = Rows(x.data + head * job.x.width // job.num_heads, x.stride)
     result = Rows(result.data + head * job.result.width // job.num_heads, result.stride)
-    return Multiplication(x, count_rows(step, job.x), job.matrices[head], result, ASSIGN, 1.0)
+    count = count_rows(step, job.x)
+    return Multiplication(x, count, job.matrices[head], result, ASSIGN, 1.0, Rows(no_floats(), 0))
 
 
 @kernel(HeadProducts, Step)

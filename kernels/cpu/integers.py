@@ -4,6 +4,7 @@ Processors multiply such numbers two pairs to a lane, so a step of the depth cov
 weights is [16 columns, 2], and in `int4_pairs` columns i and i + 8 share bytes.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import binding, ir
@@ -68,6 +69,20 @@ def emit_multiply_high(builder: Any, a: Any, b: Any) -> Any:
     wide = ir.VectorType(INT32, 2 * LANES)
     product = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
     return builder.trunc(builder.ashr(builder.add(product, wide(2**14)), wide(15)), PAIRS_IR)
+
+
+def emit_look_up(builder: Any, table: Sequence[int], indices: Any) -> Any:
+    """Emit the int8 of a table of 16 that the high byte of each int16 names."""
+    is_x86 = "avx2" in CPU_FEATURES
+    name, width = ("llvm.x86.avx2.pshuf.b", 32) if is_x86 else ("llvm.aarch64.neon.tbl1.v16i8", 16)
+    entries = ir.VectorType(INT8, width)(list(table) * (width // len(table)))
+    whole = builder.bitcast(indices, ir.VectorType(INT8, 4 * LANES))
+    runs = (shuffle(builder, whole, whole, range(at, at + width)) for at in range(0, 4 * LANES, width))
+    found = [call_external(builder, name, entries.type, entries, run) for run in runs]
+    while len(found) > 1:
+        pairs = zip(found[::2], found[1::2], strict=True)
+        found = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return builder.ashr(builder.bitcast(found[0], PAIRS_IR), PAIRS_IR(8))
 
 
 def _halves(builder: Any, vector: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import load, load_first, store, store_first
 from radixserve.kernels.cpu.functions import ceil_divide, gelu, sigmoid, tanh
 from radixserve.kernels.cpu.integers import load_member
+from radixserve.kernels.cpu.low_rank import expand
 from radixserve.kernels.cpu.memory import (
     Floats,
     Halves,
@@ -45,12 +46,12 @@ GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 class Weights(NamedTuple):
-    """A matrix as [panel of a strip, plane, strip, round, step, lane]."""
+    """A matrix as [panel of a strip, plane, strip, round, step, lane], or as `code_tiles` has it."""
 
     data: Stored
     plane_stride: int  # in bytes, like the next
-    round_stride: int
-    scales: Halves  # [strips, groups, STRIP], if quantized
+    round_stride: int  # or for codes, that of a piece's factors
+    scales: Halves  # [strips, groups, STRIP], if quantized, or the factors of codes
     column_scales: Floats  # for products in 16 bits
     num_strips: int
     inputs: int
@@ -58,9 +59,11 @@ class Weights(NamedTuple):
     outputs: int  # half of the columns, if gated
     bias: Floats
     block_rows: int  # at most, in a task
-    strip_kernel: int  # `multiply_strip` or `multiply_pairs`, compiled for the element of the data
+    strip_kernel: int  # `multiply_strip`, compiled for the element of the data, or 0
+    task_kernel: int  # which then takes the place of `multiply`
     round_kernel: int  # or 0, if it takes float32
     rounded_stride: int
+    order: Ints = 0  # the input that each step's codes are for, if they are out of order
 
 
 class Multiplication(NamedTuple):
@@ -70,6 +73,7 @@ class Multiplication(NamedTuple):
     result: Rows
     finish: int
     scale: float = 1.0  # of what ADD adds
+    reduced: Rows = Rows(0, 0)  # what `low_rank.reduce` made of each row of x, if any has an adapter
 
 
 class Lookup(NamedTuple):
@@ -84,13 +88,13 @@ def count_tasks(job: Multiplication) -> int:
 
 
 @inlined
-def block_of(job: Multiplication, task: int, multiple: int) -> tuple[int, Rows, Rows, int]:
-    """A task's strip, its rows of x and of the result, and their number. Blocks are about equal."""
+def block_of(job: Multiplication, task: int, multiple: int) -> tuple[int, int, int]:
+    """A task's strip, its first row and its number of rows. Blocks are about equal."""
     block, index = divmod(task, job.weights.num_strips)
     num_blocks = ceil_divide(job.num_rows, job.weights.block_rows)
     block_rows = ceil_divide(job.num_rows, num_blocks * multiple) * multiple
     first = block * block_rows
-    return index, rows_from(job.x, first), rows_from(job.result, first), min(block_rows, job.num_rows - first)
+    return index, first, min(block_rows, job.num_rows - first)
 
 
 @inlined
@@ -104,13 +108,13 @@ def strip_of(weights: Weights, index: int) -> Strip:
 def multiply(jobs: Pointer, task: int, worker: int) -> None:
     """One block of rows times one strip."""
     job, weights = jobs[0], jobs[0].weights
-    if weights.column_scales:
-        call_kernel(weights.strip_kernel, address_of(job), task, worker)
+    if weights.task_kernel:
+        call_kernel(weights.task_kernel, address_of(job), task, worker)
         return
-    index, x, result, height = block_of(job, task, TILE_ROWS)
-    sums = on_stack(_BLOCK_FLOATS)
+    index, first, height = block_of(job, task, TILE_ROWS)
+    x, result, sums = rows_from(job.x, first), rows_from(job.result, first), on_stack(_BLOCK_FLOATS)
     prefetch_results(result, height, index, job.finish)
-    start_sums(sums, height, weights, index)
+    start_sums(job, sums, first, height, index)
     # A lone tile fetches just ahead of itself. Several take turns to fetch the next strip.
     strip, num_tiles = strip_of(weights, index), ceil_divide(height, TILE_ROWS)
     start = strip.data + _NEAR_BYTES if num_tiles == 1 else strip_of(weights, index + 1).data
@@ -129,11 +133,14 @@ def prefetch_results(result: Rows, height: int, strip: int, finish: int) -> None
 
 
 @inlined
-def start_sums(sums: Floats, height: int, weights: Weights, strip: int) -> None:
+def start_sums(job: Multiplication, sums: Floats, first_row: int, height: int, strip: int) -> None:
+    """With the bias, and the update of each row's adapter."""
     for column in range(0, STRIP, LANES):
-        bias = load(weights.bias + strip * STRIP + column) if weights.bias else broadcast(0.0)
+        bias = load(job.weights.bias + strip * STRIP + column) if job.weights.bias else broadcast(0.0)
         for row in range(height):
             store(sums + row * STRIP + column, bias)
+    if job.reduced.data:
+        expand(rows_from(job.reduced, first_row), height, strip, sums)
 
 
 @compiled

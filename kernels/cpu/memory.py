@@ -52,7 +52,8 @@ class PointerType(types.CPointer):  # type: ignore[misc]
     def __init__(self, element: Any) -> None:
         self.element = element
         named = isinstance(element, str)
-        super().__init__(getattr(types, _CARRIERS.get(element, element)) if named else element)
+        carrier = named and ("uint8" if element.startswith("codes") else _CARRIERS.get(element, element))
+        super().__init__(getattr(types, carrier) if carrier else element)
         self.name = f"{element}_pointer"
 
     @property
@@ -148,10 +149,25 @@ def _add_bytes(_: Any, pointer: Any, count: Any) -> Any:
     return pointer(pointer, types.int64), emit
 
 
+@instruction(PointerType("float32"))
+def no_floats(builder: Any) -> Any:
+    """The null pointer."""
+    return ir.FloatType().as_pointer()(None)
+
+
 add_bytes = intrinsic(_add_bytes)
 cast = intrinsic(prefer_literal=True)(_cast)
 on_stack = intrinsic(prefer_literal=True)(_on_stack)
 address_of = intrinsic(_address_of)
+
+
+def emit_move(builder: Any, pointer: Any, *terms: tuple[Any, Any]) -> Any:
+    """Emit a pointer moved by a sum of products, in bytes."""
+    moved = builder.bitcast(pointer, INT8.as_pointer())
+    for factors in terms:
+        offset = builder.mul(*(INT64(each) if isinstance(each, int) else each for each in factors))
+        moved = builder.gep(moved, [offset])
+    return builder.bitcast(moved, pointer.type)
 
 
 def emit_prefetch(builder: Any, pointer: Any, write: bool = False) -> None:

@@ -3,28 +3,32 @@
 import functools
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from radixserve.kernels.cpu import matmul, pair_matmul, rounding
+from radixserve.kernels.cpu import code_matmul, matmul, pair_matmul, rounding
+from radixserve.kernels.cpu.code_packing import write_codes, write_factors
+from radixserve.kernels.cpu.code_tiles import element_of, factor_offsets
 from radixserve.kernels.cpu.elements import VECTOR_BYTES
 from radixserve.kernels.cpu.functions import ceil_divide, round_up
 from radixserve.kernels.cpu.integers import GROUP_STEPS
 from radixserve.kernels.cpu.matmul import Weights
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS
 from radixserve.kernels.cpu.numa import interleave
-from radixserve.kernels.cpu.tensors import prefer_huge_pages
+from radixserve.kernels.cpu.tensors import address, prefer_huge_pages
 from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, multiply_strip
 from radixserve.kernels.cpu.vector import LANES
 from radixserve.kernels.formats.quantize import BITS, GROUP_SIZE, quantize
+from radixserve.kernels.formats.rows import Quantized, concatenate
 from radixserve.kernels.interface import Precision, Projection, Quantization
 
 _ELEMENTS = {torch.bfloat16: "bfloat16_pairs", torch.float16: "float16", torch.float32: "float32"}
 _SLICE_WEIGHTS = 2**17  # packed at a time, so temporaries are small and stay in the cache
+_SLICE_CODES = 2**19
 _CACHE_WAY = 4096  # planes start at different places within this, so they fall in different cache sets
 _REGION_BYTES = 2**26
 _FINISHES = {
@@ -40,12 +44,30 @@ _FINISHES = {
 }
 
 
+# A matrix's element, its further fields of `Weights`, and the tensors that those point to.
+_Layout = tuple[str, dict[str, int], tuple[Tensor | None, ...]]
+
+
 @dataclass(frozen=True)
 class PackedMatrix:
     weights: Weights
     element: str
     finish: int
     tensors: tuple[Tensor | None, ...]  # own the memory that `weights` points to
+
+    @property
+    def num_columns(self) -> int:
+        return self.weights.outputs * (2 if self.finish >= matmul.SILU_GATED else 1)
+
+    def in_column_order(self, rows: Tensor) -> Tensor:
+        """A row for each of the projection's, as its strips have them, with zeros for padding."""
+        if self.finish >= matmul.SILU_GATED:
+            return _read_gated_rows(rows.chunk(2), 0, self.weights.num_strips * STRIP)
+        return _read_rows([rows], 0, self.weights.num_strips * STRIP)
+
+    def look_up_kernel(self) -> int:
+        has_codes = self.element.startswith("codes")
+        return (code_matmul.look_up_codes if has_codes else matmul.look_up).address(self.element)
 
 
 class Packer:
@@ -56,60 +78,119 @@ class Packer:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, projection: Projection, quantization: Quantization | None) -> PackedMatrix:
-        parts, bias = projection.parts, projection.bias
-        is_gated = _FINISHES[projection.gate] >= matmul.SILU_GATED
+        """The parts must have one format."""
+        parts, bias, finish = projection.parts, projection.bias, _FINISHES[projection.gate]
+        is_gated = finish >= matmul.SILU_GATED
         columns, read = sum(map(len, parts)), _read_gated_rows if is_gated else _read_rows
-        element = _element(parts, quantization, self._precision)
-        inputs, num_strips = parts[0].shape[1], ceil_divide(columns, STRIP)
+        sizes, num_strips = list(map(len, parts)), ceil_divide(columns, STRIP)
+        if bias is not None:
+            bias = read(bias.float()[:, None].split(sizes), 0, num_strips * STRIP)
+        if isinstance(parts[0], Quantized):  # whose padding repeats the first row
+            rows = read(torch.arange(columns)[:, None].split(sizes), 0, num_strips * STRIP)[:, 0]
+            element, fields, tensors = self._pack_codes(concatenate(parts)[rows])
+        else:
+            element, fields, tensors = self._pack_floats(parts, read, num_strips, quantization)
+        weights = Weights(
+            num_strips=num_strips,
+            inputs=parts[0].shape[1],
+            outputs=columns // 2 if is_gated else columns,
+            bias=address(bias, torch.float32),
+            **fields,
+        )
+        return PackedMatrix(weights, element, finish, (*tensors, bias))
+
+    def _pack_codes(self, matrix: Quantized) -> _Layout:
+        form, inputs, num_strips = matrix.format, matrix.shape[1], len(matrix) // STRIP
+        assert form is not None
+        element, num_groups, piece_bytes = element_of(form), inputs // GROUP_SIZE, factor_offsets(form)[-1]
+        planes, words = self._allocate_planes(
+            ceil_divide(num_strips * num_groups, PLANES), form.bits * CACHE_LINE
+        )
+        words = words.view(torch.int16).unflatten(3, (form.bits, -1))
+        factors = self._allocate_if(
+            True, torch.uint8, num_strips, ceil_divide(inputs, rounding.PIECE_SIZE), piece_bytes
+        )
+        order = None if matrix.order is None else matrix.order.int()
+
+        def pack_slice(start: int, stop: int) -> None:
+            codes, own_factors = matrix[start * STRIP : stop * STRIP].read()
+            write_codes(form, codes.contiguous(), words, start * num_groups)
+            write_factors(form, list(own_factors), factors[start:stop])
+
+        self._for_each_slice(pack_slice, num_strips, ceil_divide(_SLICE_CODES, inputs * STRIP))
+        fields = {
+            "data": planes.data_ptr(),
+            "plane_stride": planes.stride(1),
+            "round_stride": piece_bytes,
+            "scales": factors.data_ptr(),
+            "column_scales": 0,
+            "depth": num_groups * GROUP_STEPS,
+            "block_rows": code_matmul.BLOCK_ROWS,
+            "strip_kernel": 0,
+            "task_kernel": code_matmul.multiply_codes.address(element),
+            "round_kernel": 0 if form.levels == "e4m3" else rounding.round_grouped_pieces.address(),
+            "rounded_stride": rounding.GROUPED_PIECE_FLOATS,
+            "order": address(order, torch.int32),
+        }
+        return element, fields, (planes, factors, order)
+
+    def _pack_floats(
+        self,
+        parts: Sequence[Tensor],
+        read: Callable[[Sequence[Tensor], int, int], Tensor],
+        num_strips: int,
+        quantization: Quantization | None,
+    ) -> _Layout:
+        element, inputs = _element(parts, quantization, self._precision), parts[0].shape[1]
         in_16_bits, num_groups = self._precision != "float32", ceil_divide(inputs, GROUP_SIZE)
         depth = num_groups * GROUP_STEPS if quantization or in_16_bits else inputs
         round_bytes = PLANE_STEPS * VECTOR_BYTES[element]
-        strip_bytes = ceil_divide(depth, ROUND) * round_bytes
-        plane_bytes = round_up(num_strips * strip_bytes, _CACHE_WAY) + _CACHE_WAY // STREAMS
-        planes = self._allocate(2 * PLANES * plane_bytes).view(2, PLANES, plane_bytes)
-        strips = planes[..., : num_strips * strip_bytes].unflatten(2, (num_strips, -1, round_bytes))
+        planes, strips = self._allocate_planes(num_strips, ceil_divide(depth, ROUND) * round_bytes)
+        strips = strips.unflatten(3, (-1, round_bytes))
         scales = self._allocate_if(bool(quantization), torch.float16, num_strips, num_groups, STRIP)
         column_scales = self._allocate_if(in_16_bits, torch.float32, num_strips, STRIP)
-        slice_strips = ceil_divide(_SLICE_WEIGHTS, inputs * STRIP)
 
-        def pack_slice(start: int) -> None:
-            stop = min(start + slice_strips, num_strips)
+        def pack_slice(start: int, stop: int) -> None:
+            rows = read(parts, start * STRIP, stop * STRIP)
+            if quantization:
+                codes, row_scales = quantize(rows, quantization)
+                scales[start:stop] = row_scales.unflatten(0, (-1, STRIP)).mT
+                rows = codes.flatten(1)
+                if in_16_bits:
+                    # A group's scale is applied in int16 too, as the value of its lowest code.
+                    lengths = torch.linalg.vector_norm(codes.float(), dim=2)
+                    lengths = lengths.clamp(min=2 ** (BITS[quantization] - 1)) * row_scales
+                    column_scales[start:stop] = _int16_scales(lengths).view(-1, STRIP)
+            elif in_16_bits:
+                rows, row_scales = _to_16_bits(rows, self._precision)
+                column_scales[start:stop] = row_scales.view(-1, STRIP)
+            _write_strips(rows, element, strips[:, :, start:stop])
+
+        self._for_each_slice(pack_slice, num_strips, ceil_divide(_SLICE_WEIGHTS, inputs * STRIP))
+        fields = {
+            "data": planes.data_ptr(),
+            "plane_stride": planes.stride(1),
+            "round_stride": round_bytes,
+            "scales": scales.data_ptr(),
+            "column_scales": column_scales.data_ptr(),
+            "depth": depth,
+            **_kernels(element, inputs, in_16_bits),
+        }
+        return element, fields, (planes, scales, column_scales)
+
+    def _for_each_slice(self, pack_slice: Callable[[int, int], None], num_strips: int, size: int) -> None:
+        def run(start: int) -> None:
             with torch.inference_mode():
-                rows = read(parts, start * STRIP, stop * STRIP)
-                if quantization:
-                    codes, row_scales = quantize(rows, quantization)
-                    scales[start:stop] = row_scales.unflatten(0, (-1, STRIP)).mT
-                    rows = codes.flatten(1)
-                    if in_16_bits:
-                        # A group's scale is applied in int16 too, as the value of its lowest code.
-                        lengths = torch.linalg.vector_norm(codes.float(), dim=2)
-                        lengths = lengths.clamp(min=2 ** (BITS[quantization] - 1)) * row_scales
-                        column_scales[start:stop] = _int16_scales(lengths).view(-1, STRIP)
-                elif in_16_bits:
-                    rows, row_scales = _to_16_bits(rows, self._precision)
-                    column_scales[start:stop] = row_scales.view(-1, STRIP)
-                _write_strips(rows, element, strips[:, :, start:stop])
+                pack_slice(start, min(start + size, num_strips))
 
         with ThreadPoolExecutor(self._num_threads) as threads:
-            list(threads.map(pack_slice, range(0, num_strips, slice_strips)))
-        if bias is not None:
-            bias = read(bias.float()[:, None].split(list(map(len, parts))), 0, num_strips * STRIP)
-        weights = Weights(
-            data=planes.data_ptr(),
-            plane_stride=plane_bytes,
-            round_stride=round_bytes,
-            scales=scales.data_ptr(),
-            column_scales=column_scales.data_ptr(),
-            num_strips=num_strips,
-            inputs=inputs,
-            depth=depth,
-            outputs=columns // 2 if is_gated else columns,
-            bias=0 if bias is None else bias.data_ptr(),
-            **_kernels(element, inputs, in_16_bits),
-        )
-        return PackedMatrix(
-            weights, element, _FINISHES[projection.gate], (planes, scales, column_scales, bias)
-        )
+            list(threads.map(run, range(0, num_strips, size)))
+
+    def _allocate_planes(self, count: int, size: int) -> tuple[Tensor, Tensor]:
+        """Bytes [panel of a strip, plane, bytes], and those in use as `count` runs of `size`."""
+        plane_bytes = round_up(count * size, _CACHE_WAY) + _CACHE_WAY // STREAMS
+        planes = self._allocate(2 * PLANES * plane_bytes).view(2, PLANES, plane_bytes)
+        return planes, planes[..., : count * size].unflatten(2, (count, size))
 
     def _allocate_if(self, needed: bool, dtype: torch.dtype, *shape: int) -> Tensor:
         """Otherwise an empty tensor, whose address is 0."""
@@ -146,13 +227,15 @@ def _kernels(element: str, inputs: int, in_16_bits: bool) -> dict[str, int]:
         rounded = "bfloat16" if element == "bfloat16x2" else "int16"
         return {
             "block_rows": pair_matmul.BLOCK_ROWS,
-            "strip_kernel": pair_matmul.multiply_pairs.address(element),
+            "strip_kernel": 0,
+            "task_kernel": pair_matmul.multiply_pairs.address(element),
             "round_kernel": rounding.round_pieces.address(rounded),
             "rounded_stride": rounding.PIECE_FLOATS,
         }
     return {
         "block_rows": matmul.BLOCK_ROWS,
         "strip_kernel": multiply_strip.address(element),
+        "task_kernel": 0,
         "round_kernel": rounding.round_groups.address() if element.startswith("int") else 0,
         "rounded_stride": rounding.grouped_floats(inputs),
     }
@@ -209,3 +292,8 @@ def _write_strips(rows: Tensor, element: str, strips: Tensor) -> None:
         panels = (low.view(torch.int16).int() & 0xFFFF) | (high.view(torch.int16).int() << 16)
     source = panels.unflatten(3, (-1, PLANES, PLANE_STEPS)).permute(1, 4, 0, 3, 5, 2)
     strips.view(panels.dtype).unflatten(4, (PLANE_STEPS, -1)).copy_(source)
+
+
+def products_of(matrix: PackedMatrix | tuple[PackedMatrix, ...]) -> tuple[PackedMatrix, ...]:
+    """A projection whose parts differ in format is several products, whose results lie end to end."""
+    return matrix if isinstance(matrix, tuple) else (matrix,)

@@ -39,7 +39,8 @@ def _tile_height(rows_left: int) -> int:
 def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
     """One block of rows times one strip."""
     job, weights = jobs[0], jobs[0].weights
-    index, x, result, num_rows = block_of(job, task, _ROW_MULTIPLE)
+    index, first_row, num_rows = block_of(job, task, _ROW_MULTIPLE)
+    x, result = rows_from(job.x, first_row), rows_from(job.result, first_row)
     whole, column_scales = strip_of(weights, index), weights.column_scales + index * STRIP
     round_bytes, sums = PLANE_STEPS * vector_bytes(whole.data), on_stack(_BLOCK_FLOATS)
     prefetch(column_scales + STRIP)
@@ -58,7 +59,7 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
         while row < num_rows:
             height, own = _tile_height(num_rows - row), sums + row * STRIP
             if start == 0:
-                start_sums(own, height, weights, index)
+                start_sums(job, own, first_row + row, height, index)
             if is_last:
                 prefetch_results(rows_from(result, row), height, index, job.finish)
             first = cast(data, "uint8") + distance + int(row * row_step * (steps // ROUND))

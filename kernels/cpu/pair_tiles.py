@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 from radixserve.kernels.cpu.compiler import CPU_FEATURES
 from radixserve.kernels.cpu.elements import VECTOR_BYTES, emit_load
-from radixserve.kernels.cpu.instructions import INT8, INT32, INT64, call_external
+from radixserve.kernels.cpu.instructions import INT32, INT64, call_external
 from radixserve.kernels.cpu.integers import (
     GROUP_STEPS,
     PAIRS_IR,
@@ -21,7 +21,7 @@ from radixserve.kernels.cpu.integers import (
     emit_multiply_add_pairs,
     emit_multiply_high,
 )
-from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Floats, emit_prefetch
+from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Floats, emit_move, emit_prefetch
 from radixserve.kernels.cpu.rounding import PIECE_FLOATS, PIECE_STEPS
 from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, Prefetch, Strip
 from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, WORDS_IR, emit_multiply_add, shuffle, splat
@@ -71,21 +71,16 @@ class _TileEmitter:
                 self._round(builder.add(builder.mul(group.index, rounds), within.index), multipliers)
         self._add_to_sums()
 
-    def _at(self, pointer: Any, *terms: tuple[Any, Any]) -> Any:
-        """A pointer moved by a sum of products, in bytes."""
-        moved = self.builder.bitcast(pointer, INT8.as_pointer())
-        for factors in terms:
-            offset = self.builder.mul(*(INT64(each) if isinstance(each, int) else each for each in factors))
-            moved = self.builder.gep(moved, [offset])
-        return self.builder.bitcast(moved, pointer.type)
-
     def _factor(self, row: int, *terms: tuple[Any, Any]) -> Any:
-        return splat(self.builder, self.builder.load(self._at(self.tile.x, (row, 4 * PIECE_FLOATS), *terms)))
+        return splat(
+            self.builder,
+            self.builder.load(emit_move(self.builder, self.tile.x, (row, 4 * PIECE_FLOATS), *terms)),
+        )
 
     def _multipliers(self, group: Any) -> list[Any]:
         """For each panel, the int16 that the lowest code of this group stands for, negated, in pairs."""
-        builder, scales = self.builder, self._at(self.tile.strip.scales, (group, 2 * STRIP))
-        emit_prefetch(builder, self._at(scales, (PIECE_STEPS // GROUP_STEPS, 2 * STRIP)))
+        builder, scales = self.builder, emit_move(self.builder, self.tile.strip.scales, (group, 2 * STRIP))
+        emit_prefetch(builder, emit_move(self.builder, scales, (PIECE_STEPS // GROUP_STEPS, 2 * STRIP)))
         multipliers = []
         for panel, column_scales in enumerate(self.column_scales):
             ratio = builder.fdiv(FLOATS_IR(2.0 ** (_CODE_BITS[self.element] - 1)), column_scales)
@@ -106,7 +101,9 @@ class _TileEmitter:
             vectors = []
             for panel in range(2):
                 stream = panel * PLANES + step // PLANE_STEPS
-                plane = self._at(strip.data, (stream, strip.plane_stride), (index, self.round_bytes))
+                plane = emit_move(
+                    self.builder, strip.data, (stream, strip.plane_stride), (index, self.round_bytes)
+                )
                 vector = emit_load_pairs(builder, self.element, plane, step % PLANE_STEPS)
                 if multipliers:
                     fraction = builder.shl(vector, PAIRS_IR(16 - _CODE_BITS[self.element]))
@@ -122,12 +119,16 @@ class _TileEmitter:
     def _prefetch(self, index: Any, step: int) -> None:
         """A round has as many steps as there are streams. It also fetches its share of the next rows."""
         ahead = self.tile.ahead
-        line = self._at(ahead.start, (step % STREAMS, self.tile.strip.plane_stride), (index, ahead.step))
+        line = emit_move(
+            self.builder, ahead.start, (step % STREAMS, self.tile.strip.plane_stride), (index, ahead.step)
+        )
         for offset in range(0, self.round_bytes if self.height < 8 else 1, CACHE_LINE):
-            emit_prefetch(self.builder, self._at(line, (offset, 1)))
+            emit_prefetch(self.builder, emit_move(self.builder, line, (offset, 1)))
         share = 4 * PIECE_FLOATS * self.height * ROUND // PIECE_STEPS
         if self.height >= 8 and step * CACHE_LINE < share:
-            rows = self._at(self.tile.x, (self.height, 4 * PIECE_FLOATS), (index, share), (step, CACHE_LINE))
+            rows = emit_move(
+                self.builder, self.tile.x, (self.height, 4 * PIECE_FLOATS), (index, share), (step, CACHE_LINE)
+            )
             emit_prefetch(self.builder, rows)
 
     def _add_to_sums(self) -> None:

@@ -8,11 +8,12 @@ from typing import Annotated, Any, NamedTuple
 
 from numba import int64
 
-from radixserve.kernels.cpu import matmul, norms, rounding
+from radixserve.kernels.cpu import low_rank, matmul, norms, rounding
 from radixserve.kernels.cpu.atomics import call_kernel
 from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
+from radixserve.kernels.cpu.low_rank import Reduction, Update
 from radixserve.kernels.cpu.matmul import ASSIGN, Multiplication, Weights
-from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, address_of, cast
+from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, address_of, cast, no_floats
 from radixserve.kernels.cpu.norms import Normalization
 from radixserve.kernels.cpu.plan import Sequences
 from radixserve.kernels.cpu.rounding import Rounding
@@ -53,6 +54,7 @@ class Step(NamedTuple):
     num_rows: int
     plan: Floats  # room for how attention divides its work
     scratch: Rows
+    adapters: Ints  # of each token, if any has one
 
 
 class Instruction(NamedTuple):
@@ -94,6 +96,12 @@ def count_rows(step: Step, buffer: Buffer) -> int:
     return step.num_rows if buffer.selected else count_tokens(step)
 
 
+class Adapters(NamedTuple):
+    updates: Annotated[Any, Update]
+    reduced: Buffer
+    reduce_kernel: int
+
+
 class Linear(NamedTuple):
     x: Buffer
     weights: Weights
@@ -102,14 +110,22 @@ class Linear(NamedTuple):
     result: Buffer
     finish: int
     scale: float = 1.0
+    adapters: Adapters = Adapters(0, Buffer(0, 0, 0, 0, 0), 0)
 
 
 @kernel(Linear, Step)
 def linear(jobs: Pointer, steps: Pointer, _: int) -> None:
     job, step = jobs[0], steps[0]
-    count = count_rows(step, job.x)
-    x = round_for(step.threads, job.weights, locate(step, job.x), count, locate(step, job.rounded))
-    product = Multiplication(x, count, job.weights, locate(step, job.result), job.finish, job.scale)
+    x, count, reduced = locate(step, job.x), count_rows(step, job.x), Rows(no_floats(), 0)
+    if job.adapters.updates and step.adapters:
+        reduced = locate(step, job.adapters.reduced)
+        tokens = step.rows if job.x.selected else cast(no_floats(), "int32")
+        reduction = Reduction(x, count, job.x.width, job.adapters.updates, step.adapters, tokens, reduced)
+        run_tasks(
+            step.threads, job.adapters.reduce_kernel, address_of(reduction), low_rank.count_tasks(reduction)
+        )
+    x = round_for(step.threads, job.weights, x, count, locate(step, job.rounded))
+    product = Multiplication(x, count, job.weights, locate(step, job.result), job.finish, job.scale, reduced)
     run_tasks(step.threads, job.multiply_kernel, address_of(product), matmul.count_tasks(product))
 
 
@@ -118,7 +134,7 @@ def round_for(threads: Threads, weights: Weights, x: Rows, count: int, room: Row
     """The rows as a product with these weights takes them."""
     if not weights.round_kernel:
         return x
-    job = Rounding(x, count, weights.inputs, cast(room.data, "uint8"))
+    job = Rounding(x, count, weights.inputs, cast(room.data, "uint8"), weights.order)
     run_tasks(threads, weights.round_kernel, address_of(job), rounding.count_tasks(job))
     return Rows(room.data, weights.rounded_stride)
 

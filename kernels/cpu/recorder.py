@@ -7,14 +7,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from radixserve.kernels.cpu import attention, attention_layer, matmul, program, recurrent, rowwise, states
+from radixserve.kernels.cpu import (
+    attention,
+    attention_layer,
+    low_rank,
+    matmul,
+    program,
+    recurrent,
+    rowwise,
+    states,
+)
 from radixserve.kernels.cpu.bundles import plan_floats
 from radixserve.kernels.cpu.compiler import Kernel
 from radixserve.kernels.cpu.functions import round_up
 from radixserve.kernels.cpu.heads import describe_heads
 from radixserve.kernels.cpu.matmul import ADD, ASSIGN
 from radixserve.kernels.cpu.norms import normalize
-from radixserve.kernels.cpu.packing import PackedMatrix
+from radixserve.kernels.cpu.packing import products_of
 from radixserve.kernels.cpu.pages import describe_cache
 from radixserve.kernels.cpu.plan import Sequences
 from radixserve.kernels.cpu.program import EXCHANGE, HIDDEN, NORMED, RESULT, WORKSPACE, Bases, Buffer, Step
@@ -24,12 +33,14 @@ from radixserve.kernels.cpu.threads import ThreadPool, Upcoming
 from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import LANES
 from radixserve.kernels.interface import (
+    Adapted,
     AttentionSpec,
     Batch,
     Fusable,
     Gate,
     HeadNorms,
     LayerCache,
+    Matrix,
     Norm,
     Precision,
     Recurrence,
@@ -57,13 +68,21 @@ class Recorder:
         self.caches: list[LayerCache] = []
         self.row_floats = self.scratch_floats = self._used_floats = 0
 
-    def linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
-        weights = matrix.weights
-        _check_width(x, weights.inputs)
-        rounded = self.allocate(rounded_floats(x.width), x) if weights.round_kernel else x
-        result = self.allocate(weights.outputs, x)
-        job = program.Linear(x, weights, rounded, matmul.multiply.address(), result, matrix.finish)
-        return self.record(program.linear, job)
+    def linear(self, x: Buffer, matrix: Matrix) -> Buffer:
+        slots = matrix.slots if isinstance(matrix, Adapted) else None
+        products = products_of(matrix.matrix if slots else matrix)
+        result, start = self.allocate(sum(each.weights.outputs for each in products), x), 0
+        for index, product in enumerate(products):
+            weights = product.weights
+            _check_width(x, weights.inputs)
+            rounded = self.allocate(rounded_floats(x.width), x) if weights.round_kernel else x
+            own, start = self.columns(result, start, start + weights.outputs), start + weights.outputs
+            job = program.Linear(x, weights, rounded, matmul.multiply.address(), own, product.finish)
+            if slots:
+                table, reduced = slots.tables[index].data_ptr(), self.allocate(slots.reduced_floats, x)
+                job = job._replace(adapters=program.Adapters(table, reduced, low_rank.reduce.address()))
+            self.record(program.linear, job)
+        return result
 
     def normalize(self, x: Buffer, norm: Norm | None) -> Buffer:
         """Without a norm it only copies."""
@@ -234,7 +253,7 @@ class Program:
         bases = Bases(room, *[address(each, torch.float32) for each in (hidden, normed, result, exchange)])
         step = Step(
             *(pool.threads, bases, capacity, describe_batch(batch), address(rows, torch.int32), num_rows),
-            *(plan, Rows(scratch, recorded.scratch_floats)),
+            *(plan, Rows(scratch, recorded.scratch_floats), address(batch.adapters, torch.int32)),
         )
         start, code = 0, (step, self._instructions.data_ptr(), self._jobs.data_ptr())
         for stop, function, buffer in recorded.stops:

@@ -5,19 +5,23 @@ For products in float32 with quantized weights, each group of a row is int16 wit
 For products in 16 bits, rows are cut into pieces, and laid out as [piece, row]. A piece holds its pairs,
 their scale, and the distance to the row's next piece. In int16, the scale keeps a piece's Euclidean norm
 under 2 ** 16, as that of the weights is under 2 ** 15, so no dot product of the two can overflow an int32.
+
+For a checkpoint's own codes, rows are cut into pieces too, but each group has a scale. A piece also holds the
+sums of its groups and of their halves, which the weights' offsets multiply.
 """
 
 import math
 from typing import NamedTuple
 
 from radixserve.kernels.cpu.compiler import inlined, kernel
-from radixserve.kernels.cpu.elements import is_quantized, load_first, store
+from radixserve.kernels.cpu.elements import is_quantized, load, load_first, store
 from radixserve.kernels.cpu.functions import ceil_divide, round_up
 from radixserve.kernels.cpu.integers import GROUP_STEPS
-from radixserve.kernels.cpu.memory import Floats, Pointer, Stored, cast
+from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, Stored, cast, on_stack
 from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import (
     LANES,
+    Vector,
     broadcast,
     lane,
     largest_lane,
@@ -30,6 +34,10 @@ from radixserve.kernels.formats.quantize import GROUP_SIZE
 PIECE_SIZE = 256
 PIECE_STEPS = PIECE_SIZE // 2
 PIECE_FLOATS = PIECE_STEPS + LANES  # an odd number of cache lines
+PIECE_GROUPS = PIECE_SIZE // GROUP_SIZE
+# Where a piece of groups has what, after its pairs and the distance.
+GROUP_SCALES, GROUP_SUMS, HALF_SUMS = range(PIECE_FLOATS, PIECE_FLOATS + 3 * PIECE_GROUPS, PIECE_GROUPS)
+GROUPED_PIECE_FLOATS = HALF_SUMS + 2 * PIECE_GROUPS
 # Rounding each number of a piece adds at most 8 to its norm.
 LARGEST_WEIGHT_NORM = 2**15 - 32
 _LARGEST_NORM = 2**16 - 32
@@ -43,11 +51,12 @@ class Rounding(NamedTuple):
     num_rows: int
     size: int
     result: Stored  # with room for `rounded_floats` a row
+    order: Ints  # as in `Weights`
 
 
 def rounded_floats(size: int) -> int:
-    """The room that a rounded row takes, in either form."""
-    return ceil_divide(size, PIECE_SIZE) * PIECE_FLOATS
+    """The room that a rounded row takes, in any form."""
+    return ceil_divide(size, PIECE_SIZE) * GROUPED_PIECE_FLOATS
 
 
 def grouped_floats(size: int) -> int:
@@ -61,7 +70,7 @@ def count_tasks(job: Rounding) -> int:
 
 @kernel(Rounding)
 def round_groups(jobs: Pointer, task: int, _: int) -> None:
-    x, num_rows, size, result = jobs[0]
+    x, num_rows, size, result, _ = jobs[0]
     num_groups = ceil_divide(size, GROUP_SIZE)
     for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, num_rows)):
         source, target = (
@@ -72,18 +81,48 @@ def round_groups(jobs: Pointer, task: int, _: int) -> None:
             start = group * GROUP_SIZE
             low = load_first(source + start, size - start, 0.0)
             high = load_first(source + start + LANES, size - start - LANES, 0.0)
-            extremes = maximum(maximum(high, 0.0 - high), maximum(low, 0.0 - low))
-            extreme = maximum(1e-30, largest_lane(extremes))
-            target[num_groups * GROUP_STEPS + group] = lane(extreme * (1 / _LARGEST_CODE), 0)
-            codes, inverse = cast(target, "int16") + start, _LARGEST_CODE / extreme
-            store(codes, low * inverse)
-            store(codes + LANES, high * inverse)
+            target[num_groups * GROUP_STEPS + group] = _round_group(low, high, cast(target, "int16") + start)
+
+
+@inlined
+def _round_group(low: Vector, high: Vector, codes: Pointer) -> float:
+    """Gives the scale."""
+    extremes = maximum(maximum(high, 0.0 - high), maximum(low, 0.0 - low))
+    extreme = maximum(1e-30, largest_lane(extremes))
+    inverse = _LARGEST_CODE / extreme
+    store(codes, low * inverse)
+    store(codes + LANES, high * inverse)
+    return float(lane(extreme * (1 / _LARGEST_CODE), 0))
+
+
+@kernel(Rounding)
+def round_grouped_pieces(jobs: Pointer, task: int, _: int) -> None:
+    """The size is a whole number of groups."""
+    x, num_rows, size, result, order = jobs[0]
+    gathered = on_stack(GROUP_SIZE)
+    for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, num_rows)):
+        for start in range(0, size, GROUP_SIZE):
+            index, group = divmod(start // GROUP_SIZE, PIECE_GROUPS)
+            piece = cast(result, "float32") + (index * num_rows + row) * GROUPED_PIECE_FLOATS
+            source = x.data + row * x.stride + start
+            if order:
+                for offset in range(GROUP_SIZE):
+                    gathered[offset] = x.data[row * x.stride + order[start + offset]]
+                source = gathered
+            low, high, codes = load(source), load(source + LANES), cast(piece, "int16") + group * GROUP_SIZE
+            piece[GROUP_SCALES + group] = _round_group(low, high, codes)
+            # Of the rounded numbers, or a large offset wouldn't cancel its codes' share of the error.
+            first, second = sum_lanes(load(codes)), sum_lanes(load(codes + LANES))
+            piece[GROUP_SUMS + group] = (first + second) * piece[GROUP_SCALES + group]
+            piece[HALF_SUMS + 2 * group] = first * piece[GROUP_SCALES + group]
+            piece[HALF_SUMS + 2 * group + 1] = second * piece[GROUP_SCALES + group]
+            cast(piece + PIECE_STEPS, "int64")[1] = num_rows * GROUPED_PIECE_FLOATS
 
 
 @kernel(Rounding)
 def round_pieces(jobs: Pointer, task: int, _: int) -> None:
     """To the element that it was compiled for: int16 or bfloat16."""
-    x, num_rows, size, result = jobs[0]
+    x, num_rows, size, result, _ = jobs[0]
     for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, num_rows)):
         piece = cast(result, "float32") + row * PIECE_FLOATS
         for start in range(0, size, PIECE_SIZE):

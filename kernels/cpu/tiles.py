@@ -37,7 +37,7 @@ ROUND = PLANES * PLANE_STEPS
 TILE_ROWS = 6
 _HAS_AVX512 = "avx512f" in CPU_FEATURES
 # Tiles up to this height have the registers to take both panels at once.
-_WIDE_ROWS = TILE_ROWS if _HAS_AVX512 else 2
+WIDE_ROWS = TILE_ROWS if _HAS_AVX512 else 2
 
 
 class Rows(NamedTuple):
@@ -86,6 +86,12 @@ def step_offset(strip: Strip, step: int) -> int:
     return step // PLANE_STEPS * strip.plane_stride + int(step % PLANE_STEPS * vector_bytes(strip.data))
 
 
+@inlined
+def tile_height(rows_left: int, tallest: int) -> int:
+    """The last two tiles split their rows evenly, as a short one can't keep the multipliers busy."""
+    return rows_left if rows_left <= tallest else min(tallest, (rows_left + 1) // 2)
+
+
 def _steps(height: int, width: int, count: int) -> Any:
     """An instruction that adds `count` steps to a tile. LLVM wouldn't unroll this far by itself."""
 
@@ -127,7 +133,7 @@ def _steps(height: int, width: int, count: int) -> Any:
 
 def _tile(height: int) -> Callable[[Pointer, int, int, Bytes], None]:
     """Multiply `height` rows by a strip, with the sums in registers."""
-    width = 2 if height <= _WIDE_ROWS else 1
+    width = 2 if height <= WIDE_ROWS else 1
     size = height * width * LANES
     add_round, add_step = _steps(height, width, ROUND), _steps(height, width, 1)
 
@@ -174,10 +180,7 @@ def multiply_strip(products: Pointer, num_rows: int, _: int) -> None:
     product = products[0]
     ahead, row = product.ahead.start, 0
     while row < num_rows:
-        left = num_rows - row
-        # The last two tiles split their rows evenly, as a short one can't keep the multipliers busy.
-        height = left if left <= TILE_ROWS else min(TILE_ROWS, (left + 1) // 2)
-        panel = 0
+        height, panel = tile_height(num_rows - row, TILE_ROWS), 0
         while panel < 2:
             streams = ahead + panel * PLANES * product.ahead.stride
             if height == 6:
@@ -192,6 +195,6 @@ def multiply_strip(products: Pointer, num_rows: int, _: int) -> None:
                 _TILE_2(products, row, panel, streams)
             else:
                 _TILE_1(products, row, panel, streams)
-            panel += 2 if height <= _WIDE_ROWS else 1
+            panel += 2 if height <= WIDE_ROWS else 1
         ahead += product.depth // ROUND * product.ahead.step
         row += height

@@ -10,13 +10,17 @@ from torch import Tensor
 
 from radixserve.kernels.blocks import Layer, Residual, pack, stack
 from radixserve.kernels.experts import Routing
+from radixserve.kernels.formats.codes import CodeFormat
 from radixserve.kernels.interface import (
     Activation,
+    Adapted,
     AttentionSpec,
     Backend,
     KVDtype,
     LayerCache,
+    LowRank,
     Norm,
+    Projection,
     Quantization,
     RecurrentSpec,
     TreeMask,
@@ -28,7 +32,9 @@ from radixserve.kernels.testing.synthetic import (
     batch_of,
     indices,
     poisoned_pool,
+    random_codes,
     random_layer,
+    random_matrix,
     rows_of,
     sampling_state,
 )
@@ -81,6 +87,44 @@ def check_recurrent(backend: Backend, spec: RecurrentSpec) -> dict[str, float]:
     ]
     error = reference.relative_error(torch.cat(results), reference.layer(x, layer, "float32"))
     return _judge(backend, [("recurrent", error, reference.tolerance(backend.precision))])
+
+
+def check_codes(backend: Backend, form: CodeFormat) -> dict[str, float]:
+    """As `check_backend`, for products with a checkpoint's own codes."""
+    generator = torch.Generator().manual_seed(0)
+    weight = Projection.of(random_codes(form, 70, 352, generator))
+    matrix, allowed = backend.pack_matrix(weight), reference.tolerance(backend.precision, quantization="int8")
+    inputs = [torch.randn(count, 352, generator=generator).to(backend.dtype) for count in TOKEN_COUNTS]
+    errors = (
+        reference.relative_error(backend.linear(x.to(backend.device), matrix), reference.linear(x, weight))
+        for x in inputs
+    )
+    return _judge(backend, ((f"{form.bits}-bit product", error, allowed) for error in errors))
+
+
+def check_adapters(backend: Backend, rank: int = 20) -> dict[str, float]:
+    """As `check_backend`, for a gated projection whose tokens have two LoRA adapters, or none."""
+    generator, modules = torch.Generator().manual_seed(0), torch.arange(80) // 40
+    projection = Projection(random_matrix(80, 150, generator).float().chunk(2), gate="silu")
+    updates = [
+        LowRank(
+            random_matrix(2 * each, 150, generator).float().view(2, each, 150),
+            random_matrix(80, each, generator).float(),
+            modules,
+        )
+        for each in (rank, 3)
+    ]
+    matrix = backend.pack_matrix(projection)
+    adapted = Adapted(matrix, backend.adapter_slots(matrix, modules, len(updates), rank))
+    for slot, update in enumerate(updates):
+        adapted.slots.install(slot, adapted.slots.pack(update))
+    x, slots = torch.randn(21, 150, generator=generator).to(backend.dtype), [0] * 9 + [1, -1, 0] * 4
+    batch = replace(batch_of([Chunk(0, 0, len(x))], backend.device), adapters=indices(slots, backend.device))
+    actual = backend.fuse(lambda ops, rows, _: ops.linear(rows, adapted))(x.to(backend.device), batch)
+    merged = [reference.merged(projection, update) for update in updates] + [projection]
+    expected = torch.stack([reference.linear(row, merged[slot]) for row, slot in zip(x, slots, strict=True)])
+    error = reference.relative_error(actual, expected)
+    return _judge(backend, [("LoRA", error, reference.tolerance(backend.precision))])
 
 
 def _judge(backend: Backend, findings: Iterable[Finding]) -> dict[str, float]:

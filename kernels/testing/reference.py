@@ -1,6 +1,7 @@
 """The kernels' operations in plain float64 torch, on whole sequences, to check the back ends against."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from radixserve.kernels.blocks import Layer, mixer_specs, run_layers
 from radixserve.kernels.formats.quantize import quantize, quantize_fp8
+from radixserve.kernels.formats.rows import Quantized
 from radixserve.kernels.interface import (
     PLAIN_ACTIVATIONS,
     SWIGLU_ALPHA,
@@ -20,6 +22,7 @@ from radixserve.kernels.interface import (
     HeadMatrices,
     HeadNorms,
     KVDtype,
+    LowRank,
     Norm,
     Precision,
     Projection,
@@ -38,8 +41,10 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def dequantized(weight: Tensor, quantization: Quantization | None = None) -> Tensor:
+def dequantized(weight: Tensor | Quantized, quantization: Quantization | None = None) -> Tensor:
     """The values that a packed matrix stands for."""
+    if isinstance(weight, Quantized):
+        return weight.float().double()
     if quantization is None:
         return weight.double()
     if quantization == "fp8":
@@ -61,6 +66,14 @@ def linear(x: Tensor, weight: Projection | Tensor, quantization: Quantization | 
         gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
         return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up + 1)
     return activate(gate, projection.gate) * up
+
+
+def merged(projection: Projection, update: LowRank) -> Projection:
+    change = torch.einsum("or,ori->oi", update.up.double(), update.down.double()[update.modules])
+    own = change.split(list(map(len, projection.parts)))
+    return replace(
+        projection, parts=tuple(dequantized(p) + c for p, c in zip(projection.parts, own, strict=True))
+    )
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

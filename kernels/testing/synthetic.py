@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from radixserve.kernels.blocks import Attention, GatedMLP, Layer, Residual
+from radixserve.kernels.formats.codes import CodeFormat, Codes
+from radixserve.kernels.formats.rows import Quantized
 from radixserve.kernels.interface import (
     PLAIN_ACTIVATIONS,
     Activation,
@@ -128,3 +130,23 @@ def sampling_state(settings: Sequence[dict[str, Any]], device: torch.device) -> 
         min_p=column("min_p", 0.0, torch.float32),
         seed=column("seed", 0, torch.int64),
     )
+
+
+def random_codes(
+    form: CodeFormat, outputs: int, inputs: int, generator: torch.Generator | None = None
+) -> Quantized:
+    """Weights of about 1 / sqrt(inputs)."""
+    codes = torch.randint(2**form.bits, (outputs, inputs), dtype=torch.uint8, generator=generator)
+    if form.levels == "e4m3":
+        codes[codes % 128 == 127] = 0  # which would be NaN
+    size = {"e4m3": 100, "iq4": 64, "e2m1": 6}.get(form.levels, 2**form.bits / 2) * inputs**0.5
+    size *= 8 ** (len(form.scale) - 1)
+
+    def factor(dtype: str, span: int) -> Tensor:
+        shape = outputs, -(-inputs // span)
+        values = torch.rand(shape, generator=generator)
+        values = 16 * values if "int" in dtype else (values + 0.5) / size
+        return values.to(getattr(torch, dtype))
+
+    factors = [factor(*each) for each in form.factors]
+    return Quantized.of(codes.shape, form, lambda rows: Codes(codes[rows], [each[rows] for each in factors]))

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from radixserve.kernels import states
 from radixserve.kernels.experts import Experts
+from radixserve.kernels.formats.projections import split_by_format
 from radixserve.kernels.interface import (
+    Adapted,
     AttentionSpec,
     Batch,
     EditedRows,
@@ -19,6 +21,7 @@ from radixserve.kernels.interface import (
     LayerCache,
     LayerStack,
     LogitEdits,
+    Matrix,
     Norm,
     PoolSpec,
     Precision,
@@ -43,6 +46,7 @@ from radixserve.kernels.triton import (
 )
 from radixserve.kernels.triton.experts import PackedExperts
 from radixserve.kernels.triton.heads import rope_and_store
+from radixserve.kernels.triton.low_rank import AdapterSlots
 from radixserve.kernels.triton.matrices import PackedMatrix
 from radixserve.kernels.triton.pages import LayerPages
 from radixserve.kernels.triton.products import head_product, product
@@ -78,10 +82,17 @@ class TritonBackend:
         # Layers share their RoPE table. The original is kept so that its id stays its own.
         self._rope_tables: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def pack_matrix(
-        self, weight: Projection | Tensor, quantization: Quantization | None = None
-    ) -> PackedMatrix:
-        return matrices.pack(Projection.of(weight), quantization, self.device, self.dtype)
+    def pack_matrix(self, weight: Projection | Tensor, quantization: Quantization | None = None) -> Matrix:
+        """A tuple, if the parts differ in format."""
+        runs = split_by_format(Projection.of(weight))
+        packed = [matrices.pack(each, quantization, self.device, self.dtype) for each in runs]
+        return tuple(packed) if len(packed) > 1 else packed[0]
+
+    def adapter_slots(self, matrix: Matrix, modules: Tensor, count: int, max_rank: int) -> AdapterSlots:
+        inputs = (matrix[0] if isinstance(matrix, tuple) else matrix).shape.inputs
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        with self._on_device():
+            return AdapterSlots(inputs, modules, count, max_rank, like)
 
     def pack_heads(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype, copy=True).contiguous()
@@ -103,13 +114,22 @@ class TritonBackend:
         with self._on_device():
             return matrices.embed(token_ids.contiguous(), table, self.dtype)
 
-    def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix, adapters: Tensor | None = None) -> Tensor:
+        """With `adapters`, the matrix is `Adapted`."""
+        x, packed = _dense(x), matrix.matrix if isinstance(matrix, Adapted) else matrix
         with self._on_device():
-            if self.deterministic or matrix.scales is not None:
-                result = product(_dense(x), matrix, self.dtype, self.gpu, self.deterministic)
+            if isinstance(packed, tuple):
+                result, gate = torch.cat([self._product(x, each) for each in packed], 1), None
             else:
-                result = torch.nn.functional.linear(_dense(x), matrix.values, matrix.bias)
-            return gated_activation(result, matrix.gate) if matrix.gate else result
+                result, gate = self._product(x, packed), packed.gate
+            if adapters is not None and len(x):
+                matrix.slots.add_to(result, x, adapters)
+            return gated_activation(result, gate) if gate else result
+
+    def _product(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
+        if self.deterministic or matrix.scales is not None:
+            return product(x, matrix, self.dtype, self.gpu, self.deterministic)
+        return torch.nn.functional.linear(x, matrix.values, matrix.bias)
 
     def logits(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         # Our own product, which hands over its float32 sums unrounded.
@@ -165,6 +185,8 @@ class _Operations:
     def __init__(self, backend: TritonBackend, batch: Batch, rows: Tensor | None) -> None:
         self._backend, self._batch, self._rows = backend, batch, rows
         self._selected: Tensor | None = None  # the rows, once they apply
+        self._selection: Tensor | None = None  # what `select` gave
+        self._adapters = batch.adapters  # of the rows that products are now given
         self._bundles: dict[tuple[int, pages.HeadShape, bool], split_attention.Bundles] = {}
 
     @cached_property
@@ -174,11 +196,18 @@ class _Operations:
         tokens = torch.arange(len(self._batch.positions), dtype=torch.int32, device=starts.device)
         return torch.searchsorted(starts[1:], tokens, right=True, out_int32=True)
 
-    def linear(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
-        return self._backend.linear(x, matrix)
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        self._follow_selection(x)
+        return self._backend.linear(x, matrix, self._adapters if isinstance(matrix, Adapted) else None)
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        self._follow_selection(x)
         return self._backend.normalize(x, norm)
+
+    def _follow_selection(self, x: Tensor | None) -> None:
+        """The last mixer's inputs still have every token, though `select` comes before it."""
+        if x is self._selection and self._selected is not None and self._batch.adapters is not None:
+            self._adapters = self._batch.adapters.index_select(0, self._selected)
 
     normalize_hidden = normalize
     add = staticmethod(torch.add)
@@ -209,6 +238,7 @@ class _Operations:
         rope, axes = map(self._backend.rope_table, (spec.rope, spec.rope_axes))
         queries = rope_and_store(qkv, spec, kv, self._batch, self._sequences, rope, axes, norms)
         output = qkv.new_empty(len(qkv), spec.num_heads * spec.value_dim)
+        self._follow_selection(self._selection)
         if rows is not None and not len(rows):
             return output[:0]
         self._attend(queries, output, sinks, kv)
@@ -245,7 +275,8 @@ class _Operations:
 
     def select(self, x: Tensor) -> Tensor:
         self._selected = self._rows
-        return x if self._rows is None else x.index_select(0, self._rows)
+        self._selection = x if self._rows is None else x.index_select(0, self._rows)
+        return self._selection
 
     def call(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return function(x)

@@ -46,13 +46,14 @@ def pack(
     def widened(vector: Tensor | None) -> Tensor | None:
         return None if vector is None else vector.to(device, torch.float32, copy=True)
 
+    gate_up, down = experts.matrices()
     router_dtype = torch.promote_types(experts.router.dtype, dtype)
     return PackedExperts(
         experts.routing,
         matrices.pack(Projection((experts.router,), experts.router_bias), None, device, router_dtype),
         widened(experts.correction_bias),
-        end_to_end([mlp.gate_up for mlp in experts.mlps]),
-        end_to_end([mlp.down for mlp in experts.mlps]),
+        end_to_end(gate_up),
+        end_to_end(down),
         widened(experts.scales),
     )
 

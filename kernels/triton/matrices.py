@@ -1,6 +1,7 @@
 """How a matrix lies on the device, how a kernel widens its codes, and embedding."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -8,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from radixserve.kernels.formats.quantize import BITS, FP8, GROUP_SIZE, quantize, quantize_fp8
+from radixserve.kernels.formats.rows import Quantized, concatenate
 from radixserve.kernels.interface import Activation, Projection, Quantization
+from radixserve.kernels.triton.codes import GROUP, CodeLayout, pack_codes, widen_codes
 from radixserve.kernels.triton.tiles import UNFUSED
 
-GROUP = tl.constexpr(GROUP_SIZE)
 # Quantizing makes float32 copies, so a large matrix goes in slices.
 _ROWS_PER_SLICE = 4096
 
@@ -24,6 +26,7 @@ class MatrixShape:
     inputs: int
     bits: int  # of an integer code, or 0
     num_groups: int  # an even number of them in int4
+    codes: CodeLayout | None = None  # of a checkpoint's own
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,15 @@ class PackedMatrix:
 
     Integer codes are [groups, outputs, GROUP_SIZE], so that a tile's group is one run of bytes, with scales
     [groups, outputs]. In int4 they are unsigned, and two groups share their bytes, the first one low.
+    A checkpoint's own codes lie as `codes` says, and their factors are the scales.
     """
 
     values: Tensor
-    scales: Tensor | None
+    scales: Any
     shape: MatrixShape
     bias: Tensor | None
     gate: Activation | None
+    order: Tensor | None = None  # as `Quantized` has it
 
 
 def pack(
@@ -46,6 +51,13 @@ def pack(
 ) -> PackedMatrix:
     """A slice at a time, so that neither the host nor the device ever holds a second copy."""
     outputs, inputs = sum(map(len, projection.parts)), projection.parts[0].shape[1]
+    bias = None if projection.bias is None else projection.bias.to(device, dtype, copy=True)
+    if isinstance(projection.parts[0], Quantized):
+        whole = concatenate(projection.parts)
+        layout, codes, factors = pack_codes(whole, device)
+        shape = MatrixShape(outputs, inputs, layout.bits, inputs // GROUP_SIZE, layout)
+        order = None if whole.order is None else whole.order.to(device)
+        return PackedMatrix(codes, factors, shape, bias, projection.gate, order)
     bits, scales, stop = BITS.get(quantization or "", 0), None, 0
     num_runs = triton.cdiv(inputs * bits, 8 * GROUP_SIZE)
     shape = MatrixShape(outputs, inputs, bits, bits and num_runs * 8 // bits)
@@ -66,7 +78,6 @@ def pack(
             codes, own_scales = quantize(rows, quantization)
             codes = codes if bits == 8 else (codes[:, ::2] + 8) | (codes[:, 1::2] + 8) << 4
             values[:, start:stop], scales[:, start:stop] = codes.transpose(0, 1), own_scales.T
-    bias = None if projection.bias is None else projection.bias.to(device, dtype, copy=True)
     return PackedMatrix(values, scales, shape, bias, projection.gate)
 
 
@@ -129,9 +140,23 @@ def _embed(
     tl.store(result + token.to(tl.int64) * shape.inputs + columns, x, inside)
 
 
+@triton.jit(do_not_specialize=["token_ids"])
+def _embed_codes(
+    token_ids: tl.tensor, values: tl.tensor, factors: tl.tuple, result: tl.tensor, shape: tl.constexpr
+) -> None:
+    token, group = tl.program_id(0), tl.program_id(1)
+    rows = tl.minimum(tl.maximum(tl.load(token_ids + token + tl.arange(0, 1)), 0), shape.outputs - 1)
+    offsets = token.to(tl.int64) * shape.inputs + group * GROUP + tl.arange(0, GROUP)[None, :]
+    tl.store(result + offsets, widen_codes(values, factors, rows, group, 1, 0, shape))
+
+
 def embed(token_ids: Tensor, table: PackedMatrix, dtype: torch.dtype) -> Tensor:
     shape, block = table.shape, 1024
     result = table.values.new_empty(len(token_ids), shape.inputs, dtype=dtype)
+    if shape.codes:
+        grid = len(token_ids), shape.num_groups
+        _embed_codes[grid](token_ids, table.values, table.scales, result, shape, num_warps=1, **UNFUSED)
+        return result
     grid = len(token_ids), triton.cdiv(shape.inputs, block)
     _embed[grid](token_ids, table.values, table.scales, result, shape, block, **UNFUSED)
     return result

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from radixserve.kernels.formats.quantize import FP8
-from radixserve.kernels.triton.matrices import GROUP, MatrixShape, PackedMatrix, load_codes, widen
+from radixserve.kernels.triton.codes import GROUP, widen_codes
+from radixserve.kernels.triton.matrices import MatrixShape, PackedMatrix, load_codes, widen
 from radixserve.kernels.triton.rowwise import to_fp8
 from radixserve.kernels.triton.tiles import UNFUSED, Gpu, count_splits, product_tile
 
@@ -50,7 +51,13 @@ def sum_products(
     sums = tl.full([rows.shape[0], starts.shape[0]], 0.0, tl.float32)
     for index in range(num_steps):
         step = first_step + index
-        if shape.bits:
+        if shape.codes is not None:
+            for own in tl.static_range(depth // GROUP):
+                weights = widen_codes(
+                    values, scales, rows, tl.cast(step, tl.int32), depth // GROUP, own, shape
+                )
+                sums = _add_product(sums, weights.to(dtype), starts, real, step * depth + own * GROUP, shape)
+        elif shape.bits:
             groups_per_run: tl.constexpr = 8 // shape.bits
             runs_per_step: tl.constexpr = depth // (GROUP * groups_per_run)
             for run in tl.static_range(runs_per_step):
@@ -118,6 +125,8 @@ def _sum_splits(
 
 def multiplicand(x: Tensor, matrix: PackedMatrix) -> tuple[Tensor, Tensor | None]:
     """x as the matrix's product takes it, with any scales of its tokens."""
+    if matrix.order is not None:
+        x = x.index_select(1, matrix.order)
     return to_fp8(x) if matrix.values.dtype == FP8 else (x, None)
 
 

@@ -98,3 +98,19 @@ def test_integer_products_compile(monkeypatch, triple, processor, features, inst
     pairs = integers.emit_load_pairs(builder, "int4_pairs", weights)
     builder.ret(integers.emit_multiply_add_pairs(builder, factors, pairs, sums))
     assert re.search(instruction, assemble(str(module), triple, processor))
+
+
+@pytest.mark.parametrize(
+    ("triple", "processor", "features", "instruction"),
+    [
+        ("x86_64-unknown-linux-gnu", "icelake-server", {"avx2", "avx512bw"}, "vpshufb"),
+        ("aarch64-unknown-linux-gnu", "neoverse-n1", set(), "tbl"),
+    ],
+)
+def test_tables_of_levels_compile(monkeypatch, triple, processor, features, instruction):
+    monkeypatch.setattr(integers, "CPU_FEATURES", features)
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(integers.PAIRS_IR, [integers.PAIRS_IR]), "levels")
+    builder = ir.IRBuilder(function.append_basic_block())
+    builder.ret(integers.emit_look_up(builder, range(-8, 8), *function.args))
+    assert instruction in assemble(str(module), triple, processor)

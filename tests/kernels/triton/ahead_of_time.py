@@ -20,9 +20,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from radixserve.engine.models.gguf.blocks import BLOCK_TYPES
 from radixserve.kernels import blocks
 from radixserve.kernels.blocks import Attention, GatedMLP, Layer, Residual
 from radixserve.kernels.experts import Experts, Routing
+from radixserve.kernels.formats.codes import CodeFormat, Codes, Factor
+from radixserve.kernels.formats.rows import Quantized
 from radixserve.kernels.interface import (
     EditedRows,
     HeadNorms,
@@ -119,6 +122,28 @@ def run_products(backend, quantization, token_counts):
         backend.linear(empty(count, 4096, dtype=backend.dtype), matrix)
 
 
+def run_codes(backend, name, token_counts):
+    form = (
+        BLOCK_TYPES[name].format if name in BLOCK_TYPES else CodeFormat(8, "e4m3", (Factor("float32", 128),))
+    )
+
+    def read(rows):
+        factors = [
+            empty(len(rows), 4096 // span, dtype=getattr(torch, dtype)) for dtype, span in form.factors
+        ]
+        return Codes(empty(len(rows), 4096, dtype=torch.uint8), factors)
+
+    matrix = backend.pack_matrix(Quantized.of((6144, 4096), form, read))
+    backend.embed(indices(4, 0), matrix)
+    for count in token_counts:
+        backend.linear(empty(count, 4096), matrix)
+
+
+def run_adapters(backend):
+    slots = backend.adapter_slots(backend.pack_matrix(empty(6144, 4096)), torch.arange(6144) // 2048, 8, 64)
+    slots.add_to(empty(9, 6144), empty(9, 4096), indices(9, 1))
+
+
 def meta_mlp(hidden, width, activation="silu"):
     return GatedMLP(
         Projection((empty(width, hidden),) * 2, gate=activation), Projection.of(empty(hidden, width))
@@ -206,6 +231,11 @@ def scenarios(capability):
         "deterministic products": lambda: run_products(exact, None, [1, 100, 2000]),
         "int8 products": lambda: run_products(fast, "int8", [2000]),
         "int4 products": lambda: run_products(fast, "int4", [1, 2000]),
+        "codes": lambda: (
+            run_codes(fast, "Q4_K", [1, 2000]),
+            *(run_codes(fast, name, [1]) for name in ("Q6_K", "IQ4_XS", "FP8")),
+        ),
+        "adapters": lambda: run_adapters(fast),
         "deterministic experts": lambda: run_experts(
             exact, **QWEN3_30B, quantization=None, token_counts=[1, 2000]
         ),

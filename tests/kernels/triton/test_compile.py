@@ -55,7 +55,7 @@ def test_the_main_path_spills_nothing(reports, capability):
     assert [report for report in of(reports, "llama") if report["spilled"] > allowed] == []
 
 
-@pytest.mark.parametrize("scenario", ["llama", "int8 KV", "int4 products", "sinks"])
+@pytest.mark.parametrize("scenario", ["llama", "int8 KV", "int4 products", "codes", "sinks"])
 def test_inner_loops_use_tensor_cores_while_later_loads_are_in_flight(reports, scenario):
     for report in of(reports, scenario):
         if report["kernel"] in ("_attend", "_attend_segments", "_product"):
