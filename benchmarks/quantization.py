@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from compare import BUILD
 from comparison.contenders import start_peer
-from comparison.rows import PEERS, ROWS
+from comparison.rows import PEERS, ROWS, Row
 from comparison.workspace import Workspace
 from measuring import SMALL_MODEL, print_table, start_engine
 from torch import Tensor
@@ -28,7 +28,7 @@ from radixserve.engine.scheduler.sequence import Sequence
 FORMATS = [
     *({"dtype": each} for each in ("float32", "int16", "bfloat16")),
     *({"kv_dtype": each} for each in ("bfloat16", "int8")),
-    *({"quantization": each} for each in ("int8", "int4")),
+    *({"quantization": each} for each in ("int8", "int4", "int4_k")),
 ]
 TOPICS = ["execmodel", "objects", "import", "function", "class", "exceptions", "assignment", "comparisons"]
 PASSAGE_TOKENS = 512
@@ -53,6 +53,9 @@ def main() -> None:
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--passages", type=int, default=len(TOPICS))
     parser.add_argument("--peers", action="store_true", help="also the servers that compare.py runs")
+    parser.add_argument(
+        "--files", action="store_true", help="only int4_k, and GGUF files here and in llama.cpp"
+    )
     options = parser.parse_args()
 
     # Widening the checkpoint's weights to float32 is exact, so this is the float32 model.
@@ -62,27 +65,44 @@ def main() -> None:
     references = [log_probabilities(engine, passage) for passage in passages]
     num_tokens, rows = sum(map(len, passages)), []
 
-    def measure(name: str, score: Callable[[list[int]], Tensor]) -> None:
+    def measure(name: str, score: Callable[[list[int]], Tensor], num_bytes: int) -> None:
         divergence = agreements = 0.0
         for passage, reference in zip(passages, references, strict=True):
             measured = score(passage)
             divergence += float(torch.kl_div(measured, reference, log_target=True).sum())
             agreements += float((measured.argmax(1) == reference.argmax(1)).sum())
-        rows.append([name, f"{divergence / num_tokens:.2g}", f"{agreements / num_tokens:.1%}"])
-
-    for settings in FORMATS:
-        engine = start_engine(
-            options.model, **{"dtype": "float32", "kv_cache_tokens": PASSAGE_TOKENS} | settings
+        rows.append(
+            [
+                name,
+                f"{divergence / num_tokens:.2g}",
+                f"{agreements / num_tokens:.1%}",
+                f"{num_bytes / 1e6:,.0f}",
+            ]
         )
-        name = ", ".join(f"`{key}={value}`" for key, value in settings.items())
-        measure(name, partial(log_probabilities, engine))
+
+    def measure_ours(name: str, model: str, **settings: str) -> None:
+        engine = start_engine(model, **{"dtype": "float32", "kv_cache_tokens": PASSAGE_TOKENS} | settings)
+        measure(name, partial(log_probabilities, engine), engine.stats()["weight_bytes"])
+
+    def measure_peer(peer: str, row: Row) -> None:
+        size = workspace.gguf(row.gguf_format).stat().st_size
+        with start_peer(workspace, peer, row) as contender, contender.processes.running():
+            measure(f"{PEERS[peer]}, {row.gguf_format}", partial(ask_peer, contender.server.url), size)
+
+    del engine
     workspace = Workspace(
         options.model, BUILD / "peers", BUILD / "transformers", BUILD / "gguf", BUILD / "logs"
     )
+    for settings in FORMATS[-1:] if options.files else FORMATS:
+        measure_ours(
+            ", ".join(f"`{key}={value}`" for key, value in settings.items()), options.model, **settings
+        )
     for peer, row in product(PEERS if options.peers else (), (ROWS["16bit-single"], ROWS["8bit-single"])):
-        with start_peer(workspace, peer, row) as contender, contender.processes.running():
-            measure(f"{PEERS[peer]}, {row.gguf_format}", partial(ask_peer, contender.server.url))
-    header = ["", "KL divergence (nats per token)", "Top-1 agreement"]
+        measure_peer(peer, row)
+    for row in (ROWS["q8_0-single"], ROWS["q4_k_m-single"]) if options.files else ():
+        measure_ours(f"radixserve, {row.gguf_format}", str(workspace.gguf(row.gguf_format)))
+        measure_peer("llama", row)
+    header = ["", "KL divergence (nats per token)", "Top-1 agreement", "Weights, MB"]
     print_table(f"{options.model}, {num_tokens} tokens", header, rows)
 
 

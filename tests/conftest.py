@@ -2,6 +2,7 @@ import os
 from dataclasses import replace
 from importlib.util import find_spec
 
+import huggingface_hub.constants
 import pytest
 import torch
 
@@ -24,6 +25,13 @@ def _skip_unused_overflow_checks():
 def _own_memory_claims(tmp_path_factory):
     """So that pools aren't sized by whatever else runs on this machine, pytest's other processes included."""
     os.environ["RADIXSERVE_CLAIMS_DIR"] = str(tmp_path_factory.mktemp("claims"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_gguf_folders(tmp_path_factory):
+    os.environ["HF_ASSETS_CACHE"] = huggingface_hub.constants.HF_ASSETS_CACHE = str(
+        tmp_path_factory.mktemp("assets")
+    )
 
 
 @pytest.fixture

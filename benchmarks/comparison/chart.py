@@ -38,5 +38,5 @@ def write_chart(path: Path, results: Results) -> None:
         axes.set_ylim(bottom=3.7 if results.transformers else 2.7)  # bars are equally thick in every panel
         best = pairing.best_other
         outcome = "failed" if best.ratio is None else f"{best.ratio:.2f}\N{MULTIPLICATION SIGN} {best.server}"
-        axes.set_title(f"{row.bits}-bit {row.workload}: {outcome}", loc="left", fontsize=10, weight="bold")
+        axes.set_title(f"{row.weights} {row.workload}: {outcome}", loc="left", fontsize=10, weight="bold")
     figure.savefig(path, dpi=130)

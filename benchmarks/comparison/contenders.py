@@ -125,11 +125,13 @@ def start_transformers(workspace: Workspace, row: Row, dtype: str) -> AbstractCo
 
 
 @contextmanager
-def start_bare_engine(workspace: Workspace, settings: Sequence[str]) -> Iterator[BareEngine]:
+def start_bare_engine(
+    workspace: Workspace, settings: Sequence[str], file: Path | None = None
+) -> Iterator[BareEngine]:
     command: Arguments = [
         sys.executable,
         Path(__file__).with_name("bare_engine.py"),
-        workspace.checkpoint,
+        file or workspace.checkpoint,
         *settings,
     ]
     processes = ProcessTree(command, workspace.log_folder / "bare-engine.log", piped=True)

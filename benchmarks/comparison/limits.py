@@ -39,15 +39,16 @@ class Costs:
         return (stop - start) * (2 * self.layer_weights + (start + stop + 1) * self.position_products)
 
 
-def limit_seconds(checkpoint: Path, row: Row) -> float:
+def limit_seconds(checkpoint: Path, row: Row, shared_file: Path | None = None) -> float:
     """A step takes the longer of its bytes and its operations. Each prefix is computed, and read, once."""
     config, work = ModelConfig.read(checkpoint), STANDARD_WORKLOADS[row.workload]
-    in_16_bits = row.bits == 8 or choose_cpu_precision(Settings(str(checkpoint)), config, 1) != "float32"
+    in_16_bits = row.bits < 16 or choose_cpu_precision(Settings(str(checkpoint)), config, 1) != "float32"
     costs, reading, computing = Costs.of(config), read_rate(), operation_rate(in_16_bits)
     weights, shared = costs.layer_weights + costs.head_weights, work.num_prefixes * work.prefix_tokens
+    weight_bytes = shared_file.stat().st_size if shared_file else weights * _WEIGHT_BYTES[row.bits]
 
     def step(operations: float, positions: int) -> float:
-        num_bytes = weights * _WEIGHT_BYTES[row.bits] + positions * costs.position_kv * _KV_BYTES
+        num_bytes = weight_bytes + positions * costs.position_kv * _KV_BYTES
         return max(num_bytes / reading, (operations + 2 * work.clients * costs.head_weights) / computing)
 
     length = work.prefix_tokens + work.unique_tokens

@@ -19,14 +19,19 @@ class Row:
     bits: int
     workload: str
     target: float  # our throughput over the best peer's
+    shared_file: str | None = None  # the type of a GGUF file that we run too, against llama.cpp alone
 
     @property
     def name(self) -> str:
-        return f"{self.bits}bit-{self.workload}"
+        return f"{self.shared_file or f'{self.bits}bit'}-{self.workload}"
+
+    @property
+    def weights(self) -> str:
+        return self.shared_file.upper() if self.shared_file else f"{self.bits}-bit"
 
     @property
     def gguf_format(self) -> str:
-        return {16: "f16", 8: "q8_0"}[self.bits]
+        return self.shared_file or {16: "f16", 8: "q8_0"}[self.bits]
 
     @property
     def transformers_dtype(self) -> str:
@@ -35,7 +40,7 @@ class Row:
 
     @property
     def settings(self) -> list[str]:
-        return {16: [], 8: ["quantization=int8"]}[self.bits]
+        return ["quantization=int8"] if self.bits == 8 and not self.shared_file else []
 
 
 ROWS = {
@@ -47,5 +52,11 @@ ROWS = {
         Row(16, "prefill", 1.15),
         Row(8, "single", 2.0),
         Row(8, "batch", 1.7),
+        Row(8, "single", 1.5, "q8_0"),
+        Row(8, "batch", 1.5, "q8_0"),
+        Row(8, "prefill", 1.2, "q8_0"),
+        Row(4, "single", 1.3, "q4_k_m"),
+        Row(4, "batch", 1.5, "q4_k_m"),
+        Row(4, "prefill", 1.2, "q4_k_m"),
     )
 }

@@ -39,20 +39,24 @@ class Comparison:
             return
         workspace, results, settings = self.workspace, self.results, [*row.settings, *self.extra_settings]
         _say(f"{row.name}: starting {contenders.OURS}")
-        with contenders.start_ours(workspace.checkpoint, workspace.log_folder, settings) as ours:
+        file = workspace.gguf(row.shared_file) if row.shared_file else None
+        with contenders.start_ours(file or workspace.checkpoint, workspace.log_folder, settings) as ours:
             if "memory" in wanted:
                 results.memory[row.name] = _measure_memory(ours, row, describe_environment(settings, {}))
                 self.on_result()
             if "peer" in wanted:
                 versions = find_versions(workspace.peers_python, ["llama-cpp-python", "openvino-genai"])
-                peers = [contenders.start_peer(workspace, peer, row) for peer in self.peers]
-                limit = partial(limit_seconds, workspace.checkpoint, row)
+                peers = [
+                    contenders.start_peer(workspace, peer, row)
+                    for peer in (["llama"] if file else self.peers)
+                ]
+                limit = partial(limit_seconds, workspace.checkpoint, row, file)
                 results.peer[row.name] = self._pair(
                     row, ours, peers, describe_environment(settings, versions), limit
                 )
                 self.on_result()
             if "engine" in wanted:
-                engine = contenders.start_bare_engine(workspace, settings)
+                engine = contenders.start_bare_engine(workspace, settings, file)
                 results.engine[row.name] = self._pair(row, ours, [engine], describe_environment(settings, {}))
                 self.on_result()
             if "transformers" in wanted:

@@ -187,7 +187,7 @@ def _table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str]], no
 
 
 def _names(row: Row) -> list[str]:
-    return [f"{row.bits}-bit", f"`{row.workload}`"]
+    return [row.weights, f"`{row.workload}`"]
 
 
 def _speeds(pairing: Pairing) -> list[str]:

@@ -21,6 +21,7 @@ FORMATS = {
     "q8_0": (Kind.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
     "q4_0": (Kind.Q4_0, gguf.LlamaFileType.MOSTLY_Q4_0),
 }
+K_QUANTS = ("q2_k", "q3_k_m", "q4_k_m", "q5_k_m", "q6_k", "iq4_xs")  # which only llama.cpp itself writes
 
 
 def read_bf16(path: Path) -> Iterator[tuple[str, np.ndarray]]:
@@ -102,9 +103,24 @@ def convert(model: str, weight_format: str, output: Path) -> None:
     unfinished.replace(output)
 
 
+def quantize(model: str, weight_format: str, output: Path) -> None:
+    import llama_cpp
+
+    exact, unfinished = output.with_suffix(".bf16"), output.with_suffix(".partial")
+    convert(model, "bf16", exact)
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = gguf.LlamaFileType[f"MOSTLY_{weight_format.upper()}"]
+    status = llama_cpp.llama_model_quantize(bytes(exact), bytes(unfinished), params)
+    exact.unlink()
+    if status:
+        sys.exit(f"llama.cpp couldn't quantize {model}")
+    unfinished.replace(output)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a Hugging Face id or a folder")
-    parser.add_argument("weight_format", choices=FORMATS)
+    parser.add_argument("weight_format", choices=[*FORMATS, *K_QUANTS])
     parser.add_argument("output", type=Path)
-    convert(**vars(parser.parse_args()))
+    options = parser.parse_args()
+    (quantize if options.weight_format in K_QUANTS else convert)(**vars(options))

@@ -50,10 +50,12 @@ class Engine:
         self.runner = parts.runner
         self.scheduler = parts.scheduler
         self.speculator = parts.speculator
-        self.connector = parts.connector
+        self.connector, self.adapter_pool = parts.connector, parts.adapter_pool
         self.pins = Pins(self.scheduler.cache, settings.pinning.share)
         self.builder = RequestBuilder(source, self.max_model_len, self.image_encoder)
-        self._requests = LiveRequests(self.scheduler, self.tokenizer, self.pins, self.connector)
+        self._requests = LiveRequests(
+            self.scheduler, self.tokenizer, self.pins, self.connector, self.adapter_pool
+        )
         self._core = EngineCore(parts, self._requests, self.builder)
         self._core.probe()  # compiles the kernels before the first request
         if settings.pinning.warm_prompts:

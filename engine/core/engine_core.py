@@ -4,6 +4,7 @@ import math
 import secrets
 import time
 from collections.abc import Container
+from dataclasses import replace
 
 from radixserve.engine.core.fault_bisector import FaultBisector
 from radixserve.engine.core.live_requests import LiveRequests
@@ -53,7 +54,7 @@ class EngineCore:
         """Run a trivial request while nothing else runs, and leave nothing of it behind."""
         request_id = secrets.token_hex()
         request = self._builder.build(request_id, *self._builder.trivial_request(), None, "")
-        self._requests.add(request)
+        self._requests.add(replace(request, adapter=None))  # which it would have to wait for
         try:
             for _ in range(min(2, self._parts.max_model_len - 2)):
                 if step := self._schedule(self._requests.by_id[request_id]):
@@ -79,6 +80,8 @@ class EngineCore:
                 self._collect(launched)
             if only_decodes:
                 self._pass_seconds = (time.perf_counter() - started) / (previous or launched).step.num_passes
+                if not self._overlap:  # where that is the time of its own passes
+                    self._speculator.record_passes(len(step.generation), self._pass_seconds)
         # KV that is still in flight counts as written: a device that fails after the launch stays failed.
         self._scheduler.cache.commit_step()
         self._requests.report()
@@ -94,11 +97,13 @@ class EngineCore:
         )
 
     def _may_overlap(self, step: ScheduledRequests[Choice], only_decodes: bool) -> bool:
-        if not self._overlap or self._bisector.trial is not None:
+        if not self._overlap or self._bisector.trial is not None or self._speculator.found_nothing:
             return False
         return only_decodes or self._speculator.can_wait(step)
 
     def _schedule(self, admissible: Container[Choice] | None) -> ScheduledRequests[Choice] | None:
+        if (adapters := self._parts.adapter_pool) is not None:
+            adapters.begin_step(choice.adapter for choice in self._scheduler.running)
         step = self._scheduler.schedule(self._bisector.max_tokens, admissible)
         for choice in step.failed:
             self._requests.record_failure(choice.request.request_id, choice.failure or "")

@@ -7,6 +7,7 @@ from functools import partial
 
 from radixserve.engine.cache.pins import Pins
 from radixserve.engine.core.stats import USAGE_TOTALS
+from radixserve.engine.lora.pool import AdapterLease, AdapterPool
 from radixserve.engine.requests.choice import Choice
 from radixserve.engine.requests.request import Request
 from radixserve.engine.scheduler.connector import KVConnector
@@ -25,13 +26,14 @@ class LiveRequests:
         tokenizer: Tokenizer,
         pins: Pins,
         connector: KVConnector,
+        adapters: AdapterPool | None = None,
     ) -> None:
         self.by_id: dict[str, list[Choice]] = {}
         self.totals: Counter[str] = Counter()
         self._scheduler = scheduler
         self._tokenizer = tokenizer
         self._pins = pins
-        self._connector = connector
+        self._connector, self._adapters = connector, adapters
         self._advanced: dict[str, list[Choice]] = {}
         self._failures: dict[str, str] = {}
         self._outputs: list[RequestStreamOutput] = []
@@ -40,7 +42,12 @@ class LiveRequests:
         if request.request_id in self.by_id:
             raise ValueError(f"request {request.request_id!r} is already running")
         count = 1 if request.beams and not request.replies_so_far else request.params.n
-        choices = [Choice(request, index, self._tokenizer) for index in range(count)]
+        lease = None
+        if request.adapter and request.adapter.start is not None and self._adapters is not None:
+            lease = AdapterLease(
+                self._adapters, request.adapter, request.prompt_ids, bool(request.replies_so_far)
+            )
+        choices = [Choice(request, index, self._tokenizer, lease) for index in range(count)]
         self.by_id[request.request_id] = choices
         if not request.replies_so_far:  # the choices of one that is resumed have parted ways already
             choices[0].forks, choices = choices[1:], choices[:1]
@@ -107,8 +114,9 @@ class LiveRequests:
         if first.first_token_time is None:
             first.first_token_time = time.monotonic()
             if seconds := request.params.pin_seconds:
+                keys = first.cache_keys(0, first.num_prompt_tokens)
                 first.num_pinned_tokens = self._pins.pin(
-                    request.salt, request.cache_keys(), seconds, request.tenant, request.boundaries
+                    request.salt, keys, seconds, request.tenant, request.boundaries
                 )
         prompt_logprobs, first.prompt_logprobs = first.prompt_logprobs, None
         deltas = [choice.take_delta() for choice in advanced]

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from radixserve.engine.kv_transfer.connector import TieredConnector
+from radixserve.engine.lora.pool import AdapterPool, Device
+from radixserve.engine.models.adapted import AdaptedMatrices
+from radixserve.engine.models.decoder import Decoder
 from radixserve.engine.models.encoder_decoder import EncoderDecoder
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.multimodal.encoder import ImageEncoder
@@ -39,6 +42,7 @@ class EngineParts:
     max_model_len: int
     image_encoder: ImageEncoder | None
     weight_bytes: int
+    adapter_pool: AdapterPool | None
 
 
 class Executor:
@@ -67,6 +71,9 @@ class Executor:
         )
         kind = EncoderDecoderPass if isinstance(model, EncoderDecoder) else ForwardPass
         return kind(model, store, platform.capture, sampler.last_tokens)
+
+    def adapter_device(self, adapted: AdaptedMatrices) -> Device:
+        return adapted
 
     def new_mover(self, store: KVStore) -> PageMover:
         return PageMover([pool.pages for pool in store.pools])
@@ -123,8 +130,20 @@ def load_parts(settings: Settings, source: ModelSource, executor: Executor) -> E
         *(settings.model, backend.device, max_model_len, platform.kv_dtype),
         cache.pools[0].num_pages * settings.page_size,
     )
+    adapted = model.adapted if isinstance(model, Decoder) else None
+    adapter_pool = (
+        AdapterPool(source.abilities.adapters, executor.adapter_device(adapted)) if adapted else None
+    )
     return EngineParts(
-        platform, runner, scheduler, speculator, connector, max_model_len, image_encoder, weight_bytes
+        platform,
+        runner,
+        scheduler,
+        speculator,
+        connector,
+        max_model_len,
+        image_encoder,
+        weight_bytes,
+        adapter_pool,
     )
 
 

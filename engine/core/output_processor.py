@@ -45,7 +45,6 @@ class OutputProcessor:
             Sample(token_id, scores[row][0] if row in scores else None)
             for row, token_id in enumerate(token_ids)
         )
-        self._speculator.record_step(launched.step)
         self._take_vectors(launched)
         if launched.beams:
             found = ((beam, row, own.read()) for beam, row, own in launched.beams if beam.is_live)
@@ -76,6 +75,7 @@ class OutputProcessor:
         self._kv_store.accept_drafts([(choice.slot, path) for choice, path in accepted])
         if drafter and not self._speculator.observe(drafter, results) and drafter.mixer_specs:
             raise DrafterFault
+        self._speculator.record_step(launched.step)
         if self._pages_need_drafter and drafter is None:  # its part of every page now stays unwritten
             self._connector.stop_saving_completed()
             self._pages_need_drafter = False

@@ -39,7 +39,7 @@ class Decoder:
         def load_table(name: str) -> Matrix:
             # Four bits cost the output head far more accuracy than they cost a layer.
             return backend.pack_matrix(
-                tensors.take(name, config.vocab_size, self._hidden_size), quantization and "int8"
+                tensors.matrix(name, config.vocab_size, self._hidden_size), quantization and "int8"
             )
 
         only_head = config.ties_embeddings and config.family.embeddings not in weights and _HEAD in weights
@@ -54,7 +54,8 @@ class Decoder:
         if config.family.per_layer_size:
             self._per_layer = PerLayerEmbeddings(config.family, tensors.at("model"), backend, quantization)
         self.weight_bytes = layers.weight_bytes + sum(tensors.taken.values())  # as the checkpoint stores them
-        self._layers = layers
+        self.code_formats = layers.code_formats | tensors.formats
+        self._layers, self.adapted = layers, layers.adapted
 
     def bind(self, caches: Sequence[LayerCache], tapped_layers: Sequence[int] = ()) -> None:
         """`forward` will also give the input of each of `tapped_layers`, which are in ascending order.

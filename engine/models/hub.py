@@ -1,6 +1,6 @@
 """Models and drafters that are named by a hub id and not by a folder."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -37,6 +37,38 @@ def is_cached(name: str, file: str, revision: str | None) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
     return try_to_load_from_cache(name, file, revision=revision) is not None
+
+
+def lacks(name: str, file: str, revision: str | None) -> bool:
+    """Whether the model is on the hub, and has no such file."""
+    from huggingface_hub import HfApi, errors
+
+    try:
+        return is_cached(name, file, revision) or not HfApi().hf_hub_download(name, file, revision=revision)
+    except Exception as error:  # any other comes again, and is explained then
+        return isinstance(error, errors.RemoteEntryNotFoundError)
+
+
+def fetch_chosen(name: str, revision: str | None, choose: Callable[[list[str]], list[str]]) -> Path:
+    """The first of the files that `choose` picks from a repository's. The local cache is asked first."""
+    from huggingface_hub import HfApi
+
+    api = HfApi()
+    with suppress(Exception):  # the hub's errors share no base class
+        folder = Path(api.snapshot_download(name, revision=revision, local_files_only=True))
+        chosen = [
+            folder / each for each in choose([str(path.relative_to(folder)) for path in folder.rglob("*")])
+        ]
+        if all(map(Path.exists, chosen)):
+            return chosen[0]
+    try:
+        files = choose(api.list_repo_files(name, revision=revision))
+        paths = [api.hf_hub_download(name, file, revision=revision) for file in files]
+        return Path(paths[0])
+    except StartupError:
+        raise
+    except Exception as error:
+        raise _explain(error, name, revision, "GGUF file") from error
 
 
 class Repository:

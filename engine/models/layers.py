@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from radixserve.engine.models.adapted import AdaptedMatrices, AdapterRoom, trace_layer
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.families.base import Family, shares_kv
 from radixserve.engine.models.shard import Shard
@@ -27,17 +28,24 @@ class Layers:
         context_length: int,
         quantization: Quantization | None,
         shard: Shard | None,
+        adapter_room: AdapterRoom | None = None,
     ) -> None:
         assert config.family is not None
         self._backend, self._sum_over_ranks = backend, shard.sum if shard else None
         self._packed: list[blocks.Layer] = []
+        self.adapted = AdaptedMatrices(backend, adapter_room) if adapter_room else None
         self._family, tensors, others_bytes = config.family, Tensors(weights), 0
         for index, spec in enumerate(config.family.layer_specs(context_length, backend.device)):
             whole = config.family.layer(tensors.at(f"model.layers.{index}"), index, spec)
             own = shard.of_layer(whole) if shard else whole
-            self._packed.append(blocks.pack(own, backend, quantization))
+            packed = blocks.pack(own, backend, quantization)
+            if self.adapted:
+                traced = trace_layer(config.family, weights, index, spec)
+                packed = self.adapted.adapt(packed, shard.of_layer(traced) if shard else traced)
+            self._packed.append(packed)
             others_bytes += blocks.count_bytes(whole) - blocks.count_bytes(own)
         self.mixer_specs = [spec for spec in blocks.mixer_specs(self._packed) if not shares_kv(spec)]
+        self.code_formats = tensors.formats
         self.weight_bytes = sum(tensors.taken.values()) - others_bytes  # as the checkpoint stores them
 
     def __len__(self) -> int:
@@ -114,4 +122,5 @@ def _one_by_one(batch: Batch, rows: Tensor) -> Batch:
         torch.arange(len(rows) + 1, dtype=rows.dtype, device=rows.device),
     )
     slots = batch.slots[torch.searchsorted(batch.query_starts[1:], rows, right=True)]
-    return Batch(positions, starts, positions + 1, slots, len(rows), batch.max_kv_len)
+    adapters = None if batch.adapters is None else batch.adapters[rows]
+    return Batch(positions, starts, positions + 1, slots, len(rows), batch.max_kv_len, adapters=adapters)

@@ -16,8 +16,9 @@ class PerLayerEmbeddings:
     ) -> None:
         config, self._backend, self._size = family.config, backend, family.per_layer_size
         width = config.num_hidden_layers * self._size
-        table = tensors.take("embed_tokens_per_layer.weight", config.vocab_size, width)
-        projection = tensors.take("per_layer_model_projection.weight", width, config.hidden_size)
+        num_rows = max(config.vocab_size, config.vocab_size_per_layer_input)
+        table = tensors.matrix("embed_tokens_per_layer.weight", num_rows, width)
+        projection = tensors.matrix("per_layer_model_projection.weight", width, config.hidden_size)
         self._table = backend.pack_matrix(table, quantization and "int8")
         self._projection = backend.pack_matrix(projection, quantization and "int8")
         self._norm: Norm = pack(family.norm(tensors, "per_layer_projection_norm", self._size), backend)

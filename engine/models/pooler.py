@@ -8,7 +8,7 @@ from torch import Tensor
 
 from radixserve.engine.models.pooling_config import PoolingConfig, read_module
 from radixserve.engine.models.tensors import Tensors
-from radixserve.engine.models.weights import SafetensorsWeights
+from radixserve.engine.models.weights import FolderWeights
 from radixserve.engine.types.errors import StartupError
 from radixserve.kernels.blocks import pack
 from radixserve.kernels.interface import Activation, Backend, Norm, Projection
@@ -47,7 +47,7 @@ def read_dense(folder: Path) -> Projection:
     config = read_module(folder / "config.json")
     if (name := str(config.get("activation_function", "Tanh")).rpartition(".")[2]) not in _ACTIVATIONS:
         raise StartupError(f"unsupported model: the activation of {folder.name} is {name}")
-    tensors = Tensors(SafetensorsWeights([folder / "model.safetensors"], False))
+    tensors = Tensors(FolderWeights([folder / "model.safetensors"], False))
     return tensors.projection(["linear"], [config["out_features"]], config["in_features"], _ACTIVATIONS[name])
 
 

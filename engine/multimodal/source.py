@@ -5,12 +5,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from radixserve.engine.audio.listener import Listener
-from radixserve.engine.models.checkpoint import locate
+from radixserve.engine.lora.library import AdapterLibrary
+from radixserve.engine.models.adapted import adaptable_shapes
+from radixserve.engine.models.checkpoint import adapter_template, locate, locate_adapter
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.families.encoders import EncoderDecoderFamily
 from radixserve.engine.models.families.vision import find_vision
 from radixserve.engine.models.interface import LanguageModel
-from radixserve.engine.models.loading import load_model, load_pooler, open_weights, read_config
+from radixserve.engine.models.loading import (
+    adapter_room,
+    load_model,
+    load_pooler,
+    open_weights,
+    read_config,
+    weights_to_load,
+)
 from radixserve.engine.models.pooler import Pooler
 from radixserve.engine.models.shard import Shard
 from radixserve.engine.models.weights import Weights
@@ -29,6 +38,7 @@ class Abilities(NamedTuple):
     labels: tuple[str, ...]  # of a classifier
     listener: Listener | None  # of a model that transcribes
     encoder_length: int | None  # the longest prompt of an encoder-decoder, whose reply has its own limit
+    adapters: AdapterLibrary
 
 
 class ModelSource:
@@ -52,10 +62,11 @@ class ModelSource:
             from radixserve.engine.multimodal.reader import ImageReader  # only a vision model needs Pillow
 
             self._images = ImageReader(self.folder, whole, self.context_length, settings.prefix_cache)
+        own = locate_adapter(settings.model, settings.revision)
         self.tokenizer = Tokenizer(
             self.folder,
             self.config.vocab_size,
-            settings.chat_template,
+            adapter_template(own) if own and settings.chat_template is None else settings.chat_template,
             self._images,
             settings.trust_remote_code,
         )
@@ -65,10 +76,16 @@ class ModelSource:
         family, encoder_length = self.config.family, None
         if isinstance(family, EncoderDecoderFamily):
             encoder_length = family.limits(settings.max_model_len)[0]
-        self.abilities = Abilities(tasks, pooling.labels if pooling else (), listener, encoder_length)
+        self._adapter_room, shapes = adapter_room(settings, self.config), {}
+        if self._adapter_room and family:
+            shapes = adaptable_shapes(family, self.open_weights())
+        adapters = AdapterLibrary(settings.lora, own, shapes)
+        self.abilities = Abilities(
+            tasks, pooling.labels if pooling else (), listener, encoder_length, adapters
+        )
 
     def open_weights(self) -> Weights:
-        return self._weights or open_weights(self.folder, self.config)
+        return weights_to_load(self.folder, self.config, self.settings, self._weights)
 
     def _has_tower(self) -> bool:
         """Some checkpoints are published without it, or without its processor."""
@@ -80,11 +97,22 @@ class ModelSource:
 
     def load(self, backend: Backend, shard: Shard | None = None) -> LanguageModel:
         return load_model(
-            self.folder, self.config, self.settings, backend, self.context_length, shard, self._weights
+            self.folder,
+            self.config,
+            self.settings,
+            backend,
+            self.context_length,
+            shard,
+            self._weights,
+            self._adapter_room,
         )
 
     def load_pooler(self, backend: Backend) -> Pooler | None:
-        return load_pooler(self.config, self.open_weights(), backend) if self.config.pooling else None
+        return (
+            load_pooler(self.config, self._weights or open_weights(self.folder, self.config), backend)
+            if self.config.pooling
+            else None
+        )
 
     def load_image_encoder(self, backend: Backend) -> ImageEncoder | None:
         if self._images is None:

@@ -39,7 +39,7 @@ class RequestBuilder:
         self, source: ModelSource, max_model_len: int, image_encoder: ImageEncoder | None = None
     ) -> None:
         self._tokenizer = tokenizer = source.tokenizer
-        self._image_encoder = image_encoder
+        self._image_encoder, self._adapters = image_encoder, source.abilities.adapters
         self._indexes_prompts = source.settings.speculative.method == "ngram"
         self._max_model_len = max_model_len
         family, whole = source.config.family, source.config.multimodal
@@ -119,6 +119,7 @@ class RequestBuilder:
             ngram_index=NgramIndex(prompt_ids, min_size=2) if indexes_prompt else request.ngram_index,
             boundaries=self._find_boundaries(prompt_ids) if self._keeps_states else (),
             distinct_prompt_ids=np.unique(prompt_ids) if penalizes_prompt else None,
+            adapter=self._adapters.use(params.adapter, prompt_ids),
         )
 
     def trivial_request(self) -> tuple[Prompt, SamplingParams | PoolingParams]:

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from radixserve.engine.lora.pool import AdapterLease
 from radixserve.engine.multimodal.prompt_images import PromptImages, mark_images
 from radixserve.engine.requests.request import ReplySoFar, Request
 from radixserve.engine.sampling.beam_search import BeamSearch, Candidates
@@ -25,7 +26,9 @@ _MAX_CHARACTER_BYTES = 4
 class Choice(Sequence):
     """All that changes while a request is served is here. The `Request` itself never does."""
 
-    def __init__(self, request: Request, index: int, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, request: Request, index: int, tokenizer: Tokenizer, adapter: AdapterLease | None = None
+    ) -> None:
         super().__init__(
             list(request.prompt_ids),
             request.max_length,
@@ -39,6 +42,7 @@ class Choice(Sequence):
         if request.images and request.image_encoder:
             self.images = PromptImages(request.images, request.image_encoder, request.salt)
             self.has_slow_inputs = True
+        self.adapter, self.has_adapter = adapter, adapter is not None
         key = hashlib.blake2b(f"{request.seed} {index}".encode(), digest_size=8)
         self.seed = int.from_bytes(key.digest(), signed=True)
         self.boundaries, self.layout = request.boundaries, request.layout
@@ -90,7 +94,7 @@ class Choice(Sequence):
 
     def branch(self, index: int, token_ids: list[int]) -> "Choice":
         """Another beam or reply of the same search."""
-        other = Choice(self.request, index, self._tokenizer)
+        other = Choice(self.request, index, self._tokenizer, self.adapter)
         other.token_ids, other.search = token_ids.copy(), self.search
         other.num_cached_tokens, other.admission_time = self.num_cached_tokens, self.admission_time
         return other
@@ -113,10 +117,21 @@ class Choice(Sequence):
         self.failure = self.images.failure
         return False
 
+    def acquire_adapter(self) -> bool:
+        if self.adapter is None or self.adapter.pool.acquire(self.adapter):
+            return True
+        self.failure = self.adapter.failure
+        return False
+
+    def adapter_slots(self, start: int, stop: int) -> list[int]:
+        return self.adapter.slots(start, stop) if self.adapter else [-1] * (stop - start)
+
     def cache_keys(self, start: int, stop: int) -> list[int]:
         keys = self.token_ids[start:stop]
         if self.images and start < self.num_prompt_tokens:
             mark_images(keys, start, self.request.images)
+        if self.adapter:
+            self.adapter.use.mark(keys, start)
         return keys
 
     def record_prompt_scores(self, start: int, scores: list[Scores]) -> None:

@@ -31,7 +31,8 @@ class PoolingBuilder:
         if params.dimensions and (params.task != "embed" or params.dimensions > self._size):
             raise RequestError("dimensions", f"must be at most {self._size}, and is for embeddings only")
         token_ids, types, _ = self._tokenize(prompt, prefix, params.truncate_prompt_tokens)
-        request = build(token_ids, SamplingParams(max_tokens=0, seed=0, priority=params.priority))
+        own = SamplingParams(max_tokens=0, seed=0, priority=params.priority, adapter=params.adapter)
+        request = build(token_ids, own)
         num_skipped = 0
         if prefix and not config.includes_prompt:
             prefix_ids = self._tokenizer.encode(prefix)

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from radixserve.engine.lora.library import AdapterUse
 from radixserve.engine.multimodal.encoder import ImageEncoder
 from radixserve.engine.multimodal.prompt_images import mark_images
 from radixserve.engine.requests.ngram_index import NgramIndex
@@ -87,6 +88,7 @@ class Request:
     pooling: Pooling | None = None
     encoder_input: EncoderInput | None = None
     rules: DecodingRules | None = None
+    adapter: AdapterUse | None = None
 
     @property
     def decoder_start(self) -> int:
@@ -120,6 +122,8 @@ class Request:
         """The prompt as the prefix cache knows it."""
         keys = list(self.prompt_ids)
         mark_images(keys, 0, self.images)
+        if self.adapter:
+            self.adapter.mark(keys, 0)
         return keys
 
 

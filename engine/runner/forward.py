@@ -1,6 +1,7 @@
 """One flat batch through one model."""
 
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,10 +11,12 @@ from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.graphs import MAX_GRAPH_TOKENS, Capture, GraphCache
 from radixserve.engine.runner.inputs import pack_increments, pack_inputs, unpack_inputs
 from radixserve.engine.runner.kv_store import KVStore
-from radixserve.engine.scheduler.batch import BatchState, ScheduledRequests
+from radixserve.engine.scheduler.batch import BatchState, ScheduledRequests, kv_bucket
 from radixserve.engine.scheduler.sequence import S
 from radixserve.kernels.interface import Batch
 from radixserve.kernels.transfer import upload, upload_indices
+
+_FEW_TOKENS = 8
 
 
 class ForwardPass:
@@ -43,8 +46,15 @@ class ForwardPass:
         """
         self.kv_store.prepare(step)
         selection, images = upload_indices(rows, self._device), self._upload_images(step)
-        eager = eager or bool(images) or not self._has_graph_for(step.state)
-        shape = step.state.padded() if padded or not eager else step.state
+        has_graph = self._has_graph_for(step.state)
+        # On CPU a few drafts are worth a graph too, but not its padding.
+        is_exact = (
+            not has_graph and self.graphs is not None and len(rows) == step.state.num_tokens <= _FEW_TOKENS
+        )
+        eager = eager or bool(images) or not (has_graph or is_exact)
+        shape = step.state.padded() if padded or (has_graph and not eager) else step.state
+        if is_exact and not eager:
+            shape = replace(shape, max_kv_len=kv_bucket(shape.max_kv_len))
         inputs = upload(pack_inputs(step, shape), self._device)
         if not eager:
             return self.replay(shape, inputs)[selection]

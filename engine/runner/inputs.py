@@ -8,7 +8,9 @@ from radixserve.engine.scheduler.batch import BatchState, Chunk, ScheduledReques
 from radixserve.engine.scheduler.sequence import S
 from radixserve.kernels.interface import Batch, TreeMask
 
-_TOKEN_IDS, _POSITIONS, _QUERY_STARTS, _KV_LENS, _SLOTS, _TREE_STARTS, _TREE_PATHS, _LAYOUTS = range(8)
+_TOKEN_IDS, _POSITIONS, _QUERY_STARTS, _KV_LENS, _SLOTS, _TREE_STARTS, _TREE_PATHS, _LAYOUTS, _ADAPTERS = (
+    range(9)
+)
 
 
 def pack_inputs(step: ScheduledRequests[S], shape: BatchState) -> NDArray[np.int32]:
@@ -41,7 +43,8 @@ def pack_inputs(step: ScheduledRequests[S], shape: BatchState) -> NDArray[np.int
     query_starts += [len(token_ids)] * (shape.num_context - len(step.context))
 
     layouts = _describe_layouts(step, positions) if shape.has_layouts else []
-    fields = (token_ids, positions, query_starts, kv_lens, slots, tree_starts, tree_paths, layouts)
+    adapters = _list_adapters(step, shape) if shape.has_adapters else []
+    fields = (token_ids, positions, query_starts, kv_lens, slots, tree_starts, tree_paths, layouts, adapters)
     packed: list[int] = []
     for values, size in zip(fields, _field_sizes(shape), strict=True):
         if size:
@@ -76,6 +79,7 @@ def unpack_inputs(packed: Tensor, shape: BatchState) -> tuple[Tensor, Batch]:
         tree,
         rope_positions,
         last_visible,
+        fields[_ADAPTERS] if shape.has_adapters else None,
     )
 
 
@@ -95,7 +99,15 @@ def _describe_layouts(step: ScheduledRequests[S], positions: list[int]) -> list[
     return rows.ravel().tolist()
 
 
+def _list_adapters(step: ScheduledRequests[S], shape: BatchState) -> list[int]:
+    slots: list[int] = []
+    for chunk in step.chunks:
+        slots += chunk.sequence.adapter_slots(chunk.start, chunk.start + chunk.num_tokens)
+    return slots + [-1] * (shape.num_tokens - len(slots))
+
+
 def _field_sizes(shape: BatchState) -> list[int]:
     tokens, sequences = shape.num_tokens, shape.num_generation + shape.num_context
     tree = [sequences if shape.tree_depth else 0, tokens * shape.tree_depth]
-    return [tokens, tokens, sequences + 1, sequences, sequences, *tree, 4 * tokens * shape.has_layouts]
+    optional = [4 * tokens * shape.has_layouts, tokens * shape.has_adapters]
+    return [tokens, tokens, sequences + 1, sequences, sequences, *tree, *optional]

@@ -1,6 +1,6 @@
 """Launches a scheduled step: the forward pass, prompt logprobs and sampling."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -11,19 +11,14 @@ from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.logit_editor import SampleRow
 from radixserve.engine.runner.sampler import PendingSamples, ReadSamples, Sampler
-from radixserve.engine.runner.whole_passes import WholePasses
+from radixserve.engine.runner.whole_passes import PassFollower, WholePasses
 from radixserve.engine.sampling.logprobs import Scores, rank, score
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
 from radixserve.engine.scheduler.connector import KVConnector
-from radixserve.kernels.interface import Batch
 from radixserve.kernels.transfer import Download, upload_indices
 
 # A whole prompt's logits would take gigabytes.
 _SCORING_SLICE = 128
-
-
-# Is given each pass of a step that only decodes: its states, the tokens drawn from them, and its batch.
-PassFollower = Callable[[Tensor, Tensor, Batch], None]
 
 
 @dataclass
@@ -72,8 +67,8 @@ class Runner:
         With `stops_early` each pass is waited for, and one that may have ended a reply is the last.
         """
         self._connector.save()
-        if self._whole_passes and not follower and self._whole_passes.can_run(step):
-            return self._decode_whole(step, self._whole_passes)
+        if self._whole_passes and self._whole_passes.can_run(step):
+            return self._decode_whole(step, self._whole_passes.run(step, follower))
         passes, drawn = self.forward.decode(step), []
         hidden, batch = next(passes)
         draws = self._sampler.prepare([SampleRow(chunk.sequence, chunk.stop) for chunk in step.generation])
@@ -88,9 +83,9 @@ class Runner:
             draws.positions.add_(1)
             hidden, batch = passes.send(token_ids)
 
-    def _decode_whole(self, step: ScheduledRequests[Choice], passes: WholePasses) -> LaunchedStep:
+    def _decode_whole(self, step: ScheduledRequests[Choice], passes: Iterator[list[int]]) -> LaunchedStep:
         drawn: list[int] = []
-        for token_ids in islice(passes.run(step), step.num_passes):
+        for token_ids in islice(passes, step.num_passes):
             drawn += token_ids
             if _ends_a_reply(step, token_ids):
                 break

@@ -1,12 +1,14 @@
 """A few seconds of checks at start, so that a device that computes wrongly never serves."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
 from radixserve.engine.cache.kv_cache import PageCopy
+from radixserve.engine.models.decoder import Decoder
 from radixserve.engine.models.families.base import Family
 from radixserve.engine.models.loading import quantization_of
 from radixserve.engine.runner.forward import ForwardPass
@@ -17,7 +19,14 @@ from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.interface import AttentionSpec, Backend, KVDtype, MixerSpec
 from radixserve.kernels.testing import reference
-from radixserve.kernels.testing.check import TOKEN_COUNTS, KernelMismatch, check_backend, check_recurrent
+from radixserve.kernels.testing.check import (
+    TOKEN_COUNTS,
+    KernelMismatch,
+    check_adapters,
+    check_backend,
+    check_codes,
+    check_recurrent,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +38,12 @@ def check_kernels(forward: ForwardPass, settings: Settings) -> None:
     """Refuse to serve if a kernel differs from the reference at this model's shapes."""
     model, kv_dtype = forward.model, forward.kv_store.kv_pools[0].spec.dtype
     check_mixers(model.backend, model.mixer_specs, kv_dtype, model.config.family, settings)
+    if isinstance(model, Decoder):
+        with _refusing_to_serve():
+            for form in model.code_formats:
+                check_codes(model.backend, form)
+            if model.adapted:
+                check_adapters(model.backend)
     compile_tiles(forward, model.config.longest_chunk(settings.max_model_len))
 
 
@@ -46,7 +61,7 @@ def check_mixers(
         for spec in specs
     }
     for spec in distinct.values():
-        try:
+        with _refusing_to_serve():
             if not isinstance(spec, AttentionSpec):
                 check_recurrent(backend, spec)
                 continue
@@ -61,8 +76,14 @@ def check_mixers(
                 deterministic=settings.deterministic or backend.device.type == "cpu",
                 trees=settings.speculative.method not in ("none", "ngram", "draft"),
             )
-        except KernelMismatch as error:
-            raise StartupError(f"{error}. Set device=cpu to serve without this device.") from error
+
+
+@contextmanager
+def _refusing_to_serve() -> Iterator[None]:
+    try:
+        yield
+    except KernelMismatch as error:
+        raise StartupError(f"{error}. Set device=cpu to serve without this device.") from error
 
 
 def compile_tiles(forward: ForwardPass, context_length: int) -> None:

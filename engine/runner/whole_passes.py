@@ -1,6 +1,6 @@
 """Decoding on CPU with no Python inside a pass. It would run on caches that the weights have flushed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from torch import Tensor
@@ -11,10 +11,15 @@ from radixserve.engine.runner.graphs import Capture, GraphCache
 from radixserve.engine.runner.inputs import pack_increments, pack_inputs, unpack_inputs
 from radixserve.engine.runner.sampler import Sampler
 from radixserve.engine.scheduler.batch import BatchState, ScheduledRequests
+from radixserve.kernels.interface import Batch
 from radixserve.kernels.transfer import upload
 
 # Each graph keeps its logits, and beside more sequences than this Python hardly counts.
 _MAX_SEQUENCES = 4
+
+# Is given each pass of a step that only decodes: its states, the tokens drawn from them, and its batch.
+PassFollower = Callable[[Tensor, Tensor, Batch], None]
+_Key = tuple[BatchState, PassFollower | None]
 
 
 class WholePasses:
@@ -22,7 +27,7 @@ class WholePasses:
 
     def __init__(self, forward: ForwardPass, sampler: Sampler, capture: Capture) -> None:
         self._forward, self._sampler = forward, sampler
-        self._graphs: GraphCache[BatchState, Tensor] = GraphCache(self._run_pass, capture)
+        self._graphs: GraphCache[_Key, Tensor] = GraphCache(self._run_pass, capture)
 
     def can_run(self, step: ScheduledRequests[Choice]) -> bool:
         """Whether a step that only decodes is small, and draws from the logits as they are."""
@@ -31,20 +36,23 @@ class WholePasses:
             each.edits_logits or each.params.draft or each.params.logprobs is not None for each in requests
         )
 
-    def run(self, step: ScheduledRequests[Choice]) -> Iterator[list[int]]:
+    def run(self, step: ScheduledRequests[Choice], follower: PassFollower | None) -> Iterator[list[int]]:
         """The tokens of one pass after another."""
         self._forward.kv_store.prepare(step)
         shape = step.state.padded()
         state = np.concatenate([pack_inputs(step, shape), pack_increments(shape.num_tokens, shape)])
         return map(
-            Tensor.tolist, self._graphs.repeat(shape, upload(state, self._forward.model.backend.device))
+            Tensor.tolist,
+            self._graphs.repeat((shape, follower), upload(state, self._forward.model.backend.device)),
         )
 
-    def _run_pass(self, shape: BatchState, state: Tensor) -> Tensor:
-        inputs, increments = state.chunk(2)
+    def _run_pass(self, key: _Key, state: Tensor) -> Tensor:
+        (shape, follower), (inputs, increments) = key, state.chunk(2)
         token_ids, batch = unpack_inputs(inputs, shape)
-        logits = self._forward.model.logits(self._forward.compute(shape, inputs))
-        drawn = self._sampler.draw_at(logits, batch.slots, batch.kv_lens)
+        hidden = self._forward.compute(shape, inputs)
+        drawn = self._sampler.draw_at(self._forward.model.logits(hidden), batch.slots, batch.kv_lens)
+        if follower:
+            follower(hidden, drawn, batch)
         inputs += increments
         token_ids.copy_(drawn)
         return drawn

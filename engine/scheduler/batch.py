@@ -34,7 +34,8 @@ class BatchState:
     num_tokens: int
     max_kv_len: int
     tree_depth: int = 0  # of the deepest draft, or 0 if none needs a tree mask
-    has_layouts: bool = False  # whether any sequence has an `TokenLayout`
+    has_layouts: bool = False  # whether any sequence has a `TokenLayout`
+    has_adapters: bool = False
 
     def padded(self) -> "BatchState":
         """Tokens cost work, so their buckets are fine. Empty sequences don't, so theirs are coarse."""
@@ -47,6 +48,7 @@ class BatchState:
             max_kv_len=kv_bucket(self.max_kv_len),
             tree_depth=_round_up(self.tree_depth, 4),
             has_layouts=self.has_layouts,
+            has_adapters=self.has_adapters,
         )
 
 
@@ -97,4 +99,5 @@ class ScheduledRequests(Generic[S]):
             max_kv_len=max([0, *lengths]) + self.num_passes - 1,
             tree_depth=max(len(path) for draft in drafts for path in draft.paths) if branches else 0,
             has_layouts=any(chunk.sequence.layout for chunk in self.chunks),
+            has_adapters=any(chunk.sequence.has_adapter for chunk in self.chunks),
         )

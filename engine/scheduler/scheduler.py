@@ -231,6 +231,9 @@ class Scheduler(Generic[S]):
             is_barred = plan.admissible is not None and sequence not in plan.admissible
             if is_barred or (sequence.has_slow_inputs and unready[tenant] == _MAX_UNREADY):
                 continue
+            if not sequence.acquire_adapter():  # before any matching, so that many may wait at little cost
+                plan.failed += [sequence] if sequence.failure else []
+                continue
             plan.matched_tokens[tenant] += sequence.length
             if (entry := self._find_room(plan, sequence)) is None:
                 closed.add(tenant)
@@ -330,6 +333,8 @@ class Scheduler(Generic[S]):
                     step.admitted.append(fork)
             is_generation = stop - start == 1 and start >= sequence.num_prompt_tokens
             (step.generation if is_generation else step.context).append(chunk)
+        if any(sequence.has_adapter for sequence in plan.stops):  # neighbours read an adapter once
+            step.generation.sort(key=lambda chunk: chunk.sequence.adapter_slots(chunk.start, chunk.stop))
         return step
 
     def _start_forks(self, parent: S, entry: CacheEntry) -> None:

@@ -35,6 +35,7 @@ class Sequence:
     layout: TokenLayout | None = None
     is_whole: bool = False  # whether it is computed in one chunk, and nothing of it comes from the cache
     has_slow_inputs: bool = False  # whether `is_ready` can be false
+    has_adapter: bool = False
     failure: str | None = None  # why it can't go on
     skips_left: int = MAX_SKIPS  # at 0, nobody with a larger share is admitted before it
     held_slot: int | None = None
@@ -73,6 +74,14 @@ class Sequence:
     def is_ready(self, num_cached: int) -> bool:
         """Whether the inputs past the cached tokens are at hand. Asking sets off any work that they need."""
         return True
+
+    def acquire_adapter(self) -> bool:
+        """Whether any adapter that it has is on the device for this step. Asking sets off its loading."""
+        return True
+
+    def adapter_slots(self, start: int, stop: int) -> list[int]:
+        """As `Batch.adapters` has them, for these positions."""
+        return [-1] * (stop - start)
 
     def cache_keys(self, start: int, stop: int) -> list[int]:
         return self.token_ids[start:stop]

@@ -14,7 +14,7 @@ from radixserve.engine.speculation.drafter import Drafter
 from radixserve.engine.speculation.lookahead import LookaheadDrafter
 from radixserve.engine.speculation.lookup import NgramDrafter
 from radixserve.engine.types.errors import StartupError
-from radixserve.engine.types.settings import Settings, SpeculativeSettings
+from radixserve.engine.types.settings import LoraSettings, Settings, SpeculativeSettings
 
 _DRAFT_KV_SHARE = 0.15
 
@@ -50,7 +50,12 @@ def _load_draft_model(
 ) -> Drafter:
     name, max_nodes = settings.speculative.model or "", settings.speculative.max_nodes
     settings = replace(
-        settings, model=name, revision=None, max_model_len=None, speculative=SpeculativeSettings()
+        settings,
+        model=name,
+        revision=None,
+        max_model_len=None,
+        speculative=SpeculativeSettings(),
+        lora=LoraSettings(),
     )
     source = ModelSource(settings, max_context=target.context_length)
     own, theirs = source.tokenizer.pretrained.get_vocab(), target.tokenizer.pretrained.get_vocab()

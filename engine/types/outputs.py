@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 FinishReason = Literal["stop", "length"]
 GRAMMAR_FAILURE = "the grammar can't go on"  # starts the one error that is the request's own doing
+ADAPTER_FAILURE = "the adapter can't be loaded"
 
 
 @dataclass(frozen=True, slots=True)

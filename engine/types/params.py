@@ -98,6 +98,7 @@ _OTHER_TYPES: dict[str, type] = {
     "allowed_token_ids": Sequence,
     "grammar": Grammar,
     "prediction": str,
+    "adapter": str,
     "draft": Draft,
 }
 
@@ -143,6 +144,7 @@ class SamplingParams:
     use_beam_search: bool = False
     best_of: int | None = None  # the number of beams, of which the best `n` are returned
     length_penalty: float | None = None  # a beam's score is its logprob over its length to this power
+    adapter: str | None = None  # the name of a subfolder of `lora.path`
 
     def __post_init__(self) -> None:
         for each in fields(self):

@@ -29,6 +29,8 @@ _RANGES = {
     "prefill_replicas": (0, None),
     "queue.size": (0, None),
     "queue.tenant_size": (0, None),
+    "lora.max_loaded": (1, 256),
+    "lora.max_rank": (1, 512),
     "max_reply_bytes": (1024, None),
 }
 _METHODS_WITH_WEIGHTS = ("draft", "medusa", "redrafter", "eagle")
@@ -65,6 +67,14 @@ class QueueSettings:
 
 
 @dataclass(frozen=True)
+class LoraSettings:
+    path: str | None = None
+    strict: bool = False
+    max_loaded: int = 8
+    max_rank: int = 64
+
+
+@dataclass(frozen=True)
 class Settings:
     """Each setting is described in docs/settings.md. None leaves the choice to the engine."""
 
@@ -72,7 +82,7 @@ class Settings:
     device: str = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16", "int16"] = "auto"
     kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"] = "auto"
-    quantization: Literal["none", "int8", "int4", "fp8"] = "none"
+    quantization: Literal["none", "int8", "int4", "int4_k", "fp8"] = "none"
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     colocated_models: int = 1
@@ -96,6 +106,7 @@ class Settings:
     offload: OffloadSettings = OffloadSettings()
     pinning: PinningSettings = PinningSettings()
     revision: str | None = None
+    lora: LoraSettings = LoraSettings()
 
     @property
     def uses_ray(self) -> bool:
@@ -126,6 +137,8 @@ class Settings:
             self.offload.host_bytes or self.offload.disk_path or self.pinning.warm_prompts
         ):
             raise StartupError("setting prefix_cache: offload and pinning need it on")
+        if self.lora.strict and not self.lora.path:
+            raise StartupError("setting lora.strict: needs lora.path")
         if not self.prefix_cache and self.prefill_replicas:
             raise StartupError("setting prefix_cache: prefill_replicas needs it on")
 

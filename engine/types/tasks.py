@@ -15,6 +15,7 @@ class PoolingParams:
     dimensions: int | None = None
     prompt_name: str | None = None  # one of the checkpoint's prompts, to put before the text
     priority: int = 0
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         for name, others in (("dimensions", ()), ("truncate_prompt_tokens", (-1,))):

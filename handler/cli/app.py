@@ -68,7 +68,7 @@ def serve(
     models: Annotated[
         list[str],
         typer.Argument(
-            metavar="MODEL", help="One or more Hugging Face ids or folders. NAME=MODEL names one."
+            metavar="MODEL", help="One or more Hugging Face ids, folders or GGUF files. NAME=MODEL names one."
         ),
     ],
     name: Name = None,
@@ -88,12 +88,12 @@ def serve(
     hub_ids = {}
     for served_name, settings in settings_by_name.items():
         model = settings["model"]
-        folder = checkpoint.locate(model, settings.get("revision"))
-        is_folder = Path(model).expanduser().is_dir()
-        if not is_folder and served_name == model_name(model, None):
+        path = checkpoint.local_name(model, settings.get("revision"))
+        is_local = Path(model).expanduser().exists()
+        if not is_local and served_name == model_name(model, None):
             hub_ids[served_name] = model
-        if is_folder or not settings.get("ray_address"):  # other nodes need a hub id
-            settings["model"] = str(folder.absolute())  # the worker reads the weights in place
+        if is_local or not settings.get("ray_address"):  # other nodes need a hub id
+            settings["model"] = str(path)  # the worker reads the weights in place
             settings.pop("revision", None)
     run_server(
         settings_by_name,
@@ -150,9 +150,14 @@ def archive(
     name, settings = model_name(model, name), model_settings(model, assignments)
     folder = checkpoint.locate(model, settings.get("revision"))
     files = _take_local_files(settings)
-    if with_weights or Path(model).expanduser().is_dir():
+    if with_weights or Path(model).expanduser().exists():
         paths = checkpoint.archived_files(folder, parse_settings(settings).trust_remote_code)
-        files |= {str(path.relative_to(folder)): path for path in paths}
+        own = {str(path.relative_to(folder)): path for path in paths}
+        if adapter := checkpoint.locate_adapter(model, settings.get("revision")):
+            own = {f"{checkpoint.ARCHIVED_BASE}/{inner}": path for inner, path in own.items()}
+            templates = filter(Path.exists, map(adapter.joinpath, checkpoint.ADAPTER_TEMPLATES))
+            own |= {path.name: path for path in (*checkpoint.adapter_files(adapter), *templates)}
+        files |= own
         settings["model"] = "."
         settings.pop("revision", None)
     if keys_file := settings.get("api_keys_file"):  # it may lie among the model's or the drafter's files
@@ -212,7 +217,15 @@ def _take_local_files(settings: dict[str, Any]) -> dict[str, Path]:
         if not path.exists():
             raise StartupError(f"setting {key}: there is no {path}")
         settings[key] = inner_name
-        if path.is_dir():
+        if key == "lora.path":
+            folders = [each.parent for each in path.glob(f"*/{checkpoint.ADAPTER_CONFIG}")]
+            if not folders:
+                raise StartupError(
+                    f"setting {key}: {path} has no subfolder with an adapter, to put in the archive"
+                )
+            own = (each for folder in folders for each in checkpoint.adapter_files(folder))
+            files |= {f"{inner_name}/{each.relative_to(path)}": each for each in own}
+        elif path.is_dir():
             files |= {f"{inner_name}/{each.name}": each for each in path.iterdir() if each.is_file()}
         else:
             files[inner_name] = path

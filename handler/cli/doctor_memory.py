@@ -75,7 +75,7 @@ def _judge(
     settings = size.settings
     text, supply = f"{_in_units(weights)} of weights", f"{_in_units(available)} available"
     if spare <= 0:
-        fewer_bits = {"none": "quantization=int8 or int4", "int8": "quantization=int4"}
+        fewer_bits = {"none": "quantization=int8 or int4_k", "int8": "quantization=int4_k"}
         remedies = [
             f"set {fewer_bits[settings.quantization]}" if settings.quantization in fewer_bits else "",
             "raise tensor_parallel" if on_gpu else "",

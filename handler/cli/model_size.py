@@ -5,17 +5,29 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from huggingface_hub import HfApi
-from safetensors import SafetensorError, safe_open
 
-from radixserve.engine.models.checkpoint import fetch_config, locate, weight_files
+from radixserve.engine.models.checkpoint import (
+    ADAPTER_CONFIG,
+    adapter_files,
+    fetch_config,
+    locate,
+    locate_adapter,
+    read_json,
+    weight_files,
+)
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.families.vision import find_vision
+from radixserve.engine.models.gguf.blocks import BLOCK_TYPES
+from radixserve.engine.models.gguf.folder import INDEX as GGUF_INDEX
+from radixserve.engine.models.gguf.weights import read_entries
 from radixserve.engine.models.hub import cached_folder
+from radixserve.engine.models.loading import adapter_room
+from radixserve.engine.models.quantized.rounding import choose_bits, rounded_format
 from radixserve.engine.models.shard import Shard
+from radixserve.engine.models.tensor_files import FLOAT_TYPES, Header, read_headers
 from radixserve.engine.models.weights import TOWERS, predicts_later_tokens
 from radixserve.engine.runner.kv_layout import KVLayout
 from radixserve.engine.runner.platform import Platform
@@ -24,7 +36,6 @@ from radixserve.engine.types.settings import Settings
 from radixserve.kernels.formats.quantize import GROUP_SIZE
 from radixserve.kernels.interface import AttentionSpec, MixerSpec
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 # A code, and a group's scale.
 _QUANTIZED_BYTES = {"int8": 1 + 2 / GROUP_SIZE, "int4": 0.5 + 2 / GROUP_SIZE, "fp8": 1}
 _TABLES = (
@@ -34,13 +45,7 @@ _TABLES = (
     "lm_head.weight",
     "shared.weight",
 )
-_SCALES = ("_scale_inv", "_scales")  # of quantized checkpoints, which are widened as they load
-
-
-class _Header(NamedTuple):
-    name: str
-    shape: list[int]
-    dtype: str
+_SCALES = ("_scale", "_scale_inv", "scales")  # of quantized checkpoints
 
 
 class ModelSize:
@@ -49,13 +54,14 @@ class ModelSize:
     def __init__(self, settings: Settings) -> None:
         folder, self._headers = _survey(settings.model, settings.revision)
         config = ModelConfig.read(folder, settings.trust_remote_code)
-        floats = [header for header in self._headers if header.dtype in (*_DTYPES, "F32")]
+        floats = [header for header in self._headers if header.dtype in FLOAT_TYPES and len(header.shape) > 1]
         largest = max(floats or self._headers, key=lambda header: math.prod(header.shape))
-        self.config = replace(config, stored_dtype=_DTYPES.get(largest.dtype, torch.float32))
+        self.config = replace(config, stored_dtype=FLOAT_TYPES.get(largest.dtype, torch.bfloat16))
         self.context_length = config.context_length(settings.max_model_len)
         self.settings = config.adapt(settings)
         self._drafter_bytes = _drafter_bytes(settings.speculative.model) if settings.speculative.model else 0
         config.check_settings(settings)
+        self._adapter_room = adapter_room(settings, config)
 
     def layers(self, device: torch.device) -> Sequence[MixerSpec]:
         if self.config.family:
@@ -69,7 +75,7 @@ class ModelSize:
         )
 
     def weight_bytes(self, platform: Platform) -> int:
-        return round(sum(self._tensor_bytes(platform))) + self._drafter_bytes
+        return round(sum(self._tensor_bytes(platform))) + self._drafter_bytes + self._adapter_bytes(platform)
 
     def loading_bytes(self, platform: Platform) -> int:
         """Held beside the weights at the start: transformers keeps the files mapped as it converts them."""
@@ -84,26 +90,60 @@ class ModelSize:
             layers.append(self.config.family.mixer_spec("full_attention", self.context_length, cpu))
         return KVLayout(platform.backend, layers, platform.kv_dtype, self.settings, self.context_length)
 
+    def _adapter_bytes(self, platform: Platform) -> int:
+        """On CPU the largest that there are now, in float32. A GPU keeps room for the highest rank."""
+        if (room := self._adapter_room) is None:
+            return 0
+        settings, text = self.settings, self.config.pretrained
+        if platform.backend.device.type != "cpu":
+            layer_widths = 11 * text.hidden_size + 3 * getattr(
+                text, "intermediate_size", 0
+            )  # of seven matrices
+            return int(
+                math.prod(room) * text.num_hidden_layers * layer_widths * platform.backend.dtype.itemsize
+            )
+        folders = (
+            [each.parent for each in Path(settings.lora.path).expanduser().glob(f"*/{ADAPTER_CONFIG}")]
+            if settings.lora.path
+            else []
+        )
+        sizes = []
+        for folder in filter(None, [*folders, locate_adapter(settings.model, settings.revision)]):
+            with suppress(StartupError):  # such an adapter is refused when it is asked for
+                sizes.append(
+                    sum(4 * math.prod(each.shape) for each in read_headers(adapter_files(folder)[1]))
+                )
+        return sum(sorted(sizes)[-room.num_slots :])
+
     def _tensor_bytes(self, platform: Platform) -> Iterator[float]:
         backend, quantization = platform.backend, self.settings.quantization
         has_embeddings = any(header.name.endswith(_TABLES[:2]) for header in self._headers)
         has_tower = self.config.multimodal and find_vision(self.config.multimodal.to_dict())
-        for name, shape, _ in self._headers:
+        for header in self._headers:
+            name, shape, dtype = header
             is_tied = name.endswith("lm_head.weight") and self.config.ties_embeddings and has_embeddings
             is_tower = bool(self.config.multimodal and TOWERS.match(name))
             is_idle = (
                 predicts_later_tokens(name, self.config.pretrained)
                 and self.settings.speculative.method != "mtp"
             )
-            if is_tied or is_idle or (is_tower and not has_tower) or name.endswith(_SCALES):
+            if is_tied or is_idle or (is_tower and not has_tower):
                 continue
-            if name.endswith("_blocks"):  # of MXFP4, with two values in a byte
-                shape = [*shape[:2], 2 * math.prod(shape[2:])]
             is_table = name.endswith(_TABLES)
             # Vision towers and transformers' own models load at the width of the activations.
             is_packed = self.config.family is not None and len(shape) in (2, 3) and not is_tower
             width: float = backend.dtype.itemsize
-            if is_packed and quantization != "none":
+            is_coded = self.config.quantization_config and (
+                dtype not in FLOAT_TYPES or name.endswith(_SCALES)
+            )
+            if dtype in BLOCK_TYPES or is_coded:  # it runs as it is stored
+                is_packed, width = True, _stored_bytes([header]) / max(1, math.prod(shape))
+            elif is_packed and quantization == "int4_k":
+                text = self.config.pretrained
+                width = rounded_format(
+                    choose_bits(name, text.num_hidden_layers, text.hidden_size)
+                ).bytes_per_weight
+            elif is_packed and quantization != "none":
                 width = _QUANTIZED_BYTES["int8" if is_table else quantization]
             elif is_packed and backend.device.type == "cpu":
                 width = self.config.dtype.itemsize
@@ -111,9 +151,12 @@ class ModelSize:
             yield math.prod(shape) * width / num_shards
 
 
-def _survey(model: str, revision: str | None = None) -> tuple[Path, list[_Header]]:
-    """The folder with the config, and the tensors. From the hub, only the config and the headers come."""
-    if _is_local(model):
+def _survey(model: str, revision: str | None = None) -> tuple[Path, list[Header]]:
+    """The folder with the config, and the tensors. From the hub, only the config and the headers come.
+
+    A GGUF file is downloaded, as it holds its config, and so is an adapter with its base.
+    """
+    if _is_local(model) or ":" in model or locate_adapter(model, revision):
         folder = locate(model, revision)
         return folder, _local_headers(folder)
     with suppress(StartupError):
@@ -127,32 +170,36 @@ def _survey(model: str, revision: str | None = None) -> tuple[Path, list[_Header
         raise StartupError(
             f"model {model!r} is not a folder, and the hub can't describe it: {reason}"
         ) from None
-    return folder, [_Header(name, t.shape, t.dtype) for file in files for name, t in file.tensors.items()]
+    return folder, [Header(name, t.shape, t.dtype) for file in files for name, t in file.tensors.items()]
 
 
 def _is_local(model: str) -> bool:
-    return model.startswith(("/", ".", "~")) or Path(model).is_dir()
+    return model.startswith(("/", ".", "~")) or Path(model).exists()
 
 
-def _local_headers(folder: Path) -> list[_Header]:
-    headers = []
-    for path in weight_files(folder):
-        try:
-            with safe_open(path, framework="pt") as file:
-                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                headers += [
-                    _Header(name, each.get_shape(), each.get_dtype()) for name, each in slices.items()
-                ]
-        except (OSError, SafetensorError) as error:
-            raise StartupError(f"can't read {path}: {error}") from None
+def _local_headers(folder: Path) -> list[Header]:
+    if (paths := weight_files(folder))[0].suffix == ".gguf":
+        entries = read_entries(folder, read_json(folder / GGUF_INDEX))
+        return [Header(_as_in_folders(name), each.shape, each.kind) for name, each in entries.items()]
+    headers = [header for path in paths for header in read_headers(path)]
     if not headers:
         raise StartupError(f"the weight files in {folder} hold no tensor")
     return headers
 
 
+def _as_in_folders(name: str) -> str:
+    """Enough of a GGUF tensor's name to tell tables and layers by."""
+    tables = {
+        "token_embd.weight": _TABLES[0],
+        "per_layer_token_embd.weight": _TABLES[2],
+        "output.weight": _TABLES[3],
+    }
+    return tables.get(name, name.replace("blk.", "layers."))
+
+
 def _drafter_bytes(model: str) -> int:
     """As its files store it."""
-    if _is_local(model):
+    if _is_local(model) and not Path(model).is_file():
         if not (folder := Path(model)).is_dir():
             raise StartupError(f"setting speculative.model: there is no folder {folder}")
         paths = list(folder.glob("*.safetensors")) or [*folder.glob("*.bin"), *folder.glob("*.pt")]
@@ -162,5 +209,9 @@ def _drafter_bytes(model: str) -> int:
     return 0
 
 
-def _stored_bytes(headers: list[_Header]) -> int:
-    return sum(math.prod(shape) * _DTYPES.get(dtype, torch.float32).itemsize for _, shape, dtype in headers)
+def _stored_bytes(headers: list[Header]) -> int:
+    def size(header: Header) -> float:
+        block = BLOCK_TYPES.get(header.dtype)
+        return math.prod(header.shape) * block.format.bytes_per_weight if block else header.nbytes
+
+    return round(sum(map(size, headers)))

@@ -41,7 +41,7 @@ class Catalog:
 
     async def resolve(self, model: str | None) -> Target:
         """`model` is NAME or NAME:VERSION. If TorchServe has one model, any other name means that one."""
-        name, colon, version = (model or "").partition(":")
+        name, colon, version = self._names_by_hub_id.get(model or "", model or "").partition(":")
         name = self._names_by_hub_id.get(name, name)
         names = self._names if name in self._names else await self.names()
         if name in names:

@@ -29,6 +29,7 @@ class Gateway:
         self._settings = settings
         self._bodies = Bodies(settings)
         self._relay = Relay(settings)
+        self._adapters: dict[str, list[str]] = {}  # by model, as of its last card
         self.app = web.Application(middlewares=[self._guard])
         self.app.cleanup_ctx.append(self._connected)
         self.app.add_routes(
@@ -77,38 +78,58 @@ class Gateway:
             headers[METHOD_HEADER] = "DELETE"
         async with self._bodies.hold(request) as body:
             model = named_model(body.getvalue(), content_type) or request.query.get("model")
-            target = await self._catalog.resolve(model)
+            target = await self._resolve(model, _credentials(request))
             async with self._upstream.predict(target, request.path.lstrip("/"), headers, body) as reply:
                 return await self._relay.run(request, reply)
 
+    async def _resolve(self, model: str | None, headers: Mapping[str, str]) -> Target:
+        """Among several models, a name may also be that of one's LoRA adapter."""
+        try:
+            return await self._catalog.resolve(model)
+        except ApiError as error:
+            if error.code != "model_not_found":
+                raise
+            names = await self._catalog.names()
+            if not any(model in self._adapters.get(name, ()) for name in names):
+                await self._ask_for_cards(headers)
+            if not (owners := [name for name in names if model in self._adapters.get(name, ())]):
+                raise
+        if len(owners) > 1:
+            raise ApiError(400, f"model: {' and '.join(owners)} each have an adapter of this name", "model")
+        return Target(owners[0])
+
     async def _describe_model(self, request: web.Request) -> web.Response:
-        target = await self._catalog.resolve(request.match_info["model"])
-        return json_response(msgspec.json.encode(await self._card(target, _credentials(request))))
+        model, headers = request.match_info["model"], _credentials(request)
+        card = await self._card(await self._resolve(model, headers), headers)
+        own = (each for each in _with_adapters(card) if each["id"] == model)
+        return json_response(msgspec.json.encode(next(own, card)))
 
     async def _list_models(self, request: web.Request) -> web.Response:
         """Those that take the caller's key. One that is loading, or in a long step, is only named."""
-        headers = _credentials(request)
+        answers = await self._ask_for_cards(_credentials(request))
+        if not any(isinstance(answer, dict) for answer in answers.values()):  # so nothing has checked the key
+            silence = ApiError(503, "no model answers", code="unavailable")
+            raise min([*filter(None, answers.values()), silence], key=lambda error: error.status)
+        cards = []
+        for name, answer in answers.items():
+            if isinstance(answer, dict):
+                cards += _with_adapters(answer)
+            elif answer is None or answer.status >= 500:
+                cards.append({**self._id(name), "object": "model", "created": 0, "owned_by": "radixserve"})
+        return json_response(msgspec.json.encode({"object": "list", "data": cards}))
+
+    async def _ask_for_cards(self, headers: Mapping[str, str]) -> dict[str, Any]:
+        """For each model its card, an error, or None if it is slow to answer."""
         asked = {
             name: asyncio.create_task(self._try_card(Target(name), headers))
             for name in await self._catalog.names()
         }
         try:
             await self._wait_for_cards(asked.values())
+            return {name: task.result() if task.done() else None for name, task in asked.items()}
         finally:
-            answers = {name: task.result() for name, task in asked.items() if task.done()}
             for task in asked.values():
                 task.cancel()
-        if not any(isinstance(answer, dict) for answer in answers.values()):  # so nothing has checked the key
-            silence = ApiError(503, "no model answers", code="unavailable")
-            raise min([*answers.values(), silence], key=lambda error: error.status)
-        cards = []
-        for name in asked:
-            answer = answers.get(name)
-            if isinstance(answer, dict):
-                cards.append(answer)
-            elif answer is None or answer.status >= 500:
-                cards.append({**self._id(name), "object": "model", "created": 0, "owned_by": "radixserve"})
-        return json_response(msgspec.json.encode({"object": "list", "data": cards}))
 
     async def _wait_for_cards(self, tasks: Collection[asyncio.Task[Any]]) -> None:
         if tasks:
@@ -126,7 +147,9 @@ class Gateway:
     async def _card(self, target: Target, headers: Mapping[str, str]) -> Any:
         async with self._upstream.predict(target, f"v1/models/{target.name}", headers) as reply:
             if reply.status == 200:
-                return await reply.json() | self._id(target.name)
+                card = await reply.json()
+                self._adapters[target.name] = card.get("adapters", [])
+                return card | self._id(target.name)
             if reply.status == 401:
                 raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
             raise ApiError(reply.status, f"the model's worker answered {reply.status}")
@@ -153,6 +176,11 @@ class Gateway:
             message = f"{len(bad)} of {len(states)} models: {' or '.join(sorted(set(bad)))}"
             raise ApiError(503, message, code="unavailable")
         return json_response(b'{"status":"ok"}')
+
+
+def _with_adapters(card: dict[str, Any]) -> list[dict[str, Any]]:
+    shared = {key: value for key, value in card.items() if key != "adapters"}
+    return [card, *(shared | {"id": name, "parent": card["id"]} for name in card.get("adapters", ()))]
 
 
 def _credentials(request: web.Request) -> dict[str, str]:

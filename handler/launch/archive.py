@@ -24,7 +24,7 @@ _VERSION = re.compile(r"\d{1,9}(\.\d{1,9}){0,3}", re.ASCII)
 def model_name(model: str, chosen: str | None) -> str:
     """The name in the URL: the chosen one, or else the last part of the id or folder."""
     if chosen is None:
-        last_part = Path(os.path.normpath(Path(model).absolute())).name
+        last_part = Path(os.path.normpath(Path(model).absolute())).name.removesuffix(".gguf")
         return re.sub(r"[^\w.-]+|\.{2,}", "-", last_part, flags=re.ASCII).strip("._-")[:200] or "model"
     if not _NAME.fullmatch(chosen):
         raise StartupError(

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from radixserve.engine.models.checkpoint import holds_model
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import SETTING_TYPES, Settings, flatten_keys, parse_settings
 
@@ -18,7 +19,11 @@ STARTUP_FAILURE = "radixserve cannot start: "
 RENDEZVOUS_BACKEND = "radixserve"
 
 # Settings whose files may travel in the archive, and the names that `radixserve archive` gives them there.
-ARCHIVED_PATHS = {"speculative.model": "drafter", "pinning.warm_prompts": "warm-prompts.jsonl"}
+ARCHIVED_PATHS = {
+    "speculative.model": "drafter",
+    "pinning.warm_prompts": "warm-prompts.jsonl",
+    "lora.path": "adapters",
+}
 
 _FRONT_END = {
     "minWorkers": 1,
@@ -95,7 +100,7 @@ def _read_checked(config: Mapping[str, Any], model_dir: Path) -> Settings:
     if "api_keys_file" in values and not values["api_keys_file"]:
         raise StartupError("setting api_keys_file: is blank; give a path, or remove the line")
     model = str(values.get("model") or ".")
-    if (model_dir / model / "config.json").is_file():
+    if holds_model(model_dir / model):
         model = str(model_dir / model)
     elif model == ".":
         raise StartupError("the archive holds no weights: add them, or set `model` in the handler section")

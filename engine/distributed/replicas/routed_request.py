@@ -41,4 +41,5 @@ class RoutedRequest:
             return None
         data, _ = split_data(request.data(), cut)
         params = SamplingParams(max_tokens=0, priority=request.params.priority)
-        return replace(builder.build(self.request_id, data, params, None, request.tenant), salt=request.salt)
+        head = builder.build(self.request_id, data, params, None, request.tenant)
+        return replace(head, salt=request.salt, adapter=request.adapter)

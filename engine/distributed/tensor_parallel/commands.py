@@ -10,7 +10,7 @@ STOP = "stop"
 # But for the first, each is a method of `Follower`.
 _NAMES = (
     *(STOP, "allocate", "forward", "replay", "copy_pages", "write_block_tables", "move_tokens"),
-    *("replay_drafts", "send_pages", "receive_pages"),
+    *("replay_drafts", "send_pages", "receive_pages", "install_adapter"),
 )
 
 Command = Sequence[Any]  # a name, then its arguments: integers, and lists or tables of them

@@ -1,5 +1,6 @@
 """A rank other than 0: it holds a shard of the layers and of the KV, and does as rank 0 says."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from radixserve.engine.distributed.tensor_parallel.commands import STOP
 from radixserve.engine.distributed.tensor_parallel.rank import joining
 from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.models.layers import Layers
-from radixserve.engine.models.loading import open_weights, quantization_of, read_config
+from radixserve.engine.models.loading import adapter_room, quantization_of, read_config, weights_to_load
 from radixserve.engine.runner.graphs import GraphCache
 from radixserve.engine.runner.inputs import unpack_inputs
 from radixserve.engine.runner.kv_store import KVStore, TableEntry, TokenMove
@@ -42,8 +43,8 @@ class Follower:
             self._group = group = rank.group
             self._backend = backend = rank.platform.backend
             quantization = quantization_of(settings)
-            weights = open_weights(folder, config)
-            layers = Layers(config, weights, backend, context_length, quantization, rank.shard)
+            weights, room = weights_to_load(folder, config, settings), adapter_room(settings, config)
+            layers = Layers(config, weights, backend, context_length, quantization, rank.shard, room)
             specs, kv_dtype = layers.mixer_specs, rank.platform.kv_dtype
             if rank.platform.self_check:
                 check_mixers(backend, specs, kv_dtype, config.family, settings)
@@ -109,6 +110,13 @@ class Follower:
     def _receive_pages(self, pool: int, ids: Sequence[int]) -> None:
         pages = self._empty(torch.uint8, len(ids), self._mover.pools[pool].shape[1])
         self._mover.write_pages(pool, ids, self._group.receive(pages, 0))
+
+    def _install_adapter(self, slot: int, size: int) -> None:
+        adapted, data = self._unbound.adapted, self._group.broadcast(self._empty(torch.uint8, size))
+        assert adapted is not None
+        adapted.install(
+            slot, adapted.pack(torch.load(io.BytesIO(data.cpu().numpy().data), weights_only=True))
+        )
 
     def _empty(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self._backend.device)

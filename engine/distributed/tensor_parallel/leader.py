@@ -3,6 +3,7 @@
 Each command here is a method of `Follower`.
 """
 
+import io
 from collections.abc import Sequence
 from dataclasses import astuple
 from typing import Any
@@ -14,6 +15,8 @@ from radixserve.engine.cache.kv_cache import PageCopy
 from radixserve.engine.core.engine import Engine
 from radixserve.engine.core.loading import Executor
 from radixserve.engine.distributed.tensor_parallel.rank import Rank, joining
+from radixserve.engine.lora.pool import Device
+from radixserve.engine.models.adapted import AdaptedMatrices, Updates
 from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.models.loading import read_config
@@ -62,6 +65,9 @@ class LeadingExecutor(Executor):
             rank, layers, drafter_layers, settings, context_length, self.memory_share, provisional_tokens
         )
         return LeadingForwardPass(model, store, rank.capture, sampler.last_tokens)
+
+    def adapter_device(self, adapted: AdaptedMatrices) -> Device:
+        return LeadingAdapters(adapted, self._rank)
 
     def new_mover(self, store: KVStore) -> PageMover:
         assert isinstance(store, LeadingStore)
@@ -197,6 +203,25 @@ class LeadingMover(PageMover):
                 self._group.command("receive_pages", self._follower_pools[pool], ids)
                 for rank, part in enumerate(parts, 1):
                     self._group.send(part, rank)
+
+
+class LeadingAdapters:
+    """The followers are sent an adapter, since its files may have changed by the time that they read them."""
+
+    def __init__(self, own: AdaptedMatrices, rank: Rank) -> None:
+        self.num_slots = own.num_slots
+        self._own, self._group, self._device = own, rank.group, rank.platform.backend.device
+
+    def pack(self, updates: Updates) -> Any:
+        torch.save(updates, data := io.BytesIO())
+        return self._own.pack(updates), torch.frombuffer(data.getbuffer(), dtype=torch.uint8)
+
+    def install(self, slot: int, packed: Any) -> None:
+        own, data = packed
+        with self._group.collective():
+            self._group.command("install_adapter", slot, len(data))
+            self._group.broadcast(data.to(self._device))
+        self._own.install(slot, own)
 
 
 def _check_layouts(own: dict[str, Any], others: Sequence[dict[str, Any]]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from radixserve.engine.models.quantized.methods import check_method
 from radixserve.engine.types.errors import StartupError
 
 # By `model_type`: a module of this package, and a `Family` there.
@@ -65,7 +66,6 @@ MULTIMODAL = {
     **{name: f"{name}_text" for name in ("gemma3", "gemma4", "gemma4_unified", "qwen2_vl", "qwen2_5_vl")},
     **{name: f"{name}_text" for name in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")},
 }
-_WEIGHT_FORMATS = ("fp8", "mxfp4")
 ATTENTION_LAYER_TYPES = ("full_attention", "sliding_attention", "attention")
 
 
@@ -81,11 +81,10 @@ def find_family(config: Mapping[str, Any]) -> str | None:
         return _encoder_family(config, model_type)
     family = _language_family(config, model_type) if model_type in MULTIMODAL else _family(config, model_type)
     if stored_as := config.get("quantization_config"):
-        method = stored_as.get("quant_method") if isinstance(stored_as, dict) else None
-        if not family or method not in _WEIGHT_FORMATS:
+        check_method(stored_as)
+        if not family:
             raise StartupError(
-                f"quantized checkpoints are unsupported, but for FP8 and MXFP4 ones of a built-in family, "
-                f"and this is {model_type} in {method}: use the original and set quantization"
+                f"quantized checkpoints need a built-in family, and {model_type} runs on transformers' code"
             )
     return family
 
@@ -165,7 +164,7 @@ def _varying_by_layer(config: Mapping[str, Any]) -> list[str]:
 def _language_family(config: Mapping[str, Any], model_type: str) -> str:
     text = {"model_type": MULTIMODAL[model_type], **(config.get("text_config") or {}), "architectures": None}
     if text["model_type"] == "ministral3":  # on its own it runs on transformers' code, with its whole context
-        return f"{__name__}.llama:Ministral3"
+        return f"{__name__}.llama:Mistral"
     if family := find_family(text):
         return family
     raise StartupError(

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from radixserve.engine.models.families.glm4_moe import SharedExperts
 from radixserve.engine.models.families.llama import Llama
@@ -65,14 +64,12 @@ class Youtu(Llama):
     def _with_halves(self, projection: Projection, head_size: int) -> Projection:
         """These models turn neighbours at the end of each head together. Our RoPE pairs its two halves."""
 
-        def reordered(rows: Tensor) -> Tensor:
-            plain, turned = rows.unflatten(0, (-1, head_size)).tensor_split([-self.head_dim], 1)
-            return torch.cat([plain, turned[:, ::2], turned[:, 1::2]], 1).flatten(0, 1)
-
         if not self.is_interleaved():
             return projection
-        bias = None if projection.bias is None else reordered(projection.bias)
-        return Projection((reordered(projection.parts[0]),), bias)
+        (rows,), bias = projection.parts, projection.bias
+        plain, turned = torch.arange(len(rows)).view(-1, head_size).tensor_split([-self.head_dim], 1)
+        order = torch.cat([plain, turned[:, ::2], turned[:, 1::2]], 1).flatten()
+        return Projection((rows[order],), None if bias is None else bias[order])
 
 
 class DeepseekV3(Youtu, SharedExperts):

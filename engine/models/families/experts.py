@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from radixserve.engine.models.families.base import Family
 from radixserve.engine.models.tensors import Tensors
 from radixserve.engine.models.weights import ShapeMismatch
@@ -27,13 +25,13 @@ def read_experts(
     routing, size = check_routing(family), family.config.hidden_size
     count, num_parts = routing.num_experts, len(modules) - 1
 
-    def take_stacked(name: str, outputs: int, inputs: int) -> Tensor:
+    def take_stacked(name: str, outputs: int, inputs: int) -> Any:
         try:
-            return tensors.take(name, count, outputs, inputs)
+            return tensors.matrix(name, count, outputs, inputs)
         except ShapeMismatch:
             if not family.may_transpose_experts:
                 raise
-            return tensors.take(name, count, inputs, outputs).mT
+            return tensors.matrix(name, count, outputs, inputs, transposed=True)
 
     if stacked[0] in tensors:
         gate_up, down = (
@@ -48,7 +46,7 @@ def read_experts(
             for index in range(count)
             for name, shape in shapes.items()
         }
-        flat = tensors.take_all(names)
+        flat = tensors.matrices(names)
         matrices = [tuple(flat[first : first + len(modules)]) for first in range(0, len(flat), len(modules))]
     mlps = [GatedMLP(Projection(own[:-1], gate=family.activation), Projection(own[-1:])) for own in matrices]
     return Experts(

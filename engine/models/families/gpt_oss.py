@@ -29,9 +29,9 @@ class GptOss(Mistral):
         routing, block = check_routing(self), tensors.at("mlp")
         count, size, width = routing.num_experts, self.config.hidden_size, self.config.intermediate_size
         stacked = (
-            block.take("experts.gate_up_proj", count, size, 2 * width).mT,
+            block.matrix("experts.gate_up_proj", count, 2 * width, size, transposed=True),
             block.take("experts.gate_up_proj_bias", count, 2 * width),
-            block.take("experts.down_proj", count, width, size).mT,
+            block.matrix("experts.down_proj", count, size, width, transposed=True),
             block.take("experts.down_proj_bias", count, size),
         )
         mlps = tuple(

@@ -38,12 +38,10 @@ class Llama(Family):
 
 
 class Mistral(Llama):
-    """And Qwen2, whose biases are found in the checkpoint."""
+    """And Ministral 3, and Qwen2, whose biases are found in the checkpoint."""
 
     has_windows = True
 
-
-class Ministral3(Mistral):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         if config.rope_parameters.get("llama_4_scaling_beta"):  # which scales the queries of later positions

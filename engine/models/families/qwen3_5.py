@@ -46,7 +46,7 @@ class Qwen35(Llama):
     def delta_inputs(self, block: Tensors, spec: RecurrentSpec) -> tuple[Tensor, ...]:
         sizes = {"z": spec.output_width, "qkv": spec.channels, "a": spec.num_heads, "b": spec.num_heads}
         gates, qkv, *rest = (
-            block.take(f"in_proj_{name}.weight", size, self.config.hidden_size)
+            block.matrix(f"in_proj_{name}.weight", size, self.config.hidden_size)
             for name, size in sizes.items()
         )
         return gates, *qkv.split(spec.channel_widths), *rest
@@ -85,9 +85,9 @@ class Qwen3Next(Qwen35Moe):
     def delta_inputs(self, block: Tensors, spec: RecurrentSpec) -> tuple[Tensor, ...]:
         """Each key head's rows lie together."""
         size, groups = self.config.hidden_size, spec.num_key_heads
-        wide = block.take("in_proj_qkvz.weight", spec.channels + spec.output_width, size)
+        wide = block.matrix("in_proj_qkvz.weight", spec.channels + spec.output_width, size)
         *qkv, gates = _by_head(wide, groups, [spec.key_dim] * 2 + [spec.output_width // groups] * 2)
-        narrow = block.take("in_proj_ba.weight", 2 * spec.num_heads, size)
+        narrow = block.matrix("in_proj_ba.weight", 2 * spec.num_heads, size)
         rates, steps = _by_head(narrow, groups, [spec.num_heads // groups] * 2)
         return gates, *qkv, steps, rates
 

@@ -42,6 +42,7 @@ def _create(call: Call) -> Task:
     chat = _conversation(body)
     job = blocks_job(body, chat, {**names, "prompt": "messages"})
     job = replace(job, tools=_tool_policy(body.tool_choice or _AUTO, chat))
+    call = call.for_model(body.model)
     return generate(call, job, MessageWriter(call, body, _notes(body)))
 
 

@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Protocol
 
 from radixserve.engine.types.outputs import (
+    ADAPTER_FAILURE,
     GRAMMAR_FAILURE,
     ChoiceDelta,
     FinishReason,
@@ -131,7 +132,9 @@ class Generation:
     def receive(self, output: RequestStreamOutput) -> bool:
         """Take in one output. True if it shouldn't wait for more: a stream's first, or the reply's last."""
         if output.error is not None:
-            raise ApiError(400 if output.error.startswith(GRAMMAR_FAILURE) else 500, output.error)
+            raise ApiError(
+                400 if output.error.startswith((GRAMMAR_FAILURE, ADAPTER_FAILURE)) else 500, output.error
+            )
         choices, echo = self._prompts[output.request_id]
         if output.prompt_logprobs is not None and (prompt := choices[0].prompt):
             prompt.logprobs = output.prompt_logprobs

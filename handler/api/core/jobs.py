@@ -49,7 +49,10 @@ def generate(call: Call, job: GenerationJob, writer: ReplyWriter) -> Task:
     if prediction := job.params.prediction:  # only a hint, so what can't fit the context needn't be tokenized
         prediction = prediction[: _PREDICTION_CHARACTERS_PER_TOKEN * call.engine.max_model_len]
         job = replace(job, params=replace(job.params, prediction=prediction))
-    is_quick = call.request.is_short and not (job.params.grammar or job.params.bad_words)
+    if call.adapter:
+        job = replace(job, params=replace(job.params, adapter=call.adapter))
+    job = replace(job, field_names={**job.field_names, "adapter": "model"})
+    is_quick = call.is_quick and not (job.params.grammar or job.params.bad_words)
     max_reply_bytes = call.engine.settings.max_reply_bytes
     generation = Generation(writer, max_reply_bytes, call.engine.tokenizer.token_bytes, job.lists_tokens)
     if isinstance(job.prompts, Conversation):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -10,6 +10,7 @@ from radixserve.engine.core.interface import AnyEngine
 from radixserve.engine.types.tasks import Task as ModelTask
 from radixserve.handler.api.core.collection import Collection
 from radixserve.handler.api.core.conversation import ChatRenderer
+from radixserve.handler.api.core.errors import ApiError
 from radixserve.handler.api.core.generation import Generation
 from radixserve.handler.api.core.transport import ErrorWriter, HttpReply, HttpRequest
 
@@ -52,6 +53,25 @@ class Call:
     model_name: str
     engine: AnyEngine
     renderer: ChatRenderer
+    adapter: str | None = None
+
+    def for_model(self, name: str) -> "Call":
+        """As a body's `model` asks: for the adapter of that name, or else for the model that is served."""
+        if name in self.engine.abilities.adapters:
+            return replace(self, model_name=name, adapter=name)
+        last_part = name.rpartition("/")[2]  # of a hub id, which may have a version or a GGUF type after it
+        spellings = last_part.partition(":")[0], last_part.replace(":", "-")
+        if self.engine.settings.lora.strict and name and self.model_name not in spellings:
+            message = f"model: {name!r:.100} is neither this model nor one of its adapters: see /v1/models"
+            raise ApiError(404, message, "model", "model_not_found")
+        return self
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether its body is short, and any adapter that it needs has been read before."""
+        adapters = self.engine.abilities.adapters
+        name = self.adapter or adapters.default
+        return self.request.is_short and (name is None or adapters.is_read(name))
 
 
 @dataclass(frozen=True)

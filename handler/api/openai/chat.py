@@ -30,6 +30,7 @@ def converse(call: Call, fields: JsonObject) -> Task:
         tools = tool_policy(body)
     splits_reasoning = body.separate_reasoning and body.reasoning_format != "none"
     job = replace(job, tools=tools, splits_reasoning=splits_reasoning)
+    call = call.for_model(body.model)
     return generate(call, job, ChatWriter(call.model_name, body))
 
 

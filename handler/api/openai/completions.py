@@ -42,6 +42,7 @@ def complete(call: Call, fields: JsonObject) -> Task:
         job = replace(job, params=replace(job.params, prompt_logprobs=count))
     if len(prompts) * body.n > MAX_TOTAL_CHOICES:
         raise RequestError("prompt", f"the number of prompts times n must be at most {MAX_TOTAL_CHOICES}")
+    call = call.for_model(body.model)
     return generate(call, replace(job, echoes_prompt=body.echo), CompletionWriter(call.model_name, body))
 
 

@@ -18,6 +18,7 @@ from radixserve.handler.api.openai.tokens import detokenize, tokenize
 from radixserve.handler.api.openai.vectors import classify, embed, rerank
 
 PLAIN_TEXT_MAX_TOKENS = 128
+ADAPTER_ROUTE = "models/{adapter}"
 
 
 def openai_routes(model_name: str, max_model_len: int) -> dict[str, Route]:
@@ -39,9 +40,28 @@ def openai_routes(model_name: str, max_model_len: int) -> dict[str, Route]:
         "audio/translations": Route("generation", partial(listen, "translate"), write_error, "transcribe"),
         "tokenize": Route("action", partial(_with_fields, tokenize), write_error),
         "detokenize": Route("action", partial(_with_fields, detokenize), write_error),
-        "models": Route("query", lambda _: HttpReply.whole({"object": "list", "data": [card]}), write_error),
-        f"models/{model_name}": Route("query", lambda _: HttpReply.whole(card), write_error),
+        "models": Route("query", partial(_list_models, card), write_error),
+        f"models/{model_name}": Route("query", partial(_describe_model, card), write_error),
+        ADAPTER_ROUTE: Route("query", partial(_describe_adapter, card), write_error),
     }
+
+
+def _adapter_card(card: JsonObject, name: str) -> JsonObject:
+    return card | {"id": name, "parent": card["id"]}
+
+
+def _list_models(card: JsonObject, call: Call) -> HttpReply:
+    adapters = (_adapter_card(card, name) for name in call.engine.abilities.adapters.names())
+    return HttpReply.whole({"object": "list", "data": [card, *adapters]})
+
+
+def _describe_model(card: JsonObject, call: Call) -> HttpReply:
+    names = call.engine.abilities.adapters.names()
+    return HttpReply.whole(card | {"adapters": names} if names else card)
+
+
+def _describe_adapter(card: JsonObject, call: Call) -> HttpReply:
+    return HttpReply.whole(_adapter_card(card, call.request.path.strip("/").rpartition("/")[2]))
 
 
 def _with_fields(endpoint: Callable[[Call, JsonObject], Task], call: Call) -> Task:

@@ -99,7 +99,7 @@ class SamplingFields(Struct, kw_only=True):
 
 
 class GenerationBody(SamplingFields, kw_only=True):
-    model: str = ""  # the URL picks the model, so any name will do
+    model: str = ""  # the URL picks the model, and this may pick one of its adapters
     max_completion_tokens: int | None = None
     best_of: int | None = None
     stream: bool = False

@@ -4,6 +4,7 @@ import base64
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -46,6 +47,7 @@ Write = Callable[[list[Any], JsonObject], JsonObject]  # from the vectors and th
 
 
 class _Body(msgspec.Struct, kw_only=True):
+    model: str = ""
     truncate_prompt_tokens: int | None = None
     priority: int = 0
     cache_salt: str | None = None
@@ -161,7 +163,8 @@ def _run(
 ) -> Task:
     if not 1 <= len(inputs) <= MAX_INPUTS:
         raise RequestError(field, f"must hold 1 to {MAX_INPUTS} items")
-    is_quick = call.request.is_short and len(inputs) <= _QUICK_INPUTS
+    call = call.for_model(body.model)
+    params, is_quick = replace(params, adapter=call.adapter), call.is_quick and len(inputs) <= _QUICK_INPUTS
 
     def finish(done: Collection) -> list[bytes]:
         count = done.token_counts()["prompt_tokens"]
@@ -189,9 +192,8 @@ def _run(
                     request_id, [each], params, body.cache_salt, call.tenant, request
                 )
             except RequestError as error:
-                raise type(error)(
-                    f"{field}[{index}]" if error.field == "prompt" else error.field, error.message
-                ) from None
+                names = {"prompt": f"{field}[{index}]", "adapter": "model"}
+                raise type(error)(names.get(error.field, error.field), error.message) from None
             if (num_tokens := num_tokens + request.num_prompt_tokens) > MAX_TOTAL_TOKENS:
                 raise RequestError(field, f"must hold at most {MAX_TOTAL_TOKENS:,} tokens in all")
             work.requests[request_id] = request

@@ -50,6 +50,7 @@ def responses_routes(store: ResponseStore) -> dict[str, Route]:
 def _create(store: ResponseStore, call: Call) -> Task:
     fields = read_fields(call.request.body)
     body, names = parse_blocks_body(fields, ResponsesBody)
+    call = call.for_model(body.model)
     for name, advice in _REFUSED.items():
         if getattr(body, name):
             raise RequestError(name, f"is not supported by this server: {advice}")

@@ -14,7 +14,7 @@ from radixserve.handler.api.core.json_text import JsonObject
 from radixserve.handler.api.core.route import Call, Route, Task
 from radixserve.handler.api.core.transport import HttpReply, HttpRequest
 from radixserve.handler.api.openai.errors import write_error
-from radixserve.handler.api.openai.routes import openai_routes
+from radixserve.handler.api.openai.routes import ADAPTER_ROUTE, openai_routes
 from radixserve.handler.api.responses.routes import STORED_PATH, STORED_ROUTE, responses_routes
 from radixserve.handler.api.responses.store import ResponseStore
 
@@ -37,6 +37,7 @@ class Router:
         self._call = partial(Call, model_name=model_name, engine=engine, renderer=renderer)
         self._tasks = engine.abilities.tasks
         self._routes = openai_routes(model_name, engine.abilities.encoder_length or engine.max_model_len)
+        self._adapters, self._adapter_route = engine.abilities.adapters, self._routes.pop(ADAPTER_ROUTE)
         self._routes |= responses_routes(ResponseStore()) | anthropic_routes()
         self._routes["cache/events"] = (
             Route("action", _list_cache_events, write_error)
@@ -51,6 +52,8 @@ class Router:
         name = f"{path.strip('/')}/".removeprefix("v1/").rstrip("/")
         if STORED_PATH.fullmatch(name):
             name = STORED_ROUTE
+        elif name.startswith("models/") and name.removeprefix("models/") in self._adapters:
+            return ADAPTER_ROUTE, self._adapter_route
         if name in self._routes:
             return name, self._routes[name]
         return None, Route("query", self._refuse_path, write_error)

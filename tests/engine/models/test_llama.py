@@ -60,7 +60,7 @@ def test_real_logits_match_transformers(real_model, backend, monkeypatch):
     ("change", "message"),
     [
         ({"model_type": "bert", "architectures": ["BertModel"]}, "unsupported model"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized checkpoints are unsupported"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "its quant_method is 'bitsandbytes'"),
         ({"intermediate_size": 96}, r"gate_proj.weight has shape \(112, 64\); the config needs \(96, 64\)"),
         ({"num_hidden_layers": 3}, "has no tensor model.layers.2"),
     ],

@@ -4,6 +4,7 @@ import os
 import signal
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from ipaddress import ip_address
 
 import psutil
@@ -26,9 +27,13 @@ from tests.engine.helpers import (
     submit,
 )
 from tests.engine.kv_transfer.test_tiers import PROMPT, ask
+from tests.engine.lora.adapters import save_adapter
+from tests.engine.lora.test_lora import assert_matches_peft
 from tests.engine.models.checks import BUDGET, TOLERANCE, assert_chunked_and_cached_match
+from tests.engine.models.quantized_folders import SIZES, awq, gptq
 from tests.engine.models.recent import RECENT, save_recent_model
 from tests.engine.models.test_families import FAMILIES
+from tests.engine.models.test_quantized import quantize
 from tests.engine.multimodal.pictures import image_part, noise, user
 from tests.engine.speculation.heads import formats
 from tests.engine.test_determinism import JOBS, everything
@@ -238,3 +243,14 @@ def test_a_rank_that_dies_fails_the_others(followers, tiny_model):
         followers.processes[2].wait()
         with pytest.raises(EngineFailure, match="group broke"):
             engine.step()
+
+
+@pytest.mark.parametrize("writer", [awq, partial(gptq, desc_act=True)], ids=["AWQ", "GPTQ out of order"])
+def test_ranks_divide_codes_and_adapters(followers, tmp_path, writer):
+    original = save_tiny_model(tmp_path / "original", **SIZES)
+    base = quantize(original, tmp_path / "model", writer)
+    reference = save_adapter(original, tmp_path / "adapters" / "a", base=base)
+    with followers.engine(
+        2, tmp_path / "model", lora={"path": tmp_path / "adapters"}, dtype="float32"
+    ) as engine:
+        assert_matches_peft(engine, reference, "a", tolerance=1e-2)
