@@ -7,6 +7,7 @@ Decoding is greedy, the pacing is adaptive, and the time includes the prompts.
 """
 
 import argparse
+import gc
 import inspect
 import statistics
 import textwrap
@@ -85,20 +86,21 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
-    contenders: dict[str, tuple[Engine, list[Job]]] = {}
-    for entry in ["none", *options.methods]:
+    def start(entry: str) -> tuple[Engine, list[Job]]:
         method, _, drafter = entry.partition("=")
         speculative = {"method": "none" if method == "prediction" else method, "model": drafter or None}
         engine = start_engine(options.model, speculative=speculative, kv_cache_tokens=8192)
         is_chat = options.workload == "chat"
-        jobs = chat_jobs(engine, options.requests) if is_chat else edit_jobs(engine, method == "prediction")
-        contenders[method] = engine, jobs
-    runs: dict[str, list[Timed]] = {method: [] for method in contenders}
+        return engine, chat_jobs(engine, options.requests) if is_chat else edit_jobs(
+            engine, method == "prediction"
+        )
+
+    # Each round has new engines: where one's weights happen to lie in memory can change its speed by a tenth.
+    entries, rounds = ["none", *options.methods], []
     for _ in range(options.rounds):
-        for method, timed in zip(
-            runs, time_in_turns(list(contenders.values()), options.clients), strict=True
-        ):
-            runs[method].append(timed)
+        rounds.append(time_in_turns(list(map(start, entries)), options.clients))
+        gc.collect()
+    runs = {entry.partition("=")[0]: list(own) for entry, *own in zip(entries, *rounds, strict=True)}
     print_table(
         f"{options.model}, {options.workload}, {options.clients} clients, {options.rounds} rounds",
         ["Method", "Tokens per step", "Tokens/s", "Speed-up", "Range"],

@@ -9,13 +9,14 @@ from functools import partial
 from torch import Tensor
 
 from radixserve.engine.requests.choice import Choice
-from radixserve.engine.runner.runner import PassFollower, Runner
+from radixserve.engine.runner.runner import Runner
+from radixserve.engine.runner.whole_passes import PassFollower
 from radixserve.engine.scheduler.batch import Chunk, ScheduledRequests
 from radixserve.engine.scheduler.draft_tree import MAX_DRAFT_TOKENS, DraftTree
 from radixserve.engine.scheduler.scheduler import Scheduler
 from radixserve.engine.speculation.draft_length import AcceptanceRates, DraftLengthController
 from radixserve.engine.speculation.drafter import Drafter, Verified
-from radixserve.engine.speculation.lookup import PredictionDrafter
+from radixserve.engine.speculation.lookup import NgramDrafter, PredictionDrafter
 from radixserve.engine.types.faults import DrafterFault, catch_fault
 from radixserve.kernels.interface import Batch
 
@@ -40,6 +41,7 @@ class Speculator:
         self._drafter_rates = {each: AcceptanceRates(each.max_nodes) for each in self._drafters}
         self._slot_rates: dict[int, AcceptanceRates] = {}
         self._is_controlled_step = False  # whether the controller had a say, and so learns from it
+        self.found_nothing = False  # to copy, so that this step may just decode for a few passes
         self._verification_start = 0.0
         self._num_resting_steps = self._num_declined_steps = 0
         self._num_faults: Counter[tuple[Drafter, str]] = Counter()  # in a row, by the call that failed
@@ -47,7 +49,7 @@ class Speculator:
     @property
     def is_idle(self) -> bool:
         """Whether the engine's drafter has no use for the results of a step that only decodes."""
-        return self.drafter is None or self._num_resting_steps > 1
+        return self.drafter is None or self._num_resting_steps > 1 or self.found_nothing
 
     @property
     def follower(self) -> PassFollower | None:
@@ -71,7 +73,7 @@ class Speculator:
                 )
         for drafter in self._drafters if step.admitted else ():
             self._call(drafter, "reset", partial(drafter.reset, step.admitted))
-        self._is_controlled_step = False
+        self._is_controlled_step = self.found_nothing = False
         if self._num_resting_steps:
             self._num_resting_steps -= 1
             return
@@ -101,6 +103,8 @@ class Speculator:
                     drafter, "propose", partial(self._draft, drafter, own, min(size, drafter.max_nodes))
                 )
         step.regroup()
+        if self._controller and size and not step.context and isinstance(self.drafter, NgramDrafter):
+            self.found_nothing = not any(chunk.sequence.request.predicted_ids for chunk in chunks)
         self._is_controlled_step, self._verification_start = self._controller is not None, time.perf_counter()
         if self._controller and size:
             self._controller.record_draft(size, len(chunks), self._verification_start - started)
@@ -123,6 +127,11 @@ class Speculator:
         for drafter in self._drafters:
             if drafter not in tried:  # a shared record forgets by the step, not by the choice
                 self._drafter_rates[drafter].record(0, ())
+
+    def record_passes(self, num_tokens: int, seconds_each: float) -> None:
+        """Of a step that only decoded. Drafts have to beat this, which is less than any other step takes."""
+        if self._controller and self.drafter:
+            self._controller.record_forward(num_tokens, seconds_each)
 
     def observe(self, drafter: Drafter, results: Sequence[Verified]) -> bool:
         """False if the drafter failed."""
