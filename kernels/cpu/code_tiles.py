@@ -43,6 +43,7 @@ DIRECT_ROWS = 2  # up to so many multiply the codes as they are unpacked
 _GROUP_VECTORS = GROUP_STEPS + 4
 _VECTOR_BYTES = 4 * LANES
 UNPACKED_FLOATS = 2 * PIECE_GROUPS * _GROUP_VECTORS * LANES
+_GROUPS_AHEAD = 5  # how far codes are prefetched
 _HALVES_IR = ir.VectorType(ir.HalfType(), LANES)
 _FP8_SCALE = 256.0  # of E4M3's bits, when they are read as those of float16
 
@@ -99,7 +100,7 @@ class _Emitter:
     def multiply(self, tile: Tile, height: int) -> None:
         for panels in [(0, 1)] if height <= WIDE_ROWS else [(0,), (1,)]:
             with cgutils.for_range(self.builder, self.piece.num_groups) as group:
-                self._prefetch(group.index, panels)
+                self._prefetch_factors(group.index)
                 for span in range(self.num_spans):
                     self._add_span(tile, height, panels, group.index, span)
 
@@ -129,6 +130,7 @@ class _Emitter:
         sums = {(row, panel): FLOATS_IR(0.0) for row in range(height) for panel in panels}
         for step in range(span * GROUP_STEPS // self.num_spans, (span + 1) * GROUP_STEPS // self.num_spans):
             for panel in panels:
+                self._prefetch_codes(group, panel, step)
                 if is_direct:
                     pairs = self._levels(group, panel, step)
                 else:
@@ -218,13 +220,20 @@ class _Emitter:
         )
         return self.builder.load(scale), self.builder.load(offset) if self.form.offset else None
 
-    def _prefetch(self, group: Any, panels: tuple[int, ...]) -> None:
-        """The same group of the next piece, and its share of that piece's factors."""
+    def _prefetch_codes(self, group: Any, panel: int, step: int) -> None:
+        """From each plane in turn, all through a group. Its lines in one burst are a fifth slower."""
+        builder, piece = self.builder, self.piece
+        share = self.form.bits * _VECTOR_BYTES // PLANES  # of each plane, for a group
+        turn, rest = divmod(step * PLANES * -(-share // CACHE_LINE), GROUP_STEPS)
+        if not rest:
+            plane, number = panel * PLANES + turn % PLANES, builder.add(piece.first_group, group)
+            ahead = _GROUPS_AHEAD * share + turn // PLANES * CACHE_LINE
+            terms = (plane, piece.plane_stride), (number, share), (ahead, 1)
+            emit_prefetch(builder, emit_move(builder, piece.data, *terms))
+
+    def _prefetch_factors(self, group: Any) -> None:
+        """The group's share of the next piece's."""
         builder, size = self.builder, factor_offsets(self.form)[-1]
-        for panel in panels:
-            words = self._words(builder.add(group, INT64(PIECE_GROUPS)), panel)
-            for line in range(self.form.bits):
-                emit_prefetch(builder, emit_move(builder, words, (line, CACHE_LINE)))
         for offset in range(size, size + size // PIECE_GROUPS, CACHE_LINE):
             emit_prefetch(
                 builder, emit_move(builder, self.piece.factors, (group, size // PIECE_GROUPS), (offset, 1))
