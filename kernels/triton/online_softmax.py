@@ -11,6 +11,8 @@ import math
 import triton
 import triton.language as tl
 
+from radixserve.kernels.triton.byte_pairs import add_values, dot_with_keys
+
 LOG2_E = tl.constexpr(math.log2(math.e))
 # Finite, so that a block of which a row sees nothing leaves its state as it was.
 LOWEST_SCORE = tl.constexpr(-1e30)
@@ -54,6 +56,20 @@ def load_elements(
 
 
 @triton.jit
+def _load_vectors(starts: tl.tensor, inside: tl.tensor, queries: tl.tensor, shape: tl.constexpr) -> tl.tensor:
+    """Keys or values in the queries' type, or for decode's tile the words that `byte_pairs` takes."""
+    dtype: tl.constexpr = queries.dtype
+    widens: tl.constexpr = starts.dtype.element_ty.primitive_bitwidth == 8 and dtype.primitive_bitwidth == 16
+    has_pairs: tl.constexpr = shape.padded_dim >= 32 and shape.head_dim % 2 == 0 and not shape.padded_tail
+    if widens and has_pairs and queries.shape[0] == 16:
+        words = starts.to(tl.pointer_type(tl.int16))
+        vectors = load_elements(words, inside, shape.value_dim // 2, shape.padded_dim // 2)
+    else:
+        vectors = load_elements(starts, inside, shape.value_dim, shape.padded_dim).to(dtype)
+    return vectors
+
+
+@triton.jit
 def absorb(
     state: tl.tuple,
     queries: tl.tuple,
@@ -77,17 +93,18 @@ def absorb(
     page_starts = tl.load(table + indices // shape.page_size, stored, 0).to(tl.int64) * page_stride
     vectors = kv_head * shape.page_size + indices % shape.page_size
     starts, inside = elements + (page_starts + vectors * shape.head_dim)[:, None], stored[:, None]
-    keys = load_elements(starts, inside, shape.value_dim, shape.padded_dim).to(dtype)
+    keys = _load_vectors(starts, inside, queries[0], shape)
 
-    # Without "ieee", float32 operands would be cut to tf32.
-    scores = tl.dot(queries[0], tl.trans(keys), input_precision="ieee")
+    if keys.dtype == tl.int16:
+        scores = dot_with_keys(queries[0], keys, elements.dtype.element_ty)
+    else:  # without "ieee", float32 operands would be cut to tf32
+        scores = tl.dot(queries[0], tl.trans(keys), input_precision="ieee")
     if shape.padded_tail:
         tail_dim: tl.constexpr = shape.head_dim - shape.value_dim
         tail = load_elements(starts + shape.value_dim, inside, tail_dim, shape.padded_tail).to(dtype)
         scores, values = tl.dot(queries[1], tl.trans(tail), scores, input_precision="ieee"), keys
     else:
-        starts += to_values * shape.head_dim
-        values = load_elements(starts, inside, shape.value_dim, shape.padded_dim).to(dtype)
+        values = _load_vectors(starts + to_values * shape.head_dim, inside, queries[0], shape)
     if scales is not None:  # on a token's score and weight, which are far fewer than its elements
         key_scales = scales + (page_starts >> 2) + vectors
         scores *= tl.load(key_scales, stored, 0.0)[None, :]
@@ -106,5 +123,9 @@ def absorb(
     total = total * fading + tl.sum(weights, 1)
     if scales is not None:
         weights *= tl.load(key_scales + to_values, stored, 0.0)[None, :]
-    weighted = tl.dot(weights.to(dtype), values, weighted * fading[:, None], input_precision="ieee")
+    weighted *= fading[:, None]
+    if values.dtype == tl.int16:
+        weighted = add_values(weighted, weights.to(dtype), values, elements.dtype.element_ty)
+    else:
+        weighted = tl.dot(weights.to(dtype), values, weighted, input_precision="ieee")
     return weighted, new_highest, total

@@ -91,3 +91,14 @@ def test_fp8_weights_are_multiplied_as_fp8(reports, capability):
     loops = [loop for report in of(reports, "fp8 products") for loop in report["loops"]]
     assert loops
     assert all("Q" in mma for loop in loops for mma in loop["mmas"])
+
+
+@pytest.mark.parametrize("scenario", ["int8 KV", "fp8 KV"])
+def test_narrow_kv_does_not_double_the_instructions_of_decode(reports, capability, scenario):
+    if capability != 90:
+        pytest.skip("the counts are sm_90's")
+    narrow, wide = (
+        next(each["loops"][0] for each in of(reports, name) if each["kernel"] == "_attend_segments")
+        for name in (scenario, "llama")
+    )
+    assert narrow["instructions"] < 1.85 * wide["instructions"]
