@@ -9,6 +9,7 @@ Decoding is greedy, the pacing is adaptive, and the time includes the prompts.
 import argparse
 import gc
 import inspect
+import random
 import statistics
 import textwrap
 from dataclasses import replace
@@ -95,10 +96,11 @@ def main() -> None:
             engine, method == "prediction"
         )
 
-    # Each round has new engines: where one's weights happen to lie in memory can change its speed by a tenth.
+    # Each round starts new engines in a new order: where weights lie in memory can change speed by a tenth.
     entries, rounds = ["none", *options.methods], []
     for _ in range(options.rounds):
-        rounds.append(time_in_turns(list(map(start, entries)), options.clients))
+        started = {entry: start(entry) for entry in random.sample(entries, len(entries))}
+        rounds.append(time_in_turns([started.pop(entry) for entry in entries], options.clients))
         gc.collect()
     runs = {entry.partition("=")[0]: list(own) for entry, *own in zip(entries, *rounds, strict=True)}
     print_table(

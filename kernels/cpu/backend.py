@@ -8,7 +8,7 @@ from torch import Tensor
 
 from radixserve.kernels.cpu import logit_edits, matmul, norms, pages, recurrent, rounding, sampling, states
 from radixserve.kernels.cpu.adapter_slots import AdapterSlots
-from radixserve.kernels.cpu.capture import Result, capture
+from radixserve.kernels.cpu.capture import Result, capture, compile_replay
 from radixserve.kernels.cpu.experts import PackedExperts
 from radixserve.kernels.cpu.functions import round_up
 from radixserve.kernels.cpu.head_products import PackedHeads
@@ -61,6 +61,7 @@ class CpuBackend:
         self._workspace = Workspace()
         # Compiled now, and not on the first request.
         self._sample, self._edit = sampling.sample.address(), logit_edits.edit.address()
+        compile_replay()
 
     def pack_matrix(self, weight: Projection | Tensor, quantization: Quantization | None = None) -> Matrix:
         packed = [self._packer.pack(each, quantization) for each in split_by_format(Projection.of(weight))]

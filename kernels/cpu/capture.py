@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from radixserve.kernels.cpu.compiler import kernel
-from radixserve.kernels.cpu.memory import Bytes, Ints, Pointer
+from radixserve.kernels.cpu.memory import Bytes, Pointer
+from radixserve.kernels.cpu.small_operations import Substitute, compute, copy, find_top, substitute
 from radixserve.kernels.cpu.tensors import Workspace, struct_array
 from radixserve.kernels.cpu.threads import ThreadPool, Threads, run_tasks
 
@@ -18,7 +19,6 @@ Result = TypeVar("Result")
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty"}
 _CLEARED_ALLOCATIONS = {"zeros", "zeros_like", "new_zeros"}
-_ADD, _COPY = torch.ops.aten.add_.Tensor, torch.ops.aten.copy_.default
 
 
 class _Call(NamedTuple):
@@ -53,25 +53,16 @@ def clear(spans: Pointer, _task: int, _worker: int) -> None:
         start[index] = 0
 
 
-class _Update(NamedTuple):
-    target: Ints
-    source: Ints
-    size: int
-    adds: int
-
-
-@kernel(_Update)
-def update(updates: Pointer, _task: int, _worker: int) -> None:
-    target, source, size, adds = updates[0]
-    for index in range(size):
-        target[index] = source[index] + adds * target[index]
+def compile_replay() -> None:
+    for each in (run_calls, clear, copy, compute, find_top):
+        each.address()
 
 
 def capture(pool: ThreadPool, workspace: Workspace, function: Callable[[], Result]) -> Callable[[], Result]:
     """Recording changes no existing tensor. Each replay reads the same tensors, and fills the same result.
 
     What Python decided while recording stays decided. torch's own operations split the compiled call,
-    but for allocating, and for adding or copying indices in place.
+    but for allocating, and for those that `small_operations` has a kernel for.
     """
     recording = _Recording(pool)
     recording.kept.append(workspace.floats)
@@ -109,13 +100,9 @@ class _Recording(TorchDispatchMode):
         if torch.Tag.data_dependent_output in func.tags:
             raise RuntimeError(f"{name} reads a tensor, whose values a recording doesn't have")
         if func._schema.is_mutable:
-            if func in (_ADD, _COPY) and not kwargs and _are_like_indices(*args[:2]):
-                job = _Update(args[0].data_ptr(), args[1].data_ptr(), args[0].numel(), func is _ADD)
-                self.calls.append((update.address(), job, 1))
-                self.kept.append(args)
-            else:
-                self._add_step(run)
             target = (kwargs or {}).get("out", args[0])
+            self.kept.append(args)
+            self._add(substitute(func, args, kwargs or {}, target), run)
             return run() if _storage(target) in self._own_storages else target
         result = run()
         self.kept.append((result, args))
@@ -127,7 +114,8 @@ class _Recording(TorchDispatchMode):
             elif name in _CLEARED_ALLOCATIONS:
                 self.calls.append((clear.address(), _Span(result.data_ptr(), result.nbytes), 1))
             else:
-                self._add_step(lambda: list(map(Tensor.copy_, new, tree_leaves(run()))))
+                found = substitute(func, args, kwargs or {}, result)
+                self._add(found, lambda: list(map(Tensor.copy_, new, tree_leaves(run()))))
         return result
 
     def end_calls(self) -> None:
@@ -140,19 +128,13 @@ class _Recording(TorchDispatchMode):
             self.kept += [packed_jobs, calls]
             self.calls.clear()
 
-    def _add_step(self, step: Callable[[], object]) -> None:
-        self.end_calls()
-        self.steps.append(step)
-
-
-def _are_like_indices(*operands: Any) -> bool:
-    return all(
-        isinstance(each, Tensor)
-        and each.dtype == torch.int32
-        and each.is_contiguous()
-        and each.shape == operands[0].shape
-        for each in operands
-    )
+    def _add(self, found: Substitute | None, in_torch: Callable[[], object]) -> None:
+        if found:
+            self.calls.append((found.kernel.address(), found.job, 1))
+            self.kept.append(found)
+        else:
+            self.end_calls()
+            self.steps.append(in_torch)
 
 
 def _storage(tensor: Tensor) -> int:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from radixserve.engine.requests.choice import Choice
+from radixserve.engine.runner.graphs import Capture, GraphCache
+from radixserve.engine.scheduler.batch import kv_bucket
 from radixserve.engine.speculation.drafter import Verified
 from radixserve.engine.speculation.heads.eagle_network import EagleNetwork
 from radixserve.engine.speculation.heads.head import Head
@@ -21,6 +23,10 @@ from radixserve.kernels.interface import Batch, LayerCache, TreeMask
 from radixserve.kernels.transfer import upload_indices
 
 MAX_DEPTH = 8
+_MAX_GRAPH_TOKENS = 8  # larger steps have too many sizes for any to come again
+
+# Choices, their tokens, the first ones with a token each, a bound on their KV, and whether to give roots.
+_CatchUp = tuple[int, int, int, int, bool]
 
 
 class Eagle(Head):
@@ -39,6 +45,11 @@ class Eagle(Head):
         self._is_drafting = False
         # While drafts are being asked for, `observe` gives the next one's first states.
         self._next_roots: dict[Choice, Tensor] = {}
+        self._catch_up_graphs: GraphCache[_CatchUp, Tensor] | None = None
+
+    def use_graphs(self, capture: Capture | None) -> None:
+        super().use_graphs(capture)
+        self._catch_up_graphs = GraphCache(self._advance, capture) if capture else None
 
     def bind(self, caches: Sequence[LayerCache]) -> None:
         self._network.bind(caches)
@@ -54,13 +65,10 @@ class Eagle(Head):
         ]
         if not known:
             return
-        token_ids, batch = self._lay_out(
-            [(choice, start, start + len(hidden)) for choice, start, hidden in known]
-        )
-        states = self._network.read_target(torch.cat([hidden for _, _, hidden in known]))
-        rows = batch.query_starts[1:] - 1 if was_drafting else token_ids[:0]
-        roots = self._network.advance(states, token_ids, batch, rows)
-        self._next_roots = dict(zip((choice for choice, _, _ in known), roots, strict=False))
+        spans = [(choice, start, start + len(hidden)) for choice, start, hidden in known]
+        states = known[0][2] if len(known) == 1 else torch.cat([hidden for _, _, hidden in known])
+        roots = self._catch_up(spans, states, wants_roots=was_drafting)
+        self._next_roots = {choice: roots[row] for row, (choice, _, _) in enumerate(known) if was_drafting}
 
     def follow(self, hidden: Tensor, token_ids: Tensor, batch: Batch) -> None:
         # Without the padding, and with plain positions, as when it drafts.
@@ -105,25 +113,35 @@ class Eagle(Head):
             return torch.stack([self._next_roots[choice] for choice in choices])
         # This writes again what `observe` wrote. No other sequence reads a choice's last computed position.
         spans = [(each, len(each.token_ids) - 2, len(each.token_ids) - 1) for each in choices]
-        return self._network.advance(
-            self._network.read_target(super()._root_states(choices)), *self._lay_out(spans)
-        )
+        return self._catch_up(spans, super()._root_states(choices), wants_roots=True)
 
-    def _lay_out(self, spans: Sequence[tuple[Choice, int, int]]) -> tuple[Tensor, Batch]:
-        """The next tokens of these positions of each choice, and their batch."""
+    def _catch_up(
+        self, spans: Sequence[tuple[Choice, int, int]], hidden: Tensor, wants_roots: bool
+    ) -> Tensor:
+        """Write the KV of these positions of each choice, and perhaps give each one's last state."""
         lengths, stops = [stop - start for _, start, stop in spans], [stop for _, _, stop in spans]
-        fields = (
-            [
+        packed = [
+            *(
                 token_id
                 for choice, start, stop in spans
                 for token_id in choice.token_ids[start + 1 : stop + 1]
-            ],
-            [position for _, start, stop in spans for position in range(start, stop)],
-            [0, *accumulate(lengths)],
-            stops,
-            [choice.slot for choice, _, _ in spans],
-        )
-        packed = upload_indices([value for field in fields for value in field], self._device)
-        token_ids, positions, query_starts, kv_lens, slots = packed.split_with_sizes([*map(len, fields)])
+            ),
+            *(position for _, start, stop in spans for position in range(start, stop)),
+            *accumulate(lengths, initial=0),
+            *stops,
+            *(choice.slot for choice, _, _ in spans),
+        ]
         num_generation = next((index for index, length in enumerate(lengths) if length > 1), len(spans))
-        return token_ids, Batch(positions, query_starts, kv_lens, slots, num_generation, max(stops))
+        size = len(spans), sum(lengths), num_generation, kv_bucket(max(stops)), wants_roots
+        inputs = hidden, upload_indices(packed, self._device)
+        if self._catch_up_graphs is None or sum(lengths) > _MAX_GRAPH_TOKENS:
+            return self._advance(size, *inputs)
+        return self._catch_up_graphs.run(size, *inputs).clone()  # which the next replay of any would spoil
+
+    def _advance(self, size: _CatchUp, hidden: Tensor, packed: Tensor) -> Tensor:
+        count, num_tokens, num_generation, max_kv_len, wants_roots = size
+        fields = packed.split_with_sizes([num_tokens, num_tokens, count + 1, count, count])
+        token_ids, positions, query_starts, kv_lens, slots = fields
+        batch = Batch(positions, query_starts, kv_lens, slots, num_generation, max_kv_len)
+        rows = query_starts[1:] - 1 if wants_roots else token_ids[:0]
+        return self._network.advance(self._network.read_target(hidden), token_ids, batch, rows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -74,12 +75,18 @@ class BeamSearch:
             level = Level(depth, width, token_ids[-1].gather(1, picked).flatten().int(), parents)
         return tuple(torch.cat(each, 1) for each in (token_ids, scores, picks))
 
+    @cached_property
+    def _parent_starts(self) -> list[int]:
+        """For each expanded node, the first of the candidates that it was picked from."""
+        starts = np.cumsum([0, *self.widths[:-1]]) * self.count
+        return list(np.repeat([ROOT, *starts[:-1]], self.widths).tolist())
+
     def read(self, token_ids: list[int], scores: list[float], picks: list[int], max_nodes: int) -> DraftTree:
         """The best of one tree's candidates. The sort is stable, so a parent stays before its equals."""
-        starts = np.cumsum([0, *self.widths[:-1]]) * self.count
-        expanded = np.repeat([ROOT, *starts[:-1]], self.widths) + picks
-        best = np.argsort(np.negative(scores), kind="stable")[:max_nodes].tolist()
-        nodes = {candidate: index for index, candidate in enumerate(best) if scores[candidate] > 0}  # no NaN
+        expanded = [start + pick for start, pick in zip(self._parent_starts, picks, strict=True)]
+        possible = [candidate for candidate, score in enumerate(scores) if score > 0]  # and not NaN
+        best = sorted(possible, key=scores.__getitem__, reverse=True)[:max_nodes]
+        nodes = {candidate: index for index, candidate in enumerate(best)}
         parents = [nodes.get(expanded[candidate // self.count], ROOT) for candidate in nodes]
         return DraftTree([token_ids[candidate] for candidate in nodes], parents)
 
