@@ -8,9 +8,9 @@ from typing import NamedTuple, cast
 
 from radixserve.engine.cache.block_table import BlockTable, CacheEntry
 from radixserve.engine.cache.hash_index import BlockHashIndex, BlockListener
-from radixserve.engine.cache.kinds import CacheManager
+from radixserve.engine.cache.kinds import CacheManager, SlidingWindowManager
 from radixserve.engine.cache.page_pool import PagePool
-from radixserve.engine.cache.radix_tree import PagedRadixTree
+from radixserve.engine.cache.radix_tree import PAGE_TOKENS, PagedRadixTree
 
 # Sequences that share a prefix differ only in what their windows dropped, so trying a few is enough.
 _MAX_DONORS = 4
@@ -46,6 +46,9 @@ class KVCache:
         self.managers = managers  # one for each kind of cache
         self.pools = [manager.pool for manager in managers]
         self.page_size = managers[0].page_size
+        # How many tokens of a running reply are cached together. A window slides only when they are.
+        has_window = any(isinstance(manager, SlidingWindowManager) for manager in managers)
+        self.reply_run = self.page_size if has_window else max(self.page_size, PAGE_TOKENS)
         self.reuse_prefixes = reuse_prefixes
         self.lookback = lookback  # how many following tokens a position's KV depends on
         self.forks_share_last_token = not lookback

@@ -79,13 +79,11 @@ class LiveRequests:
 
     def report(self) -> None:
         """Write the messages for what has been recorded, and let go of what has ended."""
-        while self._advanced:
-            request_id, choices = next(iter(self._advanced.items()))
+        for request_id, choices in self._advanced.copy().items():
             if request_id not in self._failures:
-                self._release_finished(choices)
-                if fault := catch_fault(
-                    "Writing a reply", partial(self._report, self.by_id[request_id], choices)
-                ):
+                has_ended = self._release_finished(choices)
+                write = partial(self._report, self.by_id[request_id], choices, has_ended)
+                if fault := catch_fault("Writing a reply", write):
                     self.record_failure(request_id, fault.reason)
             del self._advanced[request_id]
         for request_id, reason in self._failures.items():
@@ -98,19 +96,23 @@ class LiveRequests:
         outputs, self._outputs = self._outputs, []
         return outputs
 
-    def _release_finished(self, choices: Iterable[Choice]) -> None:
+    def _release_finished(self, choices: Iterable[Choice]) -> bool:
+        """Whether there were any."""
+        found = False
         for choice in choices:
             if choice.finish_reason:
-                entry = choice.cache_entry
+                entry, found = choice.cache_entry, True
                 self._scheduler.finish(choice)
                 if entry:
                     self._connector.record_used(entry)
+        return found
 
-    def _report(self, choices: list[Choice], advanced: list[Choice]) -> None:
+    def _report(self, choices: list[Choice], advanced: list[Choice], has_ended: bool) -> None:
         first, request = choices[0], choices[0].request
-        if errors := [choice.matcher.error for choice in advanced if choice.matcher and choice.matcher.error]:
-            self.record_failure(request.request_id, f"{GRAMMAR_FAILURE}: {errors[0]}")
-            return
+        for choice in advanced:
+            if choice.matcher and choice.matcher.error:
+                self.record_failure(request.request_id, f"{GRAMMAR_FAILURE}: {choice.matcher.error}")
+                return
         if first.first_token_time is None:
             first.first_token_time = time.monotonic()
             if seconds := request.params.pin_seconds:
@@ -119,11 +121,11 @@ class LiveRequests:
                     request.salt, keys, seconds, request.tenant, request.boundaries
                 )
         prompt_logprobs, first.prompt_logprobs = first.prompt_logprobs, None
-        deltas = [choice.take_delta() for choice in advanced]
+        deltas = [*map(Choice.take_delta, advanced)]
         self._outputs.append(
             RequestStreamOutput(request.request_id, deltas, prompt_logprobs, vector=first.vector)
         )
-        if all(choice.finish_reason for choice in choices):
+        if has_ended and all(choice.finish_reason for choice in choices):
             usage = _usage(choices)
             self._drop(request.request_id, keep_kv=True)
             self.totals.update({name: getattr(usage, name) for name in USAGE_TOTALS}, requests=1)

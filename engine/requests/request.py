@@ -58,7 +58,7 @@ class Pooling(NamedTuple):
         return values.astype(np.float32)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Request:
     request_id: str
     prompt_ids: list[int]

@@ -166,12 +166,16 @@ class KVStore:
         for slot, entry in running:
             table = entry.tables[index]
             first, pages = len(table.unlocked), table.locked
-            old_first, old = uploaded.get(slot) or (0, [])
-            if first != old_first or pages != old:
-                kept = old[first - old_first :] if first >= old_first else []
-                num_same = len(kept) if pages[: len(kept)] == kept else 0
+            old_first, known = uploaded.get(slot) or (0, [])
+            if first != old_first or pages != known:
+                uploaded.pop(slot, None)  # until the upload has succeeded
+                del known[: first - old_first if first >= old_first else None]
+                num_same = len(known)
+                known += pages[num_same:]
+                if known != pages:
+                    num_same, known = 0, pages.copy()
                 changes += [(slot, first + i, pages[i]) for i in range(num_same, len(pages))]
-                changed_rows[slot] = first, pages.copy()
+                changed_rows[slot] = first, known
         if changes:
             self.write_block_tables(index, changes)
         uploaded.update(changed_rows)

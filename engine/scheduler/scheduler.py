@@ -140,15 +140,15 @@ class Scheduler(Generic[S]):
 
     def advance(self, step: ScheduledRequests[S]) -> None:
         """Record that a step was launched. Its sampled tokens are pending until `record_tokens`."""
-        num_passes, page_size = step.num_passes, self.cache.page_size
+        num_passes, run = step.num_passes, self.cache.reply_run
         for chunk in step.chunks:
             sequence = chunk.sequence
             sequence.num_computed_tokens = chunk.stop + num_passes - 1
             for sampler in chunk.samplers:
                 sampler.num_pending_tokens += num_passes
-            # A reply is cached a page at a time, and its last tokens when it ends: the tree isn't free.
-            is_mid_page = chunk.stop - chunk.start == 1 and chunk.start % page_size + num_passes < page_size
-            if chunk.start >= sequence.num_prompt_tokens and is_mid_page and chunk.draft is NO_DRAFT:
+            # A reply is cached a run at a time, and its last tokens when it ends: the tree isn't free.
+            is_mid_run = chunk.stop - chunk.start == 1 and chunk.start % run + num_passes < run
+            if chunk.start >= sequence.num_prompt_tokens and is_mid_run and chunk.draft is NO_DRAFT:
                 continue
             entry = self._cache_tokens(sequence)
             self.cache.slide_windows(entry, keep_before=sequence.num_prompt_tokens)

@@ -11,7 +11,7 @@ from radixserve.engine.scheduler.token_layout import TokenLayout
 MAX_SKIPS = 128
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """Known tokens and computed tokens: each step narrows the gap, and a closed gap yields a token."""
 

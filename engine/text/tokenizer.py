@@ -4,7 +4,7 @@ import inspect
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -65,7 +65,7 @@ class Tokenizer:
         self.marker_ids = frozenset(self._markers.values())
         self.is_byte_level = self._decode_piece("Ã©") == "é"
         self._has_byte_fallback = self._decode_piece("<0x41>") == "A"
-        self._bytes: dict[int, bytes] = {}
+        self._cached_bytes = cache(self._token_bytes)
 
     @property
     def takes_images(self) -> bool:
@@ -143,12 +143,10 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """The bytes that a token adds to a text, rather than the tokenizer's own spelling of them."""
-        if token_id not in self._bytes:
-            self._bytes[token_id] = self._token_bytes(token_id)
-        return self._bytes[token_id]
+        return self._cached_bytes(token_id)
 
     def join_bytes(self, token_ids: Sequence[int]) -> bytes:
-        return b"".join(map(self.token_bytes, token_ids))
+        return b"".join(map(self._cached_bytes, token_ids))
 
     def render_chat(
         self,

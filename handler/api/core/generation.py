@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import accumulate
+from operator import call
 from typing import TYPE_CHECKING, Protocol
 
 from radixserve.engine.types.outputs import (
@@ -86,6 +87,7 @@ class Generation:
         self.requests: dict[str, Request] = {}
         self.num_prompt_tokens = 0
         self.usages: list[Usage] = []
+        self.is_finished = False
         self.finish_reasons: set[FinishReason] = set()
         self.first_output_time: float | None = None
         self.writer = writer
@@ -96,10 +98,6 @@ class Generation:
         self._unwritten: dict[int, _Choice] = {}
         self._has_taken_all = False
         self._num_tokens = self._held_bytes = self._written_bytes = 0
-
-    @property
-    def is_finished(self) -> bool:
-        return len(self.usages) == len(self._prompts)
 
     @property
     def has_news(self) -> bool:
@@ -146,6 +144,7 @@ class Generation:
             self._check_size(self._held_bytes)
         if output.usage is not None:
             self.usages.append(output.usage)
+            self.is_finished = len(self.usages) == len(self._prompts)
         if self.first_output_time is None:
             self.first_output_time = time.monotonic()
             return self.writer.streams or self.is_finished
@@ -174,8 +173,8 @@ class Generation:
         if choice.prompt and not choice.has_spoken:
             self._held_bytes += len(echo.text if echo else "") + _logprob_bytes(choice.prompt.logprobs)
             self._held_bytes += self._lists_tokens * _HELD_TOKEN_BYTES * len(choice.prompt.token_ids)
-        self._held_bytes += self._lists_tokens * _HELD_TOKEN_BYTES * len(delta.token_ids)
         if choice.parser.reasoning or self._lists_tokens:
+            self._held_bytes += self._lists_tokens * _HELD_TOKEN_BYTES * len(delta.token_ids)
             choice.token_ids[len(choice.token_ids) - delta.num_replaced_tokens :] = delta.token_ids
         if delta.logprobs:
             self._held_bytes += _logprob_bytes(delta.logprobs)
@@ -183,15 +182,12 @@ class Generation:
         if delta.finish_reason:
             self.finish_reasons.add(delta.finish_reason)
         choice.text += text
-        choice.has_spoken, choice.finish_reason, choice.stop_string = (
-            True,
-            delta.finish_reason,
-            delta.stop_string,
-        )
+        choice.has_spoken = True
+        choice.finish_reason, choice.stop_string = delta.finish_reason, delta.stop_string
         self._unwritten[choice.index] = choice
 
     def _write(self, news: list[Callable[[], ChoiceUpdate]]) -> list[bytes]:
-        parsed = deque(parse() for parse in news)
+        parsed = deque(map(call, news))
         news.clear()  # so that each is freed as it is written: all at once, that would stall the streams
         updates = (parsed.popleft() for _ in range(len(parsed)))
         if self.writer.streams:

@@ -85,6 +85,10 @@ class HttpReply:
 
     def take_piece(self) -> bytes:
         self.has_started = True
+        if self.num_unsent_bytes <= MAX_PIECE_BYTES:
+            whole, self.num_unsent_bytes = b"".join(self._unsent), 0
+            self._unsent.clear()
+            return whole
         piece = bytearray()
         while self._unsent and (room := MAX_PIECE_BYTES - len(piece)):
             if len(part := self._unsent.popleft()) > room:
