@@ -74,3 +74,11 @@ def mock_hub(tmp_path_factory, monkeypatch):
         monkeypatch.setenv("HF_TOKEN", "hf_stranger")
         assert hf_hub_url("owner/model", "config.json").startswith(hub.url)
         yield hub
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items if INTERPRETED else ():
+        marker = item.get_closest_marker("slow_in_interpreter")
+        if marker and "triton" in item.name and not any(x in item.name for x in marker.kwargs.get("but", ())):
+            item.add_marker(pytest.mark.slow)

@@ -1,7 +1,7 @@
 """Kernels that stand in for torch's operations on small tensors, so that a recording stays one call.
 
 Torch works out where each element comes from, by running the operation on the elements' addresses.
-Results have torch's bits, though `topk` may order equal values differently.
+Results have torch's bits, but `topk` may rank ties and NaN differently, and an index out of range wraps.
 """
 
 from typing import Annotated, Any, NamedTuple

@@ -35,6 +35,7 @@ def test_encoders_match_transformers_and_ignore_their_batch(tmp_path, name):
     ("name", "platform"),
     [("mpnet", triton_platform), ("modernbert", triton_platform), ("bert", gpu_style_platform)],
 )
+@pytest.mark.slow_in_interpreter(but=["modernbert"])
 def test_encoders_on_the_gpu_path(tmp_path, name, platform):
     model, texts = save_model(tmp_path, name, CLASSIFIER, num_hidden_layers=2), TEXTS[2:4] * 2
     found = [list(each.values()) for each in start(tmp_path, platform()).classify(texts)]

@@ -7,6 +7,8 @@ import sys
 import tempfile
 from contextlib import contextmanager
 
+import pytest
+
 from radixserve.engine.distributed.replicas.runtime import LOCAL_ENVIRONMENT
 from tests.engine.helpers import random_prompt
 from tests.handler.replica_tools import LONG_REPLY, complete, replicas, stream_through_loss
@@ -29,6 +31,7 @@ def two_ray_nodes(environment):
         yield nodes.stdout.readline().strip(), nodes
 
 
+@pytest.mark.slow
 def test_sharded_replicas_on_two_nodes_outlive_one_of_them(tiny_model, tmp_path):
     environment = os.environ | {
         **LOCAL_ENVIRONMENT,

@@ -99,6 +99,7 @@ def test_bench_times_embeddings(client, tmp_path):
     assert run["tokens_per_second"] == pytest.approx(32 * (476 + 8 * 2) / run["seconds"])
 
 
+@pytest.mark.slow
 def test_a_chat_stream_flows_while_ten_thousand_texts_are_embedded(client):
     def embed(start):
         texts = [str(number) for number in range(start, start + 2000)]

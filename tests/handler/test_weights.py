@@ -91,6 +91,7 @@ def test_adapters_come_and_change_under_load_behind_the_gateway(
         assert {reply.result() for reply in replies} <= allowed
 
 
+@pytest.mark.slow
 def test_replicas_route_and_hand_over_kv_by_the_adapter(gguf_file, adapters, expected, tmp_path):
     settings = [f"lora.path={adapters}", "prefill_replicas=1", "kv_cache_tokens=2048"]
     with (

@@ -22,6 +22,7 @@ def check_prefill_then_mixed_batch(backend, spec, **pool_options):
     ("num_heads", "num_kv_heads", "head_dim"),
     [(2, 2, 8), (6, 2, 64), (3, 1, 80), (7, 1, 96), (4, 1, 128), (2, 1, 256), (17, 1, 12)],
 )
+@pytest.mark.slow_in_interpreter(but=["3-1-80", "17-1-12", "4-1-128"])
 def test_head_shapes(backend, num_heads, num_kv_heads, head_dim):
     check_prefill_then_mixed_batch(backend, attention_spec(num_heads, num_kv_heads, head_dim))
 
@@ -123,6 +124,7 @@ def test_tree_nodes_attend_along_their_paths(backend, start, window, kv_dtype):
 
 
 @pytest.mark.parametrize(("kv_dtype", "window"), [("float32", None), ("float16", 70), ("int8", None)])
+@pytest.mark.slow_in_interpreter(but=["float16-70"])
 def test_a_token_does_not_depend_on_chunks_or_neighbours(deterministic_backend, kv_dtype, window):
     sequences = Sequences(deterministic_backend, attention_spec(3, 1, window=window), [200, 30], kv_dtype)
     whole = sequences.attend([Chunk(0, 0, 200)])

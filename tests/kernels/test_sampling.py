@@ -43,6 +43,7 @@ def assert_drawn_from(tokens, probabilities):
 
 
 @pytest.mark.parametrize("settings", FILTERS, ids=str)
+@pytest.mark.slow_in_interpreter(but=["'top_k': 6"])
 def test_distribution_over_positions(backend, settings):
     row = torch.randn(29) * 1.2
     row[[3, 20]] = -torch.inf

@@ -80,6 +80,7 @@ def assert_matches_peft(engine, reference, adapter, prompt=PROMPT, tolerance=3e-
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.slow_in_interpreter(but=["activated"])
 def test_logits_match_peft(tiny_model, library, name, backend):
     engine = exact_engine(tiny_model, backend, lora={"path": library[0], "max_loaded": 2, "max_rank": 20})
     prompt = [*PROMPT[:9], *INVOCATION, *PROMPT[9:30], *INVOCATION, 7, 8]

@@ -98,6 +98,7 @@ PUBLISHED = {
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow_in_interpreter(but=["gemma2", "qwen3_moe"])
 def test_logits_match_transformers(tmp_path, family, backend):
     engine = exact_engine(save_tiny_model(tmp_path, family, **FAMILIES[family]), backend)
     assert isinstance(engine.runner.forward.model, Decoder)

@@ -32,6 +32,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow_in_interpreter(but=["odd-shapes", "with-biases"])
 def test_tiny_logits_match_transformers(tmp_path, variant, backend):
     save_tiny_model(tmp_path, **VARIANTS[variant])
     platform = triton_platform(max_batch_tokens=24) if backend == "triton" else None
@@ -45,6 +46,7 @@ def test_real_logits_in_int16_are_near_transformers(real_model):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"])
+@pytest.mark.slow_in_interpreter
 def test_real_logits_match_transformers(real_model, backend, monkeypatch):
     # The warm-up would take the interpreter as long again as the test.
     monkeypatch.setattr("radixserve.engine.core.engine_core.EngineCore.probe", lambda self: None)

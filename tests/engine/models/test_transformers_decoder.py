@@ -62,6 +62,7 @@ class OwnForCausalLM(Olmo2ForCausalLM):
     ("model_type", "backend"),
     [*((each, "cpu") for each in MODELS), ("gpt2", "triton"), ("phimoe", "triton")],
 )
+@pytest.mark.slow_in_interpreter(but=["phimoe"])
 def test_logits_match_transformers(tmp_path, model_type, backend, caplog):
     with caplog.at_level(logging.INFO):
         engine = exact_engine(save_tiny_model(tmp_path, model_type, **MODELS[model_type]), backend)

@@ -9,6 +9,10 @@ def next_token(tokens):
     return hash(tuple(tokens)) % 3
 
 
+class FakeSequence(Sequence):
+    """Unlike its base, it lets a test replace a method."""
+
+
 class Simulation:
     """Drives a scheduler as the engine does, checking every step on a fake device."""
 
@@ -21,7 +25,7 @@ class Simulation:
         self.live, self.unread, self.last_tokens, self.num_computed = [], [], {}, 0
 
     def add(self, prompt, num_new, n=1, salt=0, tenant="", priority=0):
-        group = [Sequence(list(prompt), len(prompt) + num_new, salt, tenant, priority) for _ in range(n)]
+        group = [FakeSequence(list(prompt), len(prompt) + num_new, salt, tenant, priority) for _ in range(n)]
         group[0].forks = group[1:]
         self.scheduler.add(group[0])
         self.live += group

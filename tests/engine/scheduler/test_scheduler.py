@@ -159,3 +159,14 @@ def test_padded_states_cover_the_step_and_are_few():
             keys.add(padded)
     assert len({hash(key) for key in keys}) == len(keys) <= 3 * 28
     assert BatchState(3, 5, 70, 1000).padded() == BatchState(4, 16, 80, 1024)
+
+
+@pytest.mark.parametrize(("windows", "num_reused"), [((None,), 64), ((None, 70), 76)])
+def test_a_running_reply_is_reused_by_runs_or_with_a_window_by_pages(windows, num_reused):
+    simulation = Simulation(windows=windows)
+    (first,) = simulation.add([1] * 10, 100)
+    for _ in range(69):
+        simulation.step()
+    (second,) = simulation.add([*first.token_ids, 2], 1)
+    simulation.step()
+    assert second.num_cached_tokens == num_reused

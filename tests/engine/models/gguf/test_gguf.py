@@ -65,6 +65,7 @@ def _mixed(name):
 @pytest.mark.parametrize(
     ("name", "backend"), [*((name, "cpu") for name in NAMES), ("qwen3_5_moe_text", "triton")]
 )
+@pytest.mark.slow_in_interpreter
 def test_a_quantized_file_gives_the_logits_of_its_values(converted, tmp_path, name, backend):
     codes, floats = (
         rewrite(converted / f"{name}.gguf", tmp_path / f"{and_back}.gguf", quantizing(_mixed, and_back))

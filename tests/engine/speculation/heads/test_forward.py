@@ -117,6 +117,7 @@ def test_eagle_goes_on_from_accepted_drafts_and_from_steps_without_any(deep_mode
 
 
 @pytest.mark.parametrize("kind", ["medusa", "redrafter", "eagle1"])
+@pytest.mark.slow_in_interpreter(but=["eagle1"])
 def test_on_the_triton_kernels(tiny_model, tmp_path, kind):
     config, tensors = getattr(formats, kind)()
     speculative = {"method": kind.rstrip("1"), "adaptive": False, "max_nodes": 5}
