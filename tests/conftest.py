@@ -1,10 +1,11 @@
 import os
-from dataclasses import replace
 from importlib.util import find_spec
 
 import huggingface_hub.constants
 import pytest
 import torch
+
+from benchmarks.gpu_checks.interpreter import speed_up_interpreter
 
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
@@ -13,12 +14,9 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton") 
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _skip_unused_overflow_checks():
-    """Outside debug mode the interpreter computes them, for a third of its time, and then ignores them."""
+def _fast_interpreter():
     if INTERPRETED:
-        from triton.runtime.interpreter import interpreter_builder
-
-        interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+        speed_up_interpreter()
 
 
 @pytest.fixture(scope="session", autouse=True)

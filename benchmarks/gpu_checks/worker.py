@@ -13,6 +13,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Self
 
+from .interpreter import speed_up_interpreter
 from .plan import SECTIONS
 from .report import Figure, Outcome
 
@@ -92,6 +93,8 @@ def _serve(connection: Connection, tiny: bool, scratch: Path) -> None:
 
         if not tiny and not torch.cuda.is_available():
             return connection.send("torch sees no GPU; --tiny rehearses without one")
+        if tiny:
+            speed_up_interpreter()
         rig = Rig(tiny, scratch)
         connection.send(rig.describe())
         while True:
