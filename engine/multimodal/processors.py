@@ -12,7 +12,7 @@ from radixserve.engine.models.families.vision import VisionArchitecture
 
 def load_processor(folder: Path, config: Any, architecture: VisionArchitecture) -> Any:
     processor = getattr(transformers, architecture.processor).from_pretrained(folder, trust_remote_code=False)
-    if stand_in := {"patches": _QwenProcessor, "any size": _PixtralProcessor}.get(architecture.takes):
+    if stand_in := _STAND_INS.get(architecture.takes):
         return stand_in(processor, folder, config)
     if getattr(processor, "patch_size", True) is None:  # older LLaVA checkpoints don't record these
         processor.patch_size = config.vision_config.patch_size
@@ -54,3 +54,19 @@ class _PixtralProcessor(_StandIn):
             ["[IMG_BREAK]", "[IMG_END]"]
         )
         return {"input_ids": token_ids.view(1, -1), "pixel_values": pixels}
+
+
+class _Gemma4Processor(_StandIn):
+    """An image is one tile [rows, columns, a patch's pixels], without the padding that a batch needs."""
+
+    def __call__(self, text: str, add_special_tokens: bool, **options: Any) -> dict[str, Tensor]:
+        inputs, config = self.image_processor(**options), self._config
+        columns, rows = (inputs["image_position_ids"][0].amax(0) + 1).tolist()
+        placeholders = [config.image_token_id] * int(inputs["num_soft_tokens_per_image"][0])
+        return {
+            "input_ids": torch.tensor([[config.boi_token_id, *placeholders, config.eoi_token_id]]),
+            "pixel_values": inputs["pixel_values"][:, : rows * columns].unflatten(1, (rows, columns)),
+        }
+
+
+_STAND_INS = {"patches": _QwenProcessor, "any size": _PixtralProcessor, "placed patches": _Gemma4Processor}

@@ -92,7 +92,9 @@ class ModelSource:
         has_processor = any(self.folder.glob("*processor_config.json"))
         if has_processor and not self._weights and open_weights(self.folder, self.config).has_towers:
             return True
-        logger.warning("The checkpoint lacks a vision tower or an image processor, so it serves text only")
+        logger.warning(
+            "The checkpoint lacks an unquantized vision tower or an image processor, so it serves text only"
+        )
         return False
 
     def load(self, backend: Backend, shard: Shard | None = None) -> LanguageModel:

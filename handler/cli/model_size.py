@@ -127,7 +127,7 @@ class ModelSize:
                 predicts_later_tokens(name, self.config.pretrained)
                 and self.settings.speculative.method != "mtp"
             )
-            if is_tied or is_idle or (is_tower and not has_tower):
+            if is_tied or is_idle or (is_tower and (not has_tower or "audio" in name)):
                 continue
             is_table = name.endswith(_TABLES)
             # Vision towers and transformers' own models load at the width of the activations.

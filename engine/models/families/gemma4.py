@@ -21,6 +21,7 @@ class Gemma4(Llama):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.embedding_scale, self.score_scale = config.hidden_size**0.5, 1.0
+        self.images_are_bidirectional = config.use_bidirectional_attention == "vision"
         self.logit_cap = config.final_logit_softcapping
         self.per_layer_size = getattr(config, "hidden_size_per_layer_input", 0)
         if getattr(config, "enable_moe_block", False):
@@ -42,7 +43,7 @@ class Gemma4(Llama):
             scale=self.score_scale,
             rope=rope_table(own, layer_type, own.head_dim, context_length).to(device),
             window=config.sliding_window if is_sliding and config.sliding_window < context_length else None,
-            bidirectional=is_sliding and config.use_bidirectional_attention == "vision",
+            bidirectional=is_sliding and self.images_are_bidirectional,
         )
 
     def layer_specs(self, context_length: int, device: torch.device) -> list[Any]:

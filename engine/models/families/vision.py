@@ -11,9 +11,10 @@ class VisionArchitecture:
 
     processor: str
     model: str  # a class with `get_image_features`
-    language_model: str = "language_model"  # its attribute that is left out, as our decoder does that work
-    # What the tower takes: a picture of one size, tiles of one, a picture of any size, or a grid of patches.
-    takes: Literal["picture", "tiles", "any size", "patches"] = "picture"
+    left_out: tuple[str, ...] = ("language_model",)  # its attributes that we don't run
+    # What the tower takes: a picture of one size, tiles of one, a picture of any size, a grid of patches,
+    # or patches with the place of each.
+    takes: Literal["picture", "tiles", "any size", "patches", "placed patches"] = "picture"
     low_detail_options: Mapping[str, Any] = field(default_factory=dict)  # of the image processor
     margin: str = ""  # text that the processor puts around an image, and tokenizes with its neighbours
 
@@ -29,12 +30,21 @@ _QWEN_MODELS = {
 
 VISION_ARCHITECTURES = {
     "idefics3": VisionArchitecture(
-        "Idefics3Processor", "Idefics3Model", "text_model", "tiles", _NO_SPLITTING
+        "Idefics3Processor", "Idefics3Model", ("text_model",), "tiles", _NO_SPLITTING
     ),
     # Its own processor lays images out just as this one does, but can't load without video libraries.
-    "smolvlm": VisionArchitecture("Idefics3Processor", "SmolVLMModel", "text_model", "tiles", _NO_SPLITTING),
+    "smolvlm": VisionArchitecture(
+        "Idefics3Processor", "SmolVLMModel", ("text_model",), "tiles", _NO_SPLITTING
+    ),
     "llava": VisionArchitecture("LlavaProcessor", "LlavaModel"),
     "gemma3": VisionArchitecture("Gemma3Processor", "Gemma3Model", margin="\n\n"),
+    "gemma4": VisionArchitecture(
+        "Gemma4ImageProcessorPil",
+        "Gemma4Model",
+        ("language_model", "audio_tower", "embed_audio"),
+        "placed patches",
+        {"max_soft_tokens": 70},
+    ),
     "mistral3": VisionArchitecture(
         "PixtralImageProcessorPil",
         "Mistral3Model",
@@ -55,5 +65,7 @@ def find_vision(config: Mapping[str, Any]) -> VisionArchitecture | None:
     """For a config.json, or None if we run no tower of its."""
     tower = (config.get("vision_config") or {}).get("model_type", _LLAVA_TOWERS[0])
     if config["model_type"] == "llava" and tower not in _LLAVA_TOWERS:
+        return None
+    if config["model_type"] == "gemma4" and not config.get("vision_config"):
         return None
     return VISION_ARCHITECTURES.get(config["model_type"])

@@ -32,6 +32,11 @@ class Stored(Protocol):
 class QuantizedFolder:
     config: Mapping[str, Any]  # the `quantization_config`
 
+    @staticmethod
+    def is_mark(stored_name: str) -> bool:
+        """Whether only a quantized matrix has such a tensor."""
+        return stored_name.endswith(("weight_scale", "weight_scale_inv", "qweight"))
+
     def holds(self, stored: Container[str], name: str) -> bool:
         """Whether the matrix of this name is quantized. Those on an ignore list are plain floats."""
         marks = (

@@ -1,21 +1,27 @@
 """Models whose images move later positions, add features at several layers, or see themselves whole."""
 
+import re
+import shutil
+
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from radixserve.engine import SamplingParams
+from radixserve.engine import RequestError, SamplingParams
 from radixserve.engine.types.data import TextData
 from tests.engine.helpers import generate, gpu_style_platform, make_engine, record_logits, replies, run
-from tests.engine.models.checks import TOLERANCE, exact_engine
-from tests.engine.models.recent import HYBRIDS
+from tests.engine.models.checks import TOLERANCE, edit_config, exact_engine
+from tests.engine.models.recent import ATTENTION, HYBRIDS
 from tests.engine.models.test_families import GEMMA
 from tests.engine.multimodal.pictures import image_part, noise, user
 from tests.tiny_models import PARTS_TEMPLATE, TEXT_CONFIG, VISION_CONFIG, byte_level_tokenizer, roughen
 
 QWEN_VISION = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 4}
 QWEN_VISION |= {"out_hidden_size": 64, "num_position_embeddings": 16}
+GEMMA4_VISION = VISION_CONFIG | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 128}
+GEMMA4_AUDIO = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
 MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2], "mrope_interleaved": True}
 MODELS = {
     "qwen3_vl": (
@@ -24,6 +30,11 @@ MODELS = {
     ),
     "qwen3_5": (HYBRIDS["qwen3_5_text"] | {"rope_parameters": MROPE}, QWEN_VISION),
     "gemma3": (GEMMA, VISION_CONFIG),
+    "gemma4": (ATTENTION["gemma4_text"], GEMMA4_VISION | {"use_clipped_linears": True}),
+    "gemma4 with experts": (
+        ATTENTION["gemma4_text with experts"] | {"use_bidirectional_attention": "vision"},
+        GEMMA4_VISION | {"standardize": True},
+    ),
     "mistral3": ({"model_type": "mistral"}, VISION_CONFIG | {"model_type": "pixtral", "head_dim": 16}),
 }
 PICTURES = [noise(40, 24), noise(16, 50, seed=1)]
@@ -32,6 +43,7 @@ MESSAGES = [user("look\n", image_part(PICTURES[0]), "the fox", image_part(PICTUR
 
 def save(folder, name):
     """Returns what turns a text and its pictures into the inputs of transformers' model."""
+    (text_config, vision_config), name = MODELS[name], name.split()[0]
     tokenizer, template = byte_level_tokenizer(), "{{ bos_token }}" + PARTS_TEMPLATE
     tokenizer.add_tokens(["\n\n\n"])
     tokenizer._set_model_specific_special_tokens(
@@ -46,6 +58,12 @@ def save(folder, name):
         config["mm_tokens_per_image"] = 16
         images = transformers.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
         processor = transformers.Gemma3Processor(images, tokenizer, template, 16)
+    elif name == "gemma4":
+        config |= {
+            f"{each}_token_id": tokenizer.convert_tokens_to_ids(f"<{each}>") for each in ("boi", "eoi")
+        }
+        config["audio_config"] = dict(GEMMA4_AUDIO)
+        processor = transformers.Gemma4ImageProcessorPil(patch_size=8, max_soft_tokens=140)
     elif name == "mistral3":
         processor = transformers.PixtralImageProcessorPil(size={"longest_edge": 32}, patch_size=8)
     else:
@@ -53,7 +71,6 @@ def save(folder, name):
             patch_size=4, size={"shortest_edge": 64, "longest_edge": 1024}
         )
     tokenizer.save_pretrained(folder)
-    text_config, vision_config = MODELS[name]
     whole = AutoConfig.for_model(
         name, text_config=TEXT_CONFIG | text_config, vision_config=dict(vision_config), **config
     )
@@ -73,6 +90,9 @@ def save(folder, name):
             spelt = [
                 "[IMG_BREAK]".join(["<image>" * columns] * rows) + "[IMG_END]" for rows, columns in sizes
             ]
+        elif name == "gemma4":
+            inputs = processor(pictures, return_tensors="pt")
+            spelt = [f"<boi>{'<image>' * int(count)}<eoi>" for count in inputs["num_soft_tokens_per_image"]]
         else:
             inputs = processor(pictures, return_tensors="pt")
             spelt = ["<image>" * count for count in (inputs["image_grid_thw"].prod(1) // 4).tolist()]
@@ -103,7 +123,7 @@ def test_logits_match_transformers_chunked_and_cached(tmp_path, name, backend):
     assert backend != "cpu" or image_id not in token_ids[0, completion.usage.cached_tokens :]
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3", "gemma4 with experts"])
 def test_a_reply_is_the_same_in_a_crowd_with_graphs_and_drafts(tmp_path, name):
     save(tmp_path, name)
     plain, params = make_engine(tmp_path), SamplingParams(max_tokens=12, seed=1, logprobs=1, n=2)
@@ -114,3 +134,49 @@ def test_a_reply_is_the_same_in_a_crowd_with_graphs_and_drafts(tmp_path, name):
             replies(run(make_engine(tmp_path, gpu_style_platform(13), speculative=speculative), jobs))
             == expected
         )
+
+
+def test_gemma_4_has_a_smaller_grid_at_low_detail(tmp_path):
+    save(tmp_path, "gemma4")
+    engine = make_engine(tmp_path)
+    prompts = (
+        engine.tokenizer.render_chat([user(image_part(PICTURES[0], each))]) for each in ("low", "high")
+    )
+    low, high = (generate(engine, prompt, max_tokens=1).usage.prompt_tokens for prompt in prompts)
+    assert high - low == 9 * 15 - 6 * 10
+
+
+def store_in_fp8(folder, part):
+    """The MLPs' matrices of one part, with scales of 1. Gives the folder of floats with the same values."""
+    tensors = load_file(folder / "model.safetensors")
+    names = [name for name in tensors if re.search(rf"{part}.*mlp.*weight", name)]
+    rounded = {name: tensors[name].to(torch.float8_e4m3fn) for name in names}
+    floats = shutil.copytree(folder, folder.with_name("floats"))
+    save_file(
+        tensors | {name: each.bfloat16() for name, each in rounded.items()}, floats / "model.safetensors"
+    )
+    scales = {f"{name}_scale": torch.ones(1) for name in names}
+    save_file(tensors | rounded | scales, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"})
+    return floats
+
+
+def test_a_quantized_language_model_takes_images(tmp_path):
+    save(folder := tmp_path / "model", "qwen3_vl")
+    floats, logits = store_in_fp8(folder, "language_model"), []
+    edit_config(floats, quantization_config={"quant_method": "awq"})  # whose library isn't installed
+    for each in (floats, folder):
+        rows = record_logits(engine := exact_engine(each))
+        generate(engine, engine.tokenizer.render_chat(MESSAGES), max_tokens=1)
+        logits.append(rows[0])
+    torch.testing.assert_close(*logits, atol=TOLERANCE, rtol=0)
+
+
+def test_a_quantized_tower_is_left_out_and_text_is_served(tmp_path, caplog):
+    save(folder := tmp_path / "model", "qwen3_vl")
+    store_in_fp8(folder, "visual")
+    engine = make_engine(folder)
+    assert "serves text only" in caplog.text
+    assert generate(engine, [TextData("the fox")], max_tokens=1).token_ids
+    with pytest.raises(RequestError, match="image"):
+        generate(engine, engine.tokenizer.render_chat(MESSAGES))
