@@ -1,23 +1,33 @@
-"""A hybrid on CPU, with random weights in Qwen3.5-0.8B's shapes, against the processor and transformers.
+"""A hybrid on CPU, with random weights in Qwen3.5-0.8B's shapes, against the processor and peers.
 
 The contenders take turns, and each figure is the median of the rounds.
 """
 
 import argparse
 import random
+import subprocess
+import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 from ceilings import operation_rate, read_rate
-from experts import on_every_core, our_step, seconds_each
+from compare import BUILD
+from comparison.contenders import serve_peer
+from comparison.workspace import Workspace
+from experts import Step, on_every_core, our_step, seconds_each
 from measuring import SMALL_MODEL, print_table, start_engine, time_jobs
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5TextConfig
 
 from radixserve.engine import SamplingParams
 from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.types.data import TokenData
+from radixserve.handler.cli.bench.client import send_one
+from radixserve.handler.cli.bench.workloads import Request
 
 CONFIG = Qwen3_5TextConfig(
     vocab_size=248_320,
@@ -31,7 +41,7 @@ CONFIG = Qwen3_5TextConfig(
     linear_num_value_heads=16,
     tie_word_embeddings=True,
 )
-PROMPT_TOKENS = 512
+PROMPT_TOKENS, LLAMA_REPLY_TOKENS = 512, 24
 
 
 def random_prompt(length: int) -> list[int]:
@@ -48,16 +58,45 @@ def their_steps(model: Any) -> tuple[Any, Any]:
     )
 
 
+@contextmanager
+def llama_steps(checkout: Path, folder: Path) -> Iterator[tuple[Step, Step]]:
+    """Requests to llama.cpp, on an f16 file from its own converter: for a prompt, and for a reply."""
+    converter, file = checkout / "convert_hf_to_gguf.py", folder / f"{folder.name}-f16.gguf"
+    subprocess.run(
+        [sys.executable, converter, folder, "--outtype=f16", "--no-mtp", "--outfile", file], check=True
+    )
+    workspace = Workspace(str(folder), BUILD / "peers", BUILD / "transformers", folder, BUILD / "logs")
+    with serve_peer(workspace, "llama", "f16", ["--flash-attention"]) as peer:
+
+        def ask(prompt_tokens: int, reply_tokens: int) -> None:
+            with peer.processes.running():
+                reply = send_one(
+                    peer.server, Request(reply_tokens, random_prompt(prompt_tokens), ignore_eos=True)
+                )
+            if reply.error:
+                raise RuntimeError(reply.error)
+
+        yield lambda: ask(PROMPT_TOKENS, 1), lambda: ask(1, LLAMA_REPLY_TOKENS)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
-    with tempfile.TemporaryDirectory() as folder:
-        narrow: Any = AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16)
+    parser.add_argument(
+        "--llama-cpp", type=Path, metavar="CHECKOUT", help="also llama.cpp, for its converter"
+    )
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        narrow = AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16)
         narrow.save_pretrained(folder)
         AutoTokenizer.from_pretrained(locate(SMALL_MODEL)).save_pretrained(folder)
-        reader, writer = (start_engine(folder, device="cpu", kv_cache_tokens=16384) for _ in range(2))
-        wide = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        llama = options.llama_cpp and stack.enter_context(llama_steps(options.llama_cpp, Path(folder)))
+        measure(folder, narrow, llama, options.rounds)
+
+
+def measure(folder: str, narrow: Any, llama: tuple[Step, Step] | None, rounds: int) -> None:
+    reader, writer = (start_engine(folder, device="cpu", kv_cache_tokens=16384) for _ in range(2))
+    wide = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     def read_prompt() -> None:
         time_jobs(reader, [([TokenData(random_prompt(PROMPT_TOKENS))], SamplingParams(max_tokens=1))])
@@ -67,6 +106,8 @@ def main() -> None:
     # Without instructions for bfloat16, torch's wins only at one row at a time.
     steps["their prefill"], steps["their float32"] = ((each, 1) for each in their_steps(wide))
     steps["their bfloat16"] = their_steps(narrow)[1], 2
+    if llama:
+        steps["llama prefill"], steps["llama decode"] = ((each, 1) for each in llama)
     rates: list[tuple[float, float]] = []
     backend: Any = reader.runner.forward.model.backend
     steps["ceilings"] = lambda: rates.append((read_rate(), operation_rate(backend.precision != "float32"))), 1
@@ -85,11 +126,16 @@ def main() -> None:
             PROMPT_TOKENS / seconds["their prefill"],
         ),
     }
+    header = ["", "Tokens/s", "The limit", "Share", "transformers"]
     rows = [
-        (name, f"{ours:.1f}", f"{limit:.1f}", f"{ours / limit:.0%}", f"{theirs:.1f}")
+        [name, f"{ours:.1f}", f"{limit:.1f}", f"{ours / limit:.0%}", f"{theirs:.1f}"]
         for name, (ours, limit, theirs) in figures.items()
     ]
-    print_table("Qwen3.5-0.8B's shapes", ["", "Tokens/s", "The limit", "Share", "transformers"], rows)
+    if llama:
+        header.append("llama.cpp")
+        rows[0].append(f"{LLAMA_REPLY_TOKENS / seconds['llama decode']:.1f}")
+        rows[1].append(f"{PROMPT_TOKENS / seconds['llama prefill']:.1f}")
+    print_table("Qwen3.5-0.8B's shapes", header, rows)
 
 
 if __name__ == "__main__":
