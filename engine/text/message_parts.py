@@ -44,7 +44,6 @@ def take_images(messages: Sequence[Message]) -> tuple[list[Message], list[ImageF
 
 
 def with_parts(message: Message) -> Message:
-    """Templates that expect parts often drop a plain string without a word."""
     content = message.get("content")
     return (
         {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message

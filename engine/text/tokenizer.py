@@ -6,13 +6,16 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from radixserve.engine.text.tokenizer_files import load_tokenizer
 from radixserve.engine.types.data import Data, ImageData, ImageFile, SizedData, TextData, TokenData
 from radixserve.engine.types.errors import ContextLengthError, RequestError, StartupError
+
+if TYPE_CHECKING:  # it needs Pillow, which the engine runs without
+    from radixserve.engine.text.content_forms import ContentForms
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}  # byte-level BPE
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -185,13 +188,10 @@ class Tokenizer:
         images: ImageSource,
         options: Mapping[str, Any],
     ) -> list[Data]:
-        from radixserve.engine.text.message_parts import PlaceholderGuard, with_parts, with_string
+        from radixserve.engine.text.message_parts import PlaceholderGuard
 
         guard = PlaceholderGuard(placeholder := images.placeholder)
-        messages = [
-            with_parts(each) if self._template_takes_parts else with_string(each, placeholder)
-            for each in guard.hide(messages)
-        ]
+        messages = [self._content_forms.fit(each, placeholder) for each in guard.hide(messages)]
         text = self._apply_template(messages, guard.hide(options))
         text = text.replace(placeholder, images.margin + placeholder + images.margin)
         first, *rest = map(guard.reveal, text.split(placeholder))
@@ -207,15 +207,10 @@ class Tokenizer:
         return prompt
 
     @cached_property
-    def _template_takes_parts(self) -> bool:
-        """A template for strings fails on a list, or prints it as Python would."""
-        try:
-            text = self._apply_template(
-                [{"role": "user", "content": [{"type": "text", "text": "probe"}]}], {}
-            )
-        except RequestError:
-            return False
-        return "probe" in text and "'probe'" not in text
+    def _content_forms(self) -> "ContentForms":
+        from radixserve.engine.text.content_forms import ContentForms
+
+        return ContentForms(lambda messages: self._apply_template(messages, {}))
 
     def _apply_template(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
         try:

@@ -174,6 +174,21 @@ def test_strings_and_parts_suit_either_kind_of_template(engine, idefics, tiny_mo
         text_only.prepare("", [ImageFile(saved(noise()))], GREEDY)
 
 
+def test_each_role_gets_the_form_that_the_template_takes_for_it(idefics):
+    """Published ones print a system prompt or a tool's result as it comes, and end each part with a space."""
+    template = (
+        "{% for each in messages %}{% if each.role in ('system', 'tool') or each.content is string %}"
+        "{{ each.content }}{% else %}{% for part in each.content %}{{ part.text }} {% endfor %}{% endif %}|"
+        "{% endfor %}"
+    )
+    tokenizer = make_engine(idefics, chat_template=template, kv_cache_tokens=64).tokenizer
+    parts, roles = user("a", "b")["content"], ("system", "user", "assistant", "tool")
+    for content, expected in (("a", "a|a|a|a|"), (parts, "a\nb|a b |a b |a\nb|")):
+        assert (
+            tokenizer.render_chat([{"role": each, "content": content} for each in roles])[0].text == expected
+        )
+
+
 def test_bad_parts_are_refused_with_the_reason(idefics):
     engine = make_engine(idefics, max_model_len=128)
     for parts, reason in [
