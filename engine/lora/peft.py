@@ -64,6 +64,8 @@ def read_adapter(folder: Path, shapes: Mapping[str, tuple[int, ...]], max_rank: 
             _update(module, pair, config, shapes, max_rank)
             for module, pair in _pairs(data, weights_path).items()
         )
+    except AdapterError:  # which is a ValueError too
+        raise
     except (ValueError, ArithmeticError, TypeError, AttributeError, RecursionError, re.error) as error:
         raise AdapterError(f"its {ADAPTER_CONFIG} is damaged: {error!s:.200}") from error
     return AdapterContent(hashlib.sha256(hashlib.sha256(data).digest() + text).digest(), invocation, updates)
@@ -105,8 +107,14 @@ def _pairs(data: bytes, path: Path) -> dict[str, dict[str, Tensor]]:
         if not (match := _TENSOR.fullmatch(name)):
             raise AdapterError(f"its tensor {name:.200} is no part of a layer's low-rank product")
         pairs.setdefault(match[1], {})[match[2]] = tensor
+    # Modules chosen by name are often found in a tower too, where training on text leaves them at zero.
+    pairs = {
+        module: pair
+        for module, pair in pairs.items()
+        if not TOWERS.match(module) or "B" not in pair or pair["B"].count_nonzero()
+    }
     if not pairs:
-        raise AdapterError(f"its {path.name} holds no tensor")
+        raise AdapterError(f"its {path.name} holds no tensor for the language model")
     return pairs
 
 

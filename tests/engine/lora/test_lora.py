@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from radixserve.engine import RequestError, SamplingParams, StartupError
 from radixserve.engine.llm import Completion, Reply, gather
@@ -302,8 +302,23 @@ def test_what_can_not_be_applied_exactly_is_refused_with_the_reason(
     with pytest.raises(RequestError, match=reason) as refusal:
         submit(adapted_engine(tiny_model, tmp_path), PROMPT, params("a"))
     assert str(tmp_path) not in str(refusal.value)
+    assert ("damaged" in str(refusal.value)) == ("damaged" in reason or "use_rslora" in reason)
     with pytest.raises(StartupError, match=reason):
         make_engine(tmp_path / "a")
+
+
+def test_a_towers_update_is_passed_over_only_if_it_is_zero(tiny_model, library, tmp_path):
+    path = shutil.copytree(library[0] / "plain", tmp_path / "a") / "adapter_model.safetensors"
+    engine, tensors = adapted_engine(tiny_model, tmp_path), load_file(path)
+    module = "base_model.model.model.vision_tower.encoder.layers.0.self_attn.q_proj"
+    tensors |= {f"{module}.lora_A.weight": torch.ones(8, 4), f"{module}.lora_B.weight": torch.ones(4, 8)}
+    save_file(tensors, path)
+    with pytest.raises(RequestError, match=r"it changes model\.vision_tower"):
+        submit(engine, PROMPT, params("a"))
+    tensors[f"{module}.lora_B.weight"].zero_()
+    save_file(tensors, path)
+    expected = alone(adapted_engine(tiny_model, library[0]), PROMPT, "plain")
+    assert alone(engine, PROMPT, "a").choices == expected.choices
 
 
 def test_a_truncated_adapter_is_served_once_it_is_whole(tiny_model, library, tmp_path):
