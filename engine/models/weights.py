@@ -62,7 +62,7 @@ class Checkpoint:
     """`Weights` whose matrices may be more than tensors."""
 
     unread: set[str]
-    has_towers = False  # of floats, which is all that transformers' code can run here
+    has_vision_tower = False  # of floats, which is all that transformers' code can run here
 
     def __contains__(self, name: str) -> bool:
         raise NotImplementedError
@@ -120,16 +120,16 @@ class FolderWeights(Checkpoint):
         body = next(bodies, "model.")
         self._quantized = quantized
         self._places: dict[str, tuple[Path, str]] = {}
-        tower_tensors = []
+        of_vision = []
         for name, path in stored.items():
             if is_multimodal and TOWERS.match(name):
-                tower_tensors.append(name)
+                of_vision += [] if "audio" in name else [name]
             elif name.removeprefix("language_model.").startswith("lm_head."):
                 self._places[name.removeprefix("language_model.")] = path, name
             else:
                 own = f"model.{name.removeprefix(body)}" if name.startswith(body) else name
                 self._places[own] = path, name
-        self.has_towers = bool(tower_tensors) and not any(map(QuantizedFolder.is_mark, tower_tensors))
+        self.has_vision_tower = bool(of_vision) and not any(map(QuantizedFolder.is_mark, of_vision))
         self.unread = set(self._places)
         # AutoGPTQ gives every matrix a bias, of zeros where the model has none.
         read = _OpenFiles(self._places, files, set())

@@ -90,7 +90,7 @@ class ModelSource:
     def _has_tower(self) -> bool:
         """Some checkpoints are published without it, or without its processor."""
         has_processor = any(self.folder.glob("*processor_config.json"))
-        if has_processor and not self._weights and open_weights(self.folder, self.config).has_towers:
+        if has_processor and not self._weights and open_weights(self.folder, self.config).has_vision_tower:
             return True
         logger.warning(
             "The checkpoint lacks an unquantized vision tower or an image processor, so it serves text only"

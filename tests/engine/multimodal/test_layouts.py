@@ -180,3 +180,10 @@ def test_a_quantized_tower_is_left_out_and_text_is_served(tmp_path, caplog):
     assert generate(engine, [TextData("the fox")], max_tokens=1).token_ids
     with pytest.raises(RequestError, match="image"):
         generate(engine, engine.tokenizer.render_chat(MESSAGES))
+
+
+def test_an_audio_tower_alone_takes_no_images(tmp_path):
+    save(tmp_path, "gemma4")
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    save_file({name: each for name, each in tensors.items() if "vision" not in name}, path)
+    assert not make_engine(tmp_path).tokenizer.takes_images
