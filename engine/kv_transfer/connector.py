@@ -67,7 +67,10 @@ class TieredConnector(KVConnector):
     def fingerprint(self) -> bytes:
         """Engines that have the same one can use each other's pages. It takes a read of all the weights."""
         files = model_files(self._model_folder, self._settings.trust_remote_code)
-        return disk_format.fingerprint(files, describe_layout(self._settings, self._forward))
+        layout = describe_layout(self._settings, self._forward)
+        if files[-1].suffix == ".gguf" and self._forward.model.config.pretrained.model_type == "nemotron_h":
+            layout["keys"] = "unpaired"  # pages without this hold a key's channels in the file's order
+        return disk_format.fingerprint(files, layout)
 
     def record_completed(self, entry: CacheEntry, first: int) -> None:
         self._saver.record_completed(entry, first)

@@ -19,8 +19,8 @@ from radixserve.engine.models.weights import Checkpoint, Shapes, check_shape
 from radixserve.engine.types.errors import StartupError
 from radixserve.kernels.formats.rows import Quantized, as_floats, concatenate
 
-# These store each pair that RoPE turns side by side.
-_PAIRED = ("llama", "mistral3", "granite", "granitemoe", "granitehybrid")
+# These store each pair that RoPE turns side by side. So does Nemotron-H without RoPE, as adapters show.
+_PAIRED = ("llama", "mistral3", "granite", "granitemoe", "granitehybrid", "nemotron_h", "nemotron_h_moe")
 _NORMS_PLUS_ONE = ("gemma2", "gemma3", "qwen35", "qwen35moe", "qwen3next")
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 

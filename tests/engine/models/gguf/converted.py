@@ -61,7 +61,7 @@ NAMES = list(_CHANGES)
 
 
 @torch.no_grad()
-def _save_original(folder, name):
+def save_original(folder, name):
     """Each tensor is a stretch of one short cycle of values, so that the archive is small."""
     kind, known = name.split()[0], FAMILIES | RECENT
     config = TEXT_CONFIG | {"intermediate_size": 96} | known.get(name, known.get(kind, {})) | _CHANGES[name]
@@ -102,7 +102,7 @@ def main(checkout):
         logits = {}
         for name in NAMES:
             folder, target = Path(scratch, name), Path(scratch, f"{name}.gguf")
-            logits[name] = reference_logits(_save_original(folder, name), PROMPT)[-1].clone()
+            logits[name] = reference_logits(save_original(folder, name), PROMPT)[-1].clone()
             _convert(folder, target, fuses="fused" in name)
             archive.add(target, target.name)
         save_file(logits, Path(scratch, "logits.safetensors"))

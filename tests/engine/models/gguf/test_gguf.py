@@ -10,9 +10,10 @@ from radixserve.engine import SamplingParams, StartupError
 from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.models.gguf.blocks import BLOCK_TYPES
 from radixserve.kernels.formats.codes import dequantize
-from tests.engine.helpers import generate, make_engine, record_logits
+from tests.engine.helpers import generate, make_engine, record_logits, reference_logits
+from tests.engine.lora.adapters import save_adapter
 from tests.engine.models.checks import exact_engine
-from tests.engine.models.gguf.converted import NAMES, PROMPT
+from tests.engine.models.gguf.converted import NAMES, PROMPT, save_original
 from tests.engine.models.gguf.files import Kind, extract, quantizing, rewrite
 from tests.tiny_models import CHAT_TEMPLATE, CORPUS, byte_level_tokenizer, sentencepiece_tokenizer
 
@@ -56,6 +57,17 @@ def test_a_converted_file_gives_the_logits_of_its_original(converted, name):
     torch.testing.assert_close(
         logits, expected[: len(logits)] if "gemma" in name else expected, atol=3e-4, rtol=0
     )
+
+
+@pytest.mark.parametrize("name", ["llama", "granitemoehybrid", "nemotron_h", "qwen3"])
+def test_an_adapter_of_the_original_finds_queries_and_keys_in_their_order(converted, tmp_path, name):
+    """Without RoPE, nothing else would show a wrong order."""
+    base, targets = save_original(tmp_path / "original", name), ["q_proj", "k_proj"]
+    adapted = save_adapter(None, tmp_path / "adapters" / "a", base=base, target_modules=targets)
+    settings = {"dtype": "float32", "max_model_len": 64, "lora": {"path": tmp_path / "adapters"}}
+    rows = record_logits(engine := exact_engine(converted / f"{name}.gguf", **settings))
+    generate(engine, PROMPT, max_tokens=1, adapter="a")
+    torch.testing.assert_close(rows[0], reference_logits(adapted, PROMPT)[-1], atol=3e-4, rtol=0)
 
 
 def _mixed(name):
