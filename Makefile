@@ -18,7 +18,7 @@ test-clients: .venv/installed .venv-clients/installed
 	$(BIN)/pytest -m clients tests/clients $(ARGS)
 
 fuzz: .venv/installed
-	FUZZ_DRAWS=280 FUZZ_REQUESTS=500 $(BIN)/pytest --capture no tests/engine/test_mixed_load.py $(ARGS)
+	FUZZ_DRAWS=350 FUZZ_REQUESTS=500 $(BIN)/pytest --capture no tests/engine/test_mixed_load.py $(ARGS)
 
 # mypy and import-linter don't follow the package-dir mapping, so they read the source through links.
 lint: .venv/installed

@@ -1,7 +1,8 @@
 """The device's side of the KV cache: a pool of pages for each kind of cache."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -150,10 +151,13 @@ class KVStore:
                 self._backend.move_tokens(pool, *columns)
 
     def copy_pages(self, copies: Sequence[PageCopy]) -> None:
-        for index in {copy.pool for copy in copies}:
-            sources = upload_indices([c.source for c in copies if c.pool == index], self._backend.device)
-            targets = upload_indices([c.target for c in copies if c.pool == index], self._backend.device)
-            self._backend.copy_pages(self.pools[index], sources, targets)
+        """A pool's copies go in one call, unless states and KV share memory: then their order matters."""
+        by_pool = attrgetter("pool")
+        for index, run in groupby(copies if self.states else sorted(copies, key=by_pool), by_pool):
+            _, *columns = zip(*run, strict=True)
+            self._backend.copy_pages(
+                self.pools[index], *(upload_indices(each, self._backend.device) for each in columns)
+            )
 
     def write_block_tables(self, pool: int, entries: Sequence[TableEntry]) -> None:
         slots, columns, values = upload_indices(entries, self._backend.device).unbind(1)

@@ -22,7 +22,7 @@ from tests.engine.speculation.heads import formats
 from tests.engine.speculation.test_methods import Oracle
 from tests.tiny_models import save_tiny_model
 
-NUM_DRAWS = int(os.environ.get("FUZZ_DRAWS", 28))
+NUM_DRAWS = int(os.environ.get("FUZZ_DRAWS", 35))
 NUM_REQUESTS = int(os.environ.get("FUZZ_REQUESTS", 60))  # in each draw
 NUM_JOBS = NUM_REQUESTS  # different ones, for each model
 MODELS = {
@@ -30,6 +30,7 @@ MODELS = {
     "windows in every other layer": ("gemma2", {"head_dim": 16, "sliding_window": 9}),
     "windows in all layers": ("mistral", {"head_dim": 16, "sliding_window": 9}),
     "recurrent states": ("qwen3_5_moe_text", HYBRIDS["qwen3_5_moe_text"]),
+    "states of one page": ("lfm2", HYBRIDS["lfm2"]),
 }
 METHODS = ["none", "ngram", "lookahead", "draft", "eagle", "oracle", "oracle with KV"]
 CONTEXT = 192

@@ -3,6 +3,7 @@
 import pytest
 
 from radixserve.engine import SamplingParams
+from radixserve.engine.cache.kv_cache import PageCopy
 from tests.engine.helpers import generate, gpu_style_platform, make_engine, random_prompt, run
 from tests.engine.kv_transfer.test_remote import End
 from tests.engine.kv_transfer.test_tiers import PROMPT, ask
@@ -36,6 +37,16 @@ def test_preempted_with_graphs_and_overlap(model, alone):
     engine = make_engine(model, gpu_style_platform(32), kv_cache_tokens=160)
     assert everything(run(engine, JOBS * 2)) == alone * 2
     assert engine.stats()["preemptions"] > 0
+
+
+def test_a_slab_is_copied_before_and_after_it_holds_kv(model):
+    """One step may copy a state, evict it, and give its memory to a copy of KV. Or the other way round."""
+    store = make_engine(model).runner.forward.kv_store
+    kv, states, per_slab = store.pools[0].pages, store.states.pages, store.layout.slab_pages
+    states[1], kv[3 * per_slab] = 1, 3
+    store.copy_pages([PageCopy(1, 1, 2), PageCopy(0, 3 * per_slab, per_slab), PageCopy(1, 1, 4)])
+    assert states[2].unique().tolist() == [1]
+    assert states[4, 0] == 3
 
 
 @pytest.mark.parametrize("method", ["draft", "lookahead", "eagle"])
