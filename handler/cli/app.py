@@ -227,6 +227,9 @@ def _take_local_files(settings: dict[str, Any]) -> dict[str, Path]:
             files |= {f"{inner_name}/{each.relative_to(path)}": each for each in own}
         elif path.is_dir():
             files |= {f"{inner_name}/{each.name}": each for each in path.iterdir() if each.is_file()}
+        elif key == "speculative.model":  # a GGUF file, perhaps one part of several
+            parts = checkpoint.archived_files(checkpoint.locate(str(path)), trust_remote_code=False)
+            files |= {f"{inner_name}/{each.name}": each for each in parts}
         else:
             files[inner_name] = path
     return files

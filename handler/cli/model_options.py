@@ -54,7 +54,7 @@ def model_settings(model: str, assignments: Sequence[str] | None) -> dict[str, A
         settings[key.strip()] = value
     for key in (*ARCHIVED_PATHS, "offload.disk_path", "api_keys_file"):  # the worker runs in another folder
         path = os.path.expanduser(settings.get(key, ""))  # noqa: PTH111  (Path.expanduser raises on ~unknown)
-        if path and (key != "speculative.model" or Path(path).is_dir()):  # else it is a hub id
+        if path and (key != "speculative.model" or Path(path).exists()):  # else it is a hub id
             settings[key] = str(Path(path).absolute())
     template = parse_settings(settings).chat_template
     if template and os.path.isfile(template):  # noqa: PTH113  (Path.is_file raises on a long template)

@@ -202,7 +202,9 @@ def _drafter_bytes(model: str) -> int:
     if _is_local(model) and not Path(model).is_file():
         if not (folder := Path(model)).is_dir():
             raise StartupError(f"setting speculative.model: there is no folder {folder}")
-        paths = list(folder.glob("*.safetensors")) or [*folder.glob("*.bin"), *folder.glob("*.pt")]
+        paths = list(folder.glob("*.safetensors")) or [
+            path for suffix in ("bin", "pt", "gguf") for path in folder.glob(f"*.{suffix}")
+        ]
         return sum(path.stat().st_size for path in paths)
     with suppress(StartupError):  # many published heads aren't safetensors, and heads are small
         return _stored_bytes(_survey(model)[1])

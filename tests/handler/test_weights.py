@@ -9,7 +9,8 @@ import torch
 
 from radixserve.engine.runner.platform import choose_platform
 from radixserve.engine.types.settings import parse_settings
-from radixserve.handler.cli.model_size import ModelSize
+from radixserve.handler.cli import app
+from radixserve.handler.cli.model_size import ModelSize, _drafter_bytes
 from tests.engine.helpers import generate, make_engine, random_prompt
 from tests.engine.lora.adapters import save_adapter
 from tests.engine.models.gguf.files import Kind, extract, quantizing, rewrite
@@ -122,6 +123,19 @@ def test_archives_carry_a_gguf_file_its_adapters_and_an_adapters_base(
         ]:
             with server_of(name).client() as client:
                 assert complete(client, model)[1] == text
+
+
+def test_a_split_gguf_drafter_is_found_sized_and_archived(gguf_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "parts").mkdir()
+    rewrite(gguf_file.with_name("llama.gguf"), folder / "small.gguf", split_max_tensors=8)
+    assignments = ["speculative.method=draft", f"speculative.model=parts/{min(folder.iterdir()).name}"]
+    assert _drafter_bytes(str(folder)) >= _drafter_bytes(str(gguf_file)) > 0
+    app.archive(str(gguf_file), "own", tmp_path / "store", False, assignments)
+    shutil.rmtree(folder)
+    shutil.unpack_archive(tmp_path / "store" / "own.mar", unpacked := tmp_path / "unpacked", "zip")
+    drafter = {"method": "draft", "model": unpacked / "drafter", "adaptive": False}
+    assert generate(make_engine(unpacked, speculative=drafter), PROMPT).usage.accepted_draft_tokens
 
 
 @pytest.mark.parametrize(
