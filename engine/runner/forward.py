@@ -1,6 +1,6 @@
 """One flat batch through one model."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 
 import torch
@@ -64,23 +64,25 @@ class ForwardPass:
             ]
         return self.compute(shape, inputs, selection, images)
 
-    def decode(self, step: ScheduledRequests[S]) -> Generator[tuple[Tensor, Batch], Tensor, None]:
+    def decode(
+        self, step: ScheduledRequests[S]
+    ) -> Generator[tuple[Tensor, Callable[[], Batch]], Tensor, None]:
         """Run the passes of a step that only decodes. Send it each pass's tokens to get the next pass.
 
-        A pass gives its hidden states, which last until the next graph is replayed, and its batch.
+        A pass gives its hidden states, which last until the next graph is replayed, and its batch on demand.
         """
         self.kv_store.prepare(step)
         count, has_graph = len(step.generation), self._has_graph_for(step.state)
         shape = step.state.padded() if has_graph else step.state
         inputs = upload(pack_inputs(step, shape), self._device)
-        token_ids, batch = unpack_inputs(inputs, shape)
         rows = None if has_graph else upload_indices(range(count), self._device)
-        increments = None
+        increments, get_batch = None, lambda: unpack_inputs(inputs, shape)[1]
         while True:
             hidden = self.replay(shape, inputs) if has_graph else self.compute(shape, inputs, rows)
-            drawn = yield hidden if count == shape.num_tokens else hidden[:count], batch
+            drawn = yield hidden if count == shape.num_tokens else hidden[:count], get_batch
             if increments is None:
-                increments, token_ids = upload(pack_increments(count, shape), self._device), token_ids[:count]
+                increments = upload(pack_increments(count, shape), self._device)
+                token_ids = unpack_inputs(inputs, shape)[0][:count]
             inputs += increments
             token_ids.copy_(drawn)
 

@@ -70,18 +70,18 @@ class Runner:
         if self._whole_passes and self._whole_passes.can_run(step):
             return self._decode_whole(step, self._whole_passes.run(step, follower))
         passes, drawn = self.forward.decode(step), []
-        hidden, batch = next(passes)
+        hidden, get_batch = next(passes)
         draws = self._sampler.prepare([SampleRow(chunk.sequence, chunk.stop) for chunk in step.generation])
         while True:
             drawn.append(self._sampler.sample(self.forward.model.logits(hidden), draws))
             token_ids = drawn[-1][0]
             if follower:
-                follower(hidden, token_ids, batch)
+                follower(hidden, token_ids, get_batch())
             if len(drawn) == step.num_passes or (stops_early and _ends_a_reply(step, token_ids.tolist())):
                 step.num_passes = len(drawn)
                 return LaunchedStep(step, PendingSamples(drawn, draws.scored))
             draws.positions.add_(1)
-            hidden, batch = passes.send(token_ids)
+            hidden, get_batch = passes.send(token_ids)
 
     def _decode_whole(self, step: ScheduledRequests[Choice], passes: Iterator[list[int]]) -> LaunchedStep:
         drawn: list[int] = []
