@@ -75,6 +75,11 @@ class Checkpoint:
         raise NotImplementedError
 
 
+def is_of_vision(name: str) -> bool:
+    """Whether a tensor is of the one tower that we run."""
+    return bool(TOWERS.match(name)) and "audio" not in name
+
+
 def read_matrices(weights: Weights, shapes: Shapes, transposed: bool = False) -> dict[str, Any]:
     if isinstance(weights, Checkpoint):
         return weights.read_matrices(shapes, transposed)
@@ -120,15 +125,15 @@ class FolderWeights(Checkpoint):
         body = next(bodies, "model.")
         self._quantized = quantized
         self._places: dict[str, tuple[Path, str]] = {}
-        of_vision = []
         for name, path in stored.items():
             if is_multimodal and TOWERS.match(name):
-                of_vision += [] if "audio" in name else [name]
-            elif name.removeprefix("language_model.").startswith("lm_head."):
+                continue
+            if name.removeprefix("language_model.").startswith("lm_head."):
                 self._places[name.removeprefix("language_model.")] = path, name
             else:
                 own = f"model.{name.removeprefix(body)}" if name.startswith(body) else name
                 self._places[own] = path, name
+        of_vision = [name for name in stored if is_multimodal and is_of_vision(name)]
         self.has_vision_tower = bool(of_vision) and not any(map(QuantizedFolder.is_mark, of_vision))
         self.unread = set(self._places)
         # AutoGPTQ gives every matrix a bias, of zeros where the model has none.

@@ -28,7 +28,7 @@ from radixserve.engine.models.loading import adapter_room
 from radixserve.engine.models.quantized.rounding import choose_bits, rounded_format
 from radixserve.engine.models.shard import Shard
 from radixserve.engine.models.tensor_files import FLOAT_TYPES, Header, read_headers
-from radixserve.engine.models.weights import TOWERS, predicts_later_tokens
+from radixserve.engine.models.weights import TOWERS, is_of_vision, predicts_later_tokens
 from radixserve.engine.runner.kv_layout import KVLayout
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.types.errors import StartupError
@@ -127,7 +127,7 @@ class ModelSize:
                 predicts_later_tokens(name, self.config.pretrained)
                 and self.settings.speculative.method != "mtp"
             )
-            if is_tied or is_idle or (is_tower and (not has_tower or "audio" in name)):
+            if is_tied or is_idle or (is_tower and not (has_tower and is_of_vision(name))):
                 continue
             is_table = name.endswith(_TABLES)
             # Vision towers and transformers' own models load at the width of the activations.
