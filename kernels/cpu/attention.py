@@ -15,8 +15,8 @@ from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import load, store
 from radixserve.kernels.cpu.functions import LOG2_E, round_up
 from radixserve.kernels.cpu.heads import UNLIMITED, Heads, Shape, visible_range
-from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, address_of, cast
-from radixserve.kernels.cpu.pages import BLOCK, Ahead, Cache, Read, find_chunk
+from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, address_of, cast, prefetch, prefetch_to_write
+from radixserve.kernels.cpu.pages import BLOCK, Ahead, Cache, Read, find_chunk, lies_in_place
 from radixserve.kernels.cpu.plan import share_block, table_of
 from radixserve.kernels.cpu.softmax import (
     Arithmetic,
@@ -32,6 +32,8 @@ from radixserve.kernels.cpu.softmax import (
 )
 from radixserve.kernels.cpu.tiles import STRIP, Rows, rows_from
 from radixserve.kernels.cpu.vector import LANES
+
+_QUERIES_AHEAD = 2  # how far they are prefetched
 
 
 class Attention(NamedTuple):
@@ -135,7 +137,12 @@ def _begin_rows(jobs: Pointer, task: Task) -> None:
     heads, shape = job.heads, job.heads.shape
     for index in range(task.bundle.first, task.bundle.last):
         query = job.work.plan.queries[index]
+        later = job.work.plan.queries[min(index + _QUERIES_AHEAD, task.bundle.last - 1)]
         for head in _heads_of(task, shape):
+            for offset in range(head * shape.head_dim, (head + 1) * shape.head_dim, LANES):
+                prefetch(rows_from(job.qkv, later.token).data + offset)
+            for offset in range(head * shape.value_dim, (head + 1) * shape.value_dim, LANES):
+                prefetch_to_write(rows_from(job.result, query.row).data + offset)
             task.starts[row], task.stops[row] = visible_range(shape, job.work.sequences, query)
             task.bias_starts[row] = head * heads.num_distances + heads.num_distances // 2 - query.position
             source = rows_from(job.qkv, query.token).data + head * shape.head_dim
@@ -184,7 +191,10 @@ def _take_block(jobs: Pointer, task: Task, start: int) -> None:
         if low >= high:
             continue
         block = _block(job, task, first, low, high, _next_block(jobs, task, last, start))
-        call_kernel(arithmetic.read_kernel, address_of(block), 0, 0)
+        take = arithmetic.direct_kernel
+        if last_row - first_row > arithmetic.direct_rows or not lies_in_place(block.read):
+            call_kernel(arithmetic.read_kernel, address_of(block), 0, 0)
+            take = arithmetic.softmax_kernel
         for row in range(first_row, last_row, arithmetic.max_rows):
             rows = min(arithmetic.max_rows, last_row - row)
             low, high = _seen_in_block(task, row, row + rows, start)
@@ -201,7 +211,7 @@ def _take_block(jobs: Pointer, task: Task, start: int) -> None:
                     job.heads.soft_cap,
                     arithmetic.product_kernel,
                 )
-                call_kernel(arithmetic.softmax_kernel, address_of(softmax), rows, high - start)
+                call_kernel(take, address_of(softmax), rows, high - start)
 
 
 @inlined

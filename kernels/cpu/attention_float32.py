@@ -1,6 +1,7 @@
 """Attention's arithmetic in float32, on the tiles of the matrix products."""
 
 from radixserve.kernels.cpu.atomics import call_kernel
+from radixserve.kernels.cpu.attention_direct import DIRECT_ROWS, take_direct
 from radixserve.kernels.cpu.compiler import inlined, kernel
 from radixserve.kernels.cpu.elements import is_quantized, load, load_first, store, vector_bytes
 from radixserve.kernels.cpu.functions import ceil_divide, round_up
@@ -32,7 +33,10 @@ from radixserve.kernels.interface import KVDtype
 def arithmetic(kv_dtype: KVDtype) -> Arithmetic:
     """A row is one segment, as more would change the results that float32 has always given."""
     kernels = scale_query.address(), widen_block.address(kv_dtype), take_floats.address()
-    return Arithmetic(*kernels, multiply_strip.address("float32"), max_rows=96, segment=UNLIMITED)
+    widened = Arithmetic(*kernels, multiply_strip.address("float32"), max_rows=96, segment=UNLIMITED)
+    if kv_dtype == "int8":
+        return widened
+    return widened._replace(direct_kernel=take_direct.address(kv_dtype), direct_rows=DIRECT_ROWS)
 
 
 @kernel(QueryHead)

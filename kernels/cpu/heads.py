@@ -6,7 +6,7 @@ import torch
 
 from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import load_first, store_first
-from radixserve.kernels.cpu.memory import Floats, Ints, Pointer
+from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, prefetch_to_write
 from radixserve.kernels.cpu.norms import normalize_row
 from radixserve.kernels.cpu.pages import Cache, store_token
 from radixserve.kernels.cpu.plan import Queries, Query, Sequences, table_of
@@ -103,6 +103,8 @@ def store_kv(jobs: Pointer, task: int, worker: int) -> None:
     angles = _angles(heads, sequences, query.token, scratch.data + worker * scratch.stride)
     for head in range(num_heads + heads.num_stored):
         x = row + head * shape.head_dim
+        for offset in range(0, shape.head_dim, LANES):
+            prefetch_to_write(x + qkv.stride + offset)  # the next task's, most likely
         if head < num_heads:
             _normalize(x, shape.head_dim, heads.query_norm, heads.eps)
         else:

@@ -45,8 +45,3 @@ def call_external(builder: Any, name: str, result: Any, *operands: Any) -> Any:
     """Call an LLVM intrinsic or a function of the C library."""
     signature = ir.FunctionType(result, [operand.type for operand in operands])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
-
-
-def emit_settle(builder: Any, vector: Any) -> Any:
-    """Emit empty assembly, by which `vector` has to be computed. It must fit one x86 register."""
-    return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], side_effect=True)

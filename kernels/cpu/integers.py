@@ -13,8 +13,8 @@ from numba.extending import intrinsic
 
 from radixserve.kernels.cpu.compiler import CPU_FEATURES
 from radixserve.kernels.cpu.elements import emit_load
-from radixserve.kernels.cpu.instructions import INT8, INT16, INT32, call_external, emit_settle
-from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, WORDS_IR, shuffle
+from radixserve.kernels.cpu.instructions import INT8, INT16, INT32, call_external
+from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, WORDS_IR, emit_settle, halves, shuffle
 from radixserve.kernels.formats.quantize import GROUP_SIZE
 
 GROUP_STEPS = GROUP_SIZE // 2
@@ -48,8 +48,8 @@ def emit_multiply_add_pairs(builder: Any, factors: Any, pairs: Any, sums: Any) -
     elif "avx512bw" in CPU_FEATURES:
         sums = _x86(builder, "llvm.x86.avx512.pmaddw.d.512", factors, pairs, sums)
     elif "avx2" in CPU_FEATURES:
-        halves = zip(*(_halves(builder, vector) for vector in (factors, pairs, sums)), strict=True)
-        low, high = (_x86(builder, "llvm.x86.avx2.pmadd.wd", *operands) for operands in halves)
+        operands = zip(*(halves(builder, vector) for vector in (factors, pairs, sums)), strict=True)
+        low, high = (_x86(builder, "llvm.x86.avx2.pmadd.wd", *each) for each in operands)
         sums = shuffle(builder, low, high, range(LANES))
     else:
         for member in range(2):
@@ -63,8 +63,8 @@ def emit_multiply_high(builder: Any, a: Any, b: Any) -> Any:
     if "avx512bw" in CPU_FEATURES:
         return call_external(builder, "llvm.x86.avx512.pmul.hr.sw.512", PAIRS_IR, a, b)
     if "avx2" in CPU_FEATURES:
-        halves = zip(_halves(builder, a), _halves(builder, b), strict=True)
-        low, high = (call_external(builder, "llvm.x86.avx2.pmul.hr.sw", x.type, x, y) for x, y in halves)
+        operands = zip(halves(builder, a), halves(builder, b), strict=True)
+        low, high = (call_external(builder, "llvm.x86.avx2.pmul.hr.sw", x.type, x, y) for x, y in operands)
         return shuffle(builder, low, high, range(2 * LANES))
     wide = ir.VectorType(INT32, 2 * LANES)
     product = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
@@ -83,11 +83,6 @@ def emit_look_up(builder: Any, table: Sequence[int], indices: Any) -> Any:
         pairs = zip(found[::2], found[1::2], strict=True)
         found = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
     return builder.ashr(builder.bitcast(found[0], PAIRS_IR), PAIRS_IR(8))
-
-
-def _halves(builder: Any, vector: Any) -> list[Any]:
-    half = vector.type.count // 2
-    return [shuffle(builder, vector, vector, range(start, start + half)) for start in (0, half)]
 
 
 def _x86(builder: Any, name: str, factors: Any, pairs: Any, sums: Any) -> Any:

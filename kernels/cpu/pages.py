@@ -156,6 +156,12 @@ def _store_scale(cache: Cache, head: Floats, scale: Floats) -> Vector:
 
 
 @inlined
+def lies_in_place(read: Read) -> bool:
+    """Whether `open_chunk` would copy nothing."""
+    return read.stop <= read.tree_start and not read.cache.latent_dim
+
+
+@inlined
 def open_chunk(read: Read, first: int) -> Chunk:
     """The 16 positions from `first` on. Those outside the range that is read may hold anything."""
     cache = read.cache

@@ -64,6 +64,8 @@ class Arithmetic(NamedTuple):
     product_kernel: int
     max_rows: int  # of a `Softmax`
     segment: int  # a row starts afresh at multiples of this position, so that threads can share its work
+    direct_kernel: int = 0  # does the work of `read_kernel` and `softmax_kernel`, for up to `direct_rows`
+    direct_rows: int = 0
 
 
 class QueryHead(NamedTuple):

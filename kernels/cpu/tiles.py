@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 
 from radixserve.kernels.cpu.compiler import CPU_FEATURES, compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import emit_load, is_quantized, load, store, vector_bytes
-from radixserve.kernels.cpu.instructions import INT8, INT64, Emit, emit_settle
+from radixserve.kernels.cpu.instructions import INT8, INT64, Emit
 from radixserve.kernels.cpu.integers import GROUP_STEPS, emit_load_pairs, emit_multiply_add_pairs
 from radixserve.kernels.cpu.memory import (
     STREAMS,
@@ -28,16 +28,27 @@ from radixserve.kernels.cpu.memory import (
     on_stack,
     prefetch,
 )
-from radixserve.kernels.cpu.vector import LANES, bits_of, emit_multiply_add, multiply_add, splat, to_floats
+from radixserve.kernels.cpu.vector import (
+    LANES,
+    bits_of,
+    broadcast,
+    emit_multiply_add,
+    emit_settle,
+    multiply_add,
+    splat,
+    to_floats,
+)
 
 STRIP = 2 * LANES
 PLANES = STREAMS // 2
 PLANE_STEPS = 2
 ROUND = PLANES * PLANE_STEPS
 TILE_ROWS = 6
+_GROUPS_AHEAD = 8  # how far scales are prefetched
 _HAS_AVX512 = "avx512f" in CPU_FEATURES
 # Tiles up to this height have the registers to take both panels at once.
 WIDE_ROWS = TILE_ROWS if _HAS_AVX512 else 2
+_INTEGER_ROWS = TILE_ROWS if _HAS_AVX512 else 5  # a product of integers needs a register of its own
 
 
 class Rows(NamedTuple):
@@ -148,6 +159,8 @@ def _tile(height: int) -> Callable[[Pointer, int, int, Bytes], None]:
             steps = GROUP_STEPS if is_quantized(data) else depth
             for index in range(0, size, LANES):
                 store(tile + index, 0.0)
+            if is_quantized(data):
+                prefetch(scales + _GROUPS_AHEAD * STRIP)
             for _ in range(steps // ROUND):
                 for stream in range(width * PLANES):
                     prefetch(ahead + stream * fetch.stride)
@@ -156,12 +169,13 @@ def _tile(height: int) -> Callable[[Pointer, int, int, Bytes], None]:
                 data = add_bytes(data, strip.round_stride)
             for step in range(steps % ROUND):
                 add_step(tile, factors + step, x.stride, add_bytes(data, step_offset(strip, step)), strides)
-            for row in range(height):
-                for column in range(width):
+            for column in range(width):
+                column_scales = load(scales + column * LANES) if is_quantized(data) else broadcast(1.0)
+                for row in range(height):
                     total = sums.data + (first_row + row) * sums.stride + (panel + column) * LANES
                     partial = load(tile + (row * width + column) * LANES)
                     if is_quantized(data):
-                        partial = to_floats(bits_of(partial)) * load(scales + column * LANES)
+                        partial = to_floats(bits_of(partial)) * column_scales
                         store(total, multiply_add(partial, row_scales[row * x.stride], load(total)))
                     else:
                         store(total, partial + load(total))
@@ -179,8 +193,9 @@ def multiply_strip(products: Pointer, num_rows: int, _: int) -> None:
     """Compute a product. Each tile continues the prefetch from where the one above it stopped."""
     product = products[0]
     ahead, row = product.ahead.start, 0
+    tallest = _INTEGER_ROWS if is_quantized(product.strip.data) else TILE_ROWS
     while row < num_rows:
-        height, panel = tile_height(num_rows - row, TILE_ROWS), 0
+        height, panel = tile_height(num_rows - row, tallest), 0
         while panel < 2:
             streams = ahead + panel * PLANES * product.ahead.stride
             if height == 6:

@@ -13,6 +13,7 @@ from numba import types
 from numba.core.typeconv import Conversion
 from numba.extending import lower_cast, models, register_model
 
+from radixserve.kernels.cpu.compiler import CPU_FEATURES
 from radixserve.kernels.cpu.instructions import (
     INT16,
     INT32,
@@ -49,6 +50,22 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
     """Emit a choice of lanes from two vectors laid end to end."""
     chosen = list(lanes)
     return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(chosen))(chosen))
+
+
+def emit_settle(builder: Any, vector: Any) -> Any:
+    """Emit empty assembly, by which x86 has to compute `vector`, so that LLVM can't put that off."""
+    lanes = vector.type.count
+    if "avx2" not in CPU_FEATURES:
+        return vector
+    if lanes == LANES and "avx512f" not in CPU_FEATURES:
+        low, high = (emit_settle(builder, half) for half in halves(builder, vector))
+        return shuffle(builder, low, high, range(lanes))
+    return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], side_effect=True)
+
+
+def halves(builder: Any, vector: Any) -> list[Any]:
+    half = vector.type.count // 2
+    return [shuffle(builder, vector, vector, range(start, start + half)) for start in (0, half)]
 
 
 def splat(builder: Any, scalar: Any) -> Any:
@@ -137,9 +154,8 @@ def _smaller(builder: Any, a: Any, b: Any) -> Any:
 
 def _reduction(combine: Emit) -> Any:
     def reduce(builder: Any, vector: Any) -> Any:
-        while half := vector.type.count // 2:
-            low, high = (shuffle(builder, vector, vector, range(at, at + half)) for at in (0, half))
-            vector = combine(builder, low, high)
+        while vector.type.count > 1:
+            vector = combine(builder, *halves(builder, vector))
         return builder.extract_element(vector, INT32(0))
 
     return instruction(types.float32, FLOATS)(reduce)

@@ -2,11 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import accumulate, pairwise
 
 import pytest
 import torch
 
 from radixserve.kernels.blocks import pack, stack
+from radixserve.kernels.cpu.attention_direct import DIRECT_ROWS
 from radixserve.kernels.cpu.backend import CpuBackend
 from radixserve.kernels.cpu.threads import ThreadPool
 from radixserve.kernels.interface import LayerCache, PoolSpec
@@ -18,7 +20,7 @@ from radixserve.kernels.testing.synthetic import (
     random_layer,
     rows_of,
 )
-from tests.kernels.harness import attention_spec
+from tests.kernels.harness import Sequences, attention_spec
 
 HIDDEN_SIZE, LENGTH, PREFIX, NUM_SLOTS = 77, 230, 144, 5
 WHOLE = [Chunk(slot, 0, LENGTH) for slot in range(NUM_SLOTS)]
@@ -68,6 +70,18 @@ def test_chunk_size(size):
     model = Model()
     for start in range(0, LENGTH, size):
         model.check([Chunk(0, start, min(start + size, LENGTH))])
+
+
+@pytest.mark.parametrize("kv_dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(("head_dim", "window"), [(8, None), (64, None), (80, 37), (96, 5), (176, 100)])
+def test_few_rows_that_read_pages_in_place_equal_many_that_share_a_copy(kv_dtype, head_dim, window):
+    counts = [1, 2, 3, 4, 5, 6, 7, 13, DIRECT_ROWS, DIRECT_ROWS + 1] * 2
+    spec, stops = attention_spec(1, 1, head_dim, window=window), list(accumulate(counts))
+    sequences = Sequences(CpuBackend(ThreadPool(1)), spec, stops[-1:], kv_dtype)
+    whole = sequences.attend([Chunk(0, 0, stops[-1])])
+    sequences.pool.pages.fill_(0xFF)
+    pieces = [sequences.attend([Chunk(0, start, stop)]) for start, stop in pairwise([0, *stops])]
+    assert torch.equal(torch.cat(pieces), whole)
 
 
 def test_shared_pages():

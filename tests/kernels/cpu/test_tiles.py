@@ -9,7 +9,7 @@ import pytest
 import torch
 from llvmlite import ir
 
-from radixserve.kernels.cpu import compiler, instructions, integers, tiles
+from radixserve.kernels.cpu import compiler, integers, tiles, vector
 from radixserve.kernels.cpu.backend import CpuBackend
 from radixserve.kernels.cpu.vector import FLOATS_IR
 
@@ -21,7 +21,7 @@ def compile_tiles(avx512):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "CPU_FEATURES", {"avx512f"} if avx512 else set())
         if not HOST_HAS_AVX512:  # no register of this host holds a whole vector
-            patch.setattr(instructions, "emit_settle", lambda _, vector: vector)
+            patch.setattr(vector, "emit_settle", lambda _, sums: sums)
         kernel = runpy.run_path(tiles.__file__, run_name=tiles.__name__)["multiply_strip"]
     return kernel.compile("bfloat16_pairs", cache=False)
 
