@@ -15,6 +15,8 @@ from radixserve.kernels.cpu.memory import to_bytes
 from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import LANES
 
+_WORKSPACE_STEP = 2**20  # floats, which hold at least one whole huge page
+
 
 def address(tensor: Tensor | None, dtype: torch.dtype) -> int:
     """The address of a tensor whose last dimension has no gaps, or 0 for none."""
@@ -64,6 +66,7 @@ class Workspace(threading.local):
             offsets.append(total)
             total += round_up(size, LANES)
         if total > self.floats.numel():
-            self.floats = torch.zeros(total, dtype=torch.float32)
+            self.floats = torch.empty(round_up(total, _WORKSPACE_STEP), dtype=torch.float32)
+            prefer_huge_pages(self.floats)  # or each row of a tile lies on a page of its own
         start = self.floats.data_ptr()
         return [start + 4 * offset for offset in offsets]

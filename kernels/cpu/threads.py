@@ -41,6 +41,8 @@ _DONE, _ASLEEP, _MUTEX, _CONDITION, _SHARES = range(_SPACING, 6 * _SPACING, _SPA
 _TASK_BITS = 2**28 - 1
 _ROUND_BITS = 2**62 - 1 - _TASK_BITS
 
+# A claim waits for the last task's stores to land, so it takes this part of what is left of a share.
+_CLAIMED_PART = 4
 _SPINS_BEFORE_YIELD = 256
 _SPINS_BEFORE_SLEEP = 1024  # a few hundred microseconds, which outlasts the gaps within an engine step
 
@@ -95,9 +97,11 @@ def _run_share(threads: Threads, worker: int, owner: int, this_round: int) -> No
         if start + claimed == stop or atomic_load(shared + _ROUND) != this_round:
             break
         # A round can't end while one of its tasks is claimed, so its kernel is read after the claim.
-        if compare_and_swap(share, state, stamp + claimed + 1):
-            call_kernel(shared[_KERNEL], shared[_JOB], start + claimed, worker)
-            done += 1
+        count = max(1, (stop - start - claimed) // _CLAIMED_PART)
+        if compare_and_swap(share, state, stamp + claimed + count):
+            for task in range(start + claimed, start + claimed + count):
+                call_kernel(shared[_KERNEL], shared[_JOB], task, worker)
+            done += count
     if done:
         atomic_add(shared + _DONE, done)
 
