@@ -51,16 +51,17 @@ class OpenvinoEngine:
                 self._live.remove((handle, emit))
 
     def score(self, tokens: list[int]) -> np.ndarray:
-        """The logits at every position."""
-        ids = np.array([tokens], dtype=np.int64)
-        inputs = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "position_ids": np.arange(len(tokens))[None],
-            "beam_idx": np.zeros(1, dtype=np.int32),
-        }
-        logits: np.ndarray = self._graph.create_infer_request().infer(inputs)[0][0]
-        return logits
+        """The logits at every position. Tokens go one at a time, as a single pass reads no KV cache."""
+        request, logits = self._graph.create_infer_request(), []
+        for position, token in enumerate(tokens):
+            inputs = {
+                "input_ids": np.array([[token]]),
+                "attention_mask": np.ones((1, position + 1), dtype=np.int64),
+                "position_ids": np.array([[position]]),
+                "beam_idx": np.zeros(1, dtype=np.int32),
+            }
+            logits.append(request.infer(inputs)[0][0, 0])
+        return np.stack(logits)
 
     @cached_property
     def _graph(self) -> Any:
