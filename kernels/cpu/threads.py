@@ -96,8 +96,8 @@ def _run_share(threads: Threads, worker: int, owner: int, this_round: int) -> No
         claimed = state & _TASK_BITS if state & _ROUND_BITS == stamp else 0
         if start + claimed == stop or atomic_load(shared + _ROUND) != this_round:
             break
-        # A round can't end while one of its tasks is claimed, so its kernel is read after the claim.
         count = max(1, (stop - start - claimed) // _CLAIMED_PART)
+        # A round can't end while one of its tasks is claimed, so its kernel is read after the claim.
         if compare_and_swap(share, state, stamp + claimed + count):
             for task in range(start + claimed, start + claimed + count):
                 call_kernel(shared[_KERNEL], shared[_JOB], task, worker)
