@@ -29,7 +29,7 @@ from radixserve.kernels.cpu.plan import Sequences
 from radixserve.kernels.cpu.program import EXCHANGE, HIDDEN, NORMED, RESULT, WORKSPACE, Bases, Buffer, Step
 from radixserve.kernels.cpu.rounding import rounded_floats
 from radixserve.kernels.cpu.tensors import Workspace, address, struct_array
-from radixserve.kernels.cpu.threads import ThreadPool, Upcoming
+from radixserve.kernels.cpu.threads import Planes, ThreadPool, Upcoming
 from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import LANES
 from radixserve.kernels.interface import (
@@ -267,13 +267,11 @@ class Program:
 
 
 def _upcoming_matrices(jobs: list[Any]) -> list[Upcoming]:
-    """For each job, the first matrix that a later one reads."""
-    own = [
-        Upcoming(job.weights.data, job.weights.plane_stride) if isinstance(job, program.Linear) else None
-        for job in jobs
-    ]
-    first = next(filter(None, own), Upcoming(0, 0))  # which the next call begins with
-    return list(accumulate(own[:0:-1], lambda later, this: this or later, initial=first))[::-1]
+    """For each job, the first two matrices that later ones read, in this call or the next."""
+    products = [job.weights for job in jobs if isinstance(job, program.Linear)]
+    planes = [Planes(each.data, each.plane_stride) for each in products] or [Planes(0, 0)]
+    counts = accumulate(isinstance(job, program.Linear) for job in jobs)
+    return [Upcoming(planes[count % len(planes)], planes[(count + 1) % len(planes)]) for count in counts]
 
 
 def describe_batch(batch: Batch) -> Sequences:

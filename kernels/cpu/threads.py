@@ -43,19 +43,26 @@ _ROUND_BITS = 2**62 - 1 - _TASK_BITS
 
 # A claim waits for the last task's stores to land, so it takes this part of what is left of a share.
 _CLAIMED_PART = 4
-_SPINS_BEFORE_YIELD = 256
-_SPINS_BEFORE_SLEEP = 1024  # a few hundred microseconds, which outlasts the gaps within an engine step
+# A waiting thread spins, then yields its core, and then sleeps.
+_SPINS = 768  # as each fetches a line of every stream, they fill most of the smallest second-level cache
+_SPINS_PER_YIELD = 256
+_YIELDS = 768  # a few hundred microseconds, which outlasts the gaps within an engine step
 
 # Calls through these release the GIL.
 _Lead = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
 _Follow = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
 
-class Upcoming(NamedTuple):
-    """The planes of the matrix that comes next, of which threads fetch their part while they wait."""
-
+class Planes(NamedTuple):
     start: Bytes
     stride: int
+
+
+class Upcoming(NamedTuple):
+    """The two matrices that come next, of which threads fetch their part while they wait."""
+
+    first: Planes
+    second: Planes
 
 
 class Threads(NamedTuple):
@@ -71,17 +78,24 @@ class _Call(NamedTuple):
     kernel: int
 
 
-@inlined
-def _wait(threads: Threads, worker: int, spins: int) -> None:
-    start, stride = threads.upcoming[0]
-    if start and spins < _SPINS_BEFORE_YIELD:
-        line = start + stride * worker // threads.size + spins * CACHE_LINE
-        for stream in range(STREAMS):
-            prefetch(line + stream * stride)
-    elif spins < _SPINS_BEFORE_YIELD:
-        pause()
-    else:
-        yield_core()
+@compiled
+def _wait(threads: Threads, worker: int, word: Longs, seen: int) -> bool:
+    """Whether a word changes before it is time to sleep."""
+    (start, stride), second = threads.upcoming[0]
+    offset = 0
+    for spin in range(1, _SPINS + _YIELDS):
+        if atomic_load(word) != seen:
+            return True
+        if spin > _SPINS or spin % _SPINS_PER_YIELD == 0:
+            yield_core()
+            continue
+        for stream in range(STREAMS if start else 0):
+            prefetch(start + stream * stride + stride * worker // threads.size + offset)
+        pause()  # also paces the prefetches, which AMD's cores drop when they come faster than memory answers
+        offset += CACHE_LINE
+        if offset * threads.size >= stride:
+            (start, stride), offset = second, 0
+    return False
 
 
 @compiled
@@ -107,12 +121,12 @@ def _run_share(threads: Threads, worker: int, owner: int, this_round: int) -> No
 
 
 @inlined
-def _take_turn(threads: Threads, worker: int, this_round: int, turn: int) -> None:
+def _run_shares(threads: Threads, worker: int, this_round: int) -> None:
     """A thread's own share comes first, then those of ever more distant ones, until the round ends."""
-    if turn < threads.size:
+    for turn in range(threads.size):
         _run_share(threads, worker, (worker + turn) % threads.size, this_round)
-    else:
-        _wait(threads, worker, turn - threads.size)
+        if atomic_load(threads.shared + _DONE) >= this_round & _TASK_BITS:
+            break
 
 
 @compiled
@@ -135,10 +149,11 @@ def run_tasks(threads: Threads, kernel: int, job: int, num_tasks: int) -> None:
     this_round = ((shared[_ROUND] | _TASK_BITS) + 1 & _ROUND_BITS) + num_tasks
     atomic_store(shared + _ROUND, this_round)
     _wake_followers(shared)
-    turn = 0
-    while atomic_load(shared + _DONE) < num_tasks:
-        _take_turn(threads, 0, this_round, turn)
-        turn += 1
+    _run_shares(threads, 0, this_round)
+    done = atomic_load(shared + _DONE)
+    while done < num_tasks:
+        _wait(threads, 0, shared + _DONE, done)
+        done = atomic_load(shared + _DONE)
 
 
 @kernel(_Call)
@@ -146,27 +161,23 @@ def _lead(calls: Pointer, job: int, num_tasks: int) -> None:
     threads = calls[0].threads
     _wake_followers(threads.shared)  # so that they are up by the first round
     run_tasks(threads, calls[0].kernel, job, num_tasks)
-    atomic_store(threads.shared + _UPCOMING, 0)
 
 
 @kernel(Threads)
 def _follow(pools: Pointer, _: int, worker: int) -> None:
     """Join every round, for ever. Sleeping here and not in Python, followers never queue for the GIL."""
     threads, shared = pools[0], pools[0].shared
-    last_round = turn = 0
+    last_round = 0
     while True:
-        this_round = atomic_load(shared + _ROUND)
-        if this_round != last_round:
-            last_round, turn = this_round, 0
-        _take_turn(threads, worker, this_round, turn)
-        turn += 1
-        if turn == threads.size + _SPINS_BEFORE_SLEEP:
+        if _wait(threads, worker, shared + _ROUND, last_round):
+            last_round = atomic_load(shared + _ROUND)
+            _run_shares(threads, worker, last_round)
+        else:
             lock(shared + _MUTEX)
             atomic_store(shared + _ASLEEP, 1)
-            if atomic_load(shared + _ROUND) == this_round:
+            if atomic_load(shared + _ROUND) == last_round:
                 sleep_on(shared + _CONDITION, shared + _MUTEX)
             unlock(shared + _MUTEX)
-            turn = threads.size
 
 
 class ThreadPool:
