@@ -141,8 +141,6 @@ def _begin_rows(jobs: Pointer, task: Task) -> None:
         for head in _heads_of(task, shape):
             for offset in range(head * shape.head_dim, (head + 1) * shape.head_dim, LANES):
                 prefetch(rows_from(job.qkv, later.token).data + offset)
-            for offset in range(head * shape.value_dim, (head + 1) * shape.value_dim, LANES):
-                prefetch_to_write(rows_from(job.result, query.row).data + offset)
             task.starts[row], task.stops[row] = visible_range(shape, job.work.sequences, query)
             task.bias_starts[row] = head * heads.num_distances + heads.num_distances // 2 - query.position
             source = rows_from(job.qkv, query.token).data + head * shape.head_dim
@@ -159,6 +157,8 @@ def _end_segment(jobs: Pointer, task: Task, start: int) -> None:
     job, row, size = jobs[0], 0, task.states.stride
     segment, stop = start // job.work.segment, start + job.work.segment
     for index in range(task.bundle.first, task.bundle.last):
+        if task.stops[row] <= stop:
+            _prefetch_result(job, task, min(index + _QUERIES_AHEAD, task.bundle.last - 1))
         for head in _heads_of(task, job.heads.shape):
             state, merged = rows_from(task.states, row).data, rows_from(task.merged, row).data
             if task.starts[row] < stop and start < task.stops[row]:
@@ -170,8 +170,16 @@ def _end_segment(jobs: Pointer, task: Task, start: int) -> None:
                     merge(merged, state, size)
                     if task.stops[row] <= stop:
                         _finish(job, index, head, merged)
-                clear(state, size)
+                if stop < task.stops[row]:
+                    clear(state, size)
             row += 1
+
+
+@inlined
+def _prefetch_result(job: Attention, task: Task, index: int) -> None:
+    heads, size = _heads_of(task, job.heads.shape), job.heads.shape.value_dim
+    for offset in range(heads.start * size, heads.stop * size, LANES):
+        prefetch_to_write(rows_from(job.result, job.work.plan.queries[index].row).data + offset)
 
 
 @compiled

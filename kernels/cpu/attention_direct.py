@@ -17,10 +17,10 @@ from radixserve.kernels.cpu.instructions import INT64
 from radixserve.kernels.cpu.memory import Floats, Pointer, Stored, cast, emit_move, emit_prefetch, on_stack
 from radixserve.kernels.cpu.pages import BLOCK, Read, find_chunk
 from radixserve.kernels.cpu.softmax import Softmax, weigh
-from radixserve.kernels.cpu.tiles import TILE_ROWS, Rows, rows_from
+from radixserve.kernels.cpu.tiles import TILE_ROWS, Rows, rows_from, tile_height
 from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, emit_multiply_add, emit_settle, splat
 
-DIRECT_ROWS = 24
+DIRECT_ROWS = 16
 _PANELS = BLOCK // LANES
 _SUMS = 24 if "avx512f" in CPU_FEATURES else 6  # the vectors that a tile has registers for
 _OUTPUT_FLOATS = DIRECT_ROWS * BLOCK
@@ -90,9 +90,11 @@ _multiply_tile = intrinsic(_define_tile)
 
 @compiled
 def _multiply(x: Rows, rows: int, panels: tuple[Panel, ...], stride: int, steps: int, sums: Floats) -> None:
-    for row in range(0, rows, TILE_ROWS):
-        own, height = rows_from(x, row).data, min(TILE_ROWS, rows - row)
+    row = 0
+    while row < rows:
+        own, height = rows_from(x, row).data, tile_height(rows - row, TILE_ROWS)
         _multiply_tile(Tile(own, x.stride, height, panels, stride, steps, sums + row * BLOCK))
+        row += height
 
 
 @inlined

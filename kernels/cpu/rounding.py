@@ -17,7 +17,16 @@ from radixserve.kernels.cpu.compiler import inlined, kernel
 from radixserve.kernels.cpu.elements import is_quantized, load, load_first, store
 from radixserve.kernels.cpu.functions import ceil_divide, round_up
 from radixserve.kernels.cpu.integers import GROUP_STEPS
-from radixserve.kernels.cpu.memory import Floats, Ints, Pointer, Stored, cast, on_stack
+from radixserve.kernels.cpu.memory import (
+    Floats,
+    Ints,
+    Pointer,
+    Stored,
+    cast,
+    on_stack,
+    prefetch,
+    prefetch_to_write,
+)
 from radixserve.kernels.cpu.tiles import Rows
 from radixserve.kernels.cpu.vector import (
     LANES,
@@ -130,6 +139,8 @@ def round_pieces(jobs: Pointer, task: int, _: int) -> None:
             piece[PIECE_STEPS] = _scale_of(source, count) if is_quantized(result) else 1.0
             inverse = broadcast(1 / piece[PIECE_STEPS])
             for offset in range(0, round_up(count, GROUP_SIZE), LANES):
+                prefetch(source + x.stride + offset)  # the next row, which another thread may have written
+                prefetch_to_write(cast(piece + PIECE_FLOATS, result) + offset)
                 store(
                     cast(piece, result) + offset, load_first(source + offset, count - offset, 0.0) * inverse
                 )

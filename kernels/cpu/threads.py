@@ -28,7 +28,7 @@ from radixserve.kernels.cpu.atomics import (
     wake_all,
     yield_core,
 )
-from radixserve.kernels.cpu.compiler import compiled, inlined, kernel
+from radixserve.kernels.cpu.compiler import compiled, kernel
 from radixserve.kernels.cpu.cores import usable_cores
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Bytes, Longs, Pointer, prefetch, to_bytes
 from radixserve.kernels.cpu.numa import move_to_own_nodes
@@ -44,7 +44,7 @@ _ROUND_BITS = 2**62 - 1 - _TASK_BITS
 # A claim waits for the last task's stores to land, so it takes this part of what is left of a share.
 _CLAIMED_PART = 4
 # A waiting thread spins, then yields its core, and then sleeps.
-_SPINS = 768  # as each fetches a line of every stream, they fill most of the smallest second-level cache
+_SPINS = 768  # as each fetches a line of every stream, these fill most of a second-level cache of 512 KiB
 _SPINS_PER_YIELD = 256
 _YIELDS = 768  # a few hundred microseconds, which outlasts the gaps within an engine step
 
@@ -99,8 +99,9 @@ def _wait(threads: Threads, worker: int, word: Longs, seen: int) -> bool:
 
 
 @compiled
-def _run_share(threads: Threads, worker: int, owner: int, this_round: int) -> None:
-    """Run what is left of one thread's share of the tasks."""
+def _run_share(threads: Threads, worker: int, turn: int, this_round: int) -> None:
+    """Run what is left of a share of the tasks: at turn 0 the thread's own, then ever more distant ones."""
+    owner = (worker + turn) % threads.size
     shared, share = threads.shared, threads.shared + _SHARES + owner * _SPACING
     stamp, num_tasks = this_round & _ROUND_BITS, this_round & _TASK_BITS
     start, stop = num_tasks * owner // threads.size, num_tasks * (owner + 1) // threads.size
@@ -118,15 +119,6 @@ def _run_share(threads: Threads, worker: int, owner: int, this_round: int) -> No
             done += count
     if done:
         atomic_add(shared + _DONE, done)
-
-
-@inlined
-def _run_shares(threads: Threads, worker: int, this_round: int) -> None:
-    """A thread's own share comes first, then those of ever more distant ones, until the round ends."""
-    for turn in range(threads.size):
-        _run_share(threads, worker, (worker + turn) % threads.size, this_round)
-        if atomic_load(threads.shared + _DONE) >= this_round & _TASK_BITS:
-            break
 
 
 @compiled
@@ -149,11 +141,13 @@ def run_tasks(threads: Threads, kernel: int, job: int, num_tasks: int) -> None:
     this_round = ((shared[_ROUND] | _TASK_BITS) + 1 & _ROUND_BITS) + num_tasks
     atomic_store(shared + _ROUND, this_round)
     _wake_followers(shared)
-    _run_shares(threads, 0, this_round)
-    done = atomic_load(shared + _DONE)
+    turn = done = 0
     while done < num_tasks:
-        _wait(threads, 0, shared + _DONE, done)
-        done = atomic_load(shared + _DONE)
+        if turn < threads.size:
+            _run_share(threads, 0, turn, this_round)
+        else:
+            _wait(threads, 0, shared + _DONE, done)
+        turn, done = turn + 1, atomic_load(shared + _DONE)
 
 
 @kernel(_Call)
@@ -171,7 +165,9 @@ def _follow(pools: Pointer, _: int, worker: int) -> None:
     while True:
         if _wait(threads, worker, shared + _ROUND, last_round):
             last_round = atomic_load(shared + _ROUND)
-            _run_shares(threads, worker, last_round)
+            for turn in range(threads.size):
+                if atomic_load(shared + _ROUND) == last_round:
+                    _run_share(threads, worker, turn, last_round)
         else:
             lock(shared + _MUTEX)
             atomic_store(shared + _ASLEEP, 1)
