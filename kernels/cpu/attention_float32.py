@@ -6,7 +6,7 @@ from radixserve.kernels.cpu.compiler import inlined, kernel
 from radixserve.kernels.cpu.elements import is_quantized, load, load_first, store, vector_bytes
 from radixserve.kernels.cpu.functions import ceil_divide, round_up
 from radixserve.kernels.cpu.heads import UNLIMITED
-from radixserve.kernels.cpu.memory import STREAMS, Floats, Pointer, address_of, cast, prefetch
+from radixserve.kernels.cpu.memory import STREAMS, Floats, Pointer, address_of, cast, no_floats, prefetch
 from radixserve.kernels.cpu.pages import BLOCK, Read, find_chunk, open_chunk
 from radixserve.kernels.cpu.softmax import (
     Arithmetic,
@@ -75,19 +75,19 @@ def widen_block(blocks: Pointer, _task: int, _worker: int) -> None:
 def take_floats(jobs: Pointer, rows: int, size: int) -> None:
     softmax = jobs[0]
     block, scores, states = softmax.block, softmax.scores, softmax.states
-    head_dim = block.read.cache.head_dim
+    head_dim, nowhere = block.read.cache.head_dim, Rows(no_floats(), 0)
     for offset in range(0, rows * BLOCK, LANES):
         store(scores + offset, 0.0)
     for column in range(0, size, STRIP):
         keys = _strip(block.keys + column * head_dim, head_dim)
         fetch = _fetch(block.read, column // STRIP, rows, head_dim)
-        product = Product(softmax.queries, keys, head_dim, Rows(scores + column, BLOCK), fetch)
+        product = Product(softmax.queries, keys, head_dim, Rows(scores + column, BLOCK), fetch, nowhere)
         call_kernel(softmax.product_kernel, address_of(product), rows, 0)
     weigh(softmax, rows)
     for column in range(0, block.value_dim, STRIP):
         values, outputs = _strip(block.values + column * BLOCK, BLOCK), states.data + column
         fetch = _fetch(block.read, 2 + column // STRIP % 2, rows, BLOCK)
-        product = Product(Rows(scores, BLOCK), values, size, Rows(outputs, states.stride), fetch)
+        product = Product(Rows(scores, BLOCK), values, size, Rows(outputs, states.stride), fetch, nowhere)
         call_kernel(softmax.product_kernel, address_of(product), rows, 0)
 
 

@@ -17,13 +17,13 @@ from radixserve.kernels.cpu.matmul import (
     Multiplication,
     Weights,
     block_of,
+    destination_of,
     finish_rows,
-    prefetch_results,
     start_sums,
 )
 from radixserve.kernels.cpu.memory import Floats, Pointer, cast, on_stack
 from radixserve.kernels.cpu.rounding import PIECE_GROUPS, PIECE_SIZE, next_piece
-from radixserve.kernels.cpu.tiles import STRIP, Rows, rows_from, tile_height
+from radixserve.kernels.cpu.tiles import STRIP, Rows, prefetch_destination, rows_from, tile_height
 from radixserve.kernels.formats.quantize import GROUP_SIZE
 
 BLOCK_ROWS = 132
@@ -46,7 +46,6 @@ def multiply_codes(jobs: Pointer, task: int, _: int) -> None:
     index, first, num_rows = block_of(job, task, TALLEST)
     x, result = rows_from(job.x, first), rows_from(job.result, first)
     sums, unpacked = on_stack(_BLOCK_FLOATS), on_stack(UNPACKED_FLOATS)
-    prefetch_results(result, num_rows, index, job.finish)
     start_sums(job, sums, first, num_rows, index)
     for start in range(0, weights.inputs, PIECE_SIZE):
         piece, row = _piece_of(weights, index, start, unpacked), 0
@@ -54,6 +53,8 @@ def multiply_codes(jobs: Pointer, task: int, _: int) -> None:
             unpack(piece)
         while row < num_rows:
             height = tile_height(num_rows - row, TALLEST)
+            if start + PIECE_SIZE >= weights.inputs:
+                prefetch_destination(destination_of(rows_from(result, row), index, job.finish), height)
             multiply_tile(piece, Tile(rows_from(x, row).data, x.stride, height, sums + row * STRIP))
             row += height
         x = next_piece(x) if weights.round_kernel else Rows(x.data + PIECE_SIZE, x.stride)

@@ -18,7 +18,6 @@ from radixserve.kernels.cpu.memory import (
     add_bytes,
     address_of,
     on_stack,
-    prefetch_to_write,
 )
 from radixserve.kernels.cpu.tiles import (
     PLANES,
@@ -113,32 +112,31 @@ def multiply(jobs: Pointer, task: int, worker: int) -> None:
         return
     index, first, height = block_of(job, task, TILE_ROWS)
     x, result, sums = rows_from(job.x, first), rows_from(job.result, first), on_stack(_BLOCK_FLOATS)
-    prefetch_results(result, height, index, job.finish)
     start_sums(job, sums, first, height, index)
     # A lone tile fetches just ahead of itself. Several take turns to fetch the next strip.
     strip, num_tiles = strip_of(weights, index), ceil_divide(height, TILE_ROWS)
     start = strip.data + _NEAR_BYTES if num_tiles == 1 else strip_of(weights, index + 1).data
     ahead = Prefetch(start, strip.plane_stride, ceil_divide(strip.round_stride, num_tiles))
-    product = Product(x, strip, weights.depth, Rows(sums, STRIP), ahead)
+    destination = destination_of(result, index, job.finish)
+    product = Product(x, strip, weights.depth, Rows(sums, STRIP), ahead, destination)
     call_kernel(weights.strip_kernel, address_of(product), height, worker)
     finish_rows(sums, height, result, index, weights.outputs, job.finish, job.scale)
 
 
 @inlined
-def prefetch_results(result: Rows, height: int, strip: int, finish: int) -> None:
-    width = LANES if finish >= SILU_GATED else STRIP
-    for row in range(height):
-        prefetch_to_write(result.data + row * result.stride + strip * width)
-        prefetch_to_write(result.data + row * result.stride + strip * width + (width - LANES))
+def destination_of(result: Rows, strip: int, finish: int) -> Rows:
+    return Rows(result.data + strip * (LANES if finish >= SILU_GATED else STRIP), result.stride)
 
 
 @inlined
 def start_sums(job: Multiplication, sums: Floats, first_row: int, height: int, strip: int) -> None:
     """With the bias, and the update of each row's adapter."""
-    for column in range(0, STRIP, LANES):
-        bias = load(job.weights.bias + strip * STRIP + column) if job.weights.bias else broadcast(0.0)
-        for row in range(height):
-            store(sums + row * STRIP + column, bias)
+    low = high = broadcast(0.0)
+    if job.weights.bias:
+        low, high = load(job.weights.bias + strip * STRIP), load(job.weights.bias + strip * STRIP + LANES)
+    for row in range(height):
+        store(sums + row * STRIP, low)
+        store(sums + row * STRIP + LANES, high)
     if job.reduced.data:
         expand(rows_from(job.reduced, first_row), height, strip, sums)
 

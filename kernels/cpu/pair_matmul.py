@@ -10,15 +10,23 @@ from radixserve.kernels.cpu.integers import GROUP_STEPS
 from radixserve.kernels.cpu.matmul import (
     Multiplication,
     block_of,
+    destination_of,
     finish_rows,
-    prefetch_results,
     start_sums,
     strip_of,
 )
 from radixserve.kernels.cpu.memory import Pointer, add_bytes, cast, on_stack, prefetch
 from radixserve.kernels.cpu.pair_tiles import HEIGHTS, Tile, multiply_tile
 from radixserve.kernels.cpu.rounding import PIECE_STEPS, next_piece
-from radixserve.kernels.cpu.tiles import PLANE_STEPS, ROUND, STRIP, Prefetch, Strip, rows_from
+from radixserve.kernels.cpu.tiles import (
+    PLANE_STEPS,
+    ROUND,
+    STRIP,
+    Prefetch,
+    Strip,
+    prefetch_destination,
+    rows_from,
+)
 from radixserve.kernels.cpu.vector import LANES
 
 BLOCK_ROWS = 264
@@ -61,7 +69,7 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
             if start == 0:
                 start_sums(job, own, first_row + row, height, index)
             if is_last:
-                prefetch_results(rows_from(result, row), height, index, job.finish)
+                prefetch_destination(destination_of(rows_from(result, row), index, job.finish), height)
             first = cast(data, "uint8") + distance + int(row * row_step * (steps // ROUND))
             ahead = Prefetch(first, strip.plane_stride, int(height * row_step + 0.99))
             groups = steps // GROUP_STEPS

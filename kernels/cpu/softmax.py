@@ -19,6 +19,7 @@ from radixserve.kernels.cpu.vector import (
     largest_lane,
     maximum,
     multiply_add,
+    settle,
     sum_lanes,
     true_lanes,
     where,
@@ -170,4 +171,5 @@ def _cap_and_mask(softmax: Softmax, rows: int) -> None:
         if start > 0 or stop < BLOCK:
             for column in range(0, BLOCK, LANES):
                 place = scores + row * BLOCK + column
-                store(place, where(lanes_between(start - column, stop - column), load(place), _HIDDEN))
+                own = settle(load(place))  # or LLVM uses a masked store, which is slow on AMD's cores
+                store(place, where(lanes_between(start - column, stop - column), own, _HIDDEN))

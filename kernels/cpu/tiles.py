@@ -27,6 +27,7 @@ from radixserve.kernels.cpu.memory import (
     add_bytes,
     on_stack,
     prefetch,
+    prefetch_to_write,
 )
 from radixserve.kernels.cpu.vector import (
     LANES,
@@ -84,11 +85,20 @@ class Product(NamedTuple):
     depth: int
     sums: Rows
     ahead: Prefetch
+    destination: Rows  # or none. Where the caller will put the sums, which is fetched meanwhile too
 
 
 @inlined
 def rows_from(rows: Rows, first: int) -> Rows:
     return Rows(rows.data + first * rows.stride, rows.stride)
+
+
+@inlined
+def prefetch_destination(rows: Rows, height: int) -> None:
+    """A tile at a time, as AMD's cores drop most of a long burst of prefetches."""
+    for row in range(height):
+        prefetch_to_write(rows.data + row * rows.stride)
+        prefetch_to_write(rows.data + row * rows.stride + LANES)
 
 
 @inlined
@@ -149,7 +159,7 @@ def _tile(height: int) -> Callable[[Pointer, int, int, Bytes], None]:
     add_round, add_step = _steps(height, width, ROUND), _steps(height, width, 1)
 
     def multiply(products: Pointer, first_row: int, panel: int, ahead: Bytes) -> None:
-        x, strip, depth, sums, fetch = products[0]
+        x, strip, depth, sums, fetch, _ = products[0]
         tile = on_stack(size)
         factors = x.data + first_row * x.stride
         data = add_bytes(strip.data, panel * strip.panel_stride)
@@ -196,6 +206,8 @@ def multiply_strip(products: Pointer, num_rows: int, _: int) -> None:
     tallest = _INTEGER_ROWS if is_quantized(product.strip.data) else TILE_ROWS
     while row < num_rows:
         height, panel = tile_height(num_rows - row, tallest), 0
+        if product.destination.data:
+            prefetch_destination(rows_from(product.destination, row), height)
         while panel < 2:
             streams = ahead + panel * PLANES * product.ahead.stride
             if height == 6:

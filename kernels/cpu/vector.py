@@ -129,6 +129,7 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call_external(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS_IR, a, b, c)
 
 
+settle = instruction(FLOATS, FLOATS)(emit_settle)
 multiply_add = instruction(FLOATS, FLOATS, FLOATS, FLOATS)(emit_multiply_add)
 
 
