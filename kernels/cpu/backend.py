@@ -119,7 +119,7 @@ class CpuBackend:
             self._pool.run(weights.round_kernel, rounding_job, rounding.count_tasks(rounding_job))
             source = Rows(room, weights.rounded_stride)
         job = matmul.Multiplication(source, num_rows, weights, target, matrix.finish)
-        self._pool.run(matmul.multiply.address(), job, matmul.count_tasks(job))
+        self._pool.run(weights.task_kernel, job, matmul.count_tasks(job))
         return result
 
     def logits(self, x: Tensor, matrix: PackedMatrix) -> Tensor:

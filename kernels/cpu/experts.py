@@ -66,7 +66,6 @@ class Kernels(NamedTuple):
     route: int
     gather: int
     multiply_groups: int
-    multiply: int
     combine: int
 
 
@@ -95,8 +94,7 @@ class Product(NamedTuple):
 
 
 class Products(NamedTuple):
-    products: Annotated[Any, Product]
-    multiply_kernel: int
+    first: Annotated[Any, Product]
 
 
 class PackedExperts:
@@ -129,7 +127,7 @@ class PackedExperts:
             rounded=recorder.allocate(rounded_width, x, top_k),
             products=recorder.allocate(struct_bytes(Product) // 4, x, top_k),
         )
-        kernels = (route, gather, multiply_groups, matmul.multiply, combine)
+        kernels = (route, gather, multiply_groups, combine)
         job = Mixture(
             x=x,
             router=router,
@@ -293,21 +291,16 @@ def _multiply(job: Mixture, step: Step, x: Rows, matrices: Matrices, result: Row
             num_tasks += matmul.count_tasks(own)
             product[0] = Product(own, num_tasks)
             product += 1
-    run_tasks(
-        step.threads,
-        job.kernels.multiply_groups,
-        address_of(Products(first, job.kernels.multiply)),
-        num_tasks,
-    )
+    run_tasks(step.threads, job.kernels.multiply_groups, address_of(Products(first)), num_tasks)
 
 
 @kernel(Products)
 def multiply_groups(jobs: Pointer, task: int, worker: int) -> None:
-    product, multiply_kernel = jobs[0]
-    first_task = 0
+    product, first_task = jobs[0].first, 0
     while task >= product[0].end_task:
         product, first_task = product + 1, product[0].end_task
-    call_kernel(multiply_kernel, address_of(product[0].multiplication), task - first_task, worker)
+    own = product[0].multiplication
+    call_kernel(own.weights.task_kernel, address_of(own), task - first_task, worker)
 
 
 @kernel(Call)

@@ -23,7 +23,6 @@ class HeadProducts(NamedTuple):
     matrices: Annotated[Any, Weights]
     num_heads: int
     head_kernel: int
-    multiply_kernel: int
     result: Buffer
 
 
@@ -43,10 +42,8 @@ class PackedHeads:
         if x.width % num_heads or x.width < num_heads * inputs:
             raise ValueError(f"rows of size {x.width} don't hold {num_heads} heads of {inputs} or more")
         result = recorder.allocate(x.width + num_heads * (outputs - inputs), x)
-        kernels = multiply_head.address(), matmul.multiply.address()
-        return recorder.record(
-            linear_heads, HeadProducts(x, self._table.data_ptr(), num_heads, *kernels, result)
-        )
+        job = HeadProducts(x, self._table.data_ptr(), num_heads, multiply_head.address(), result)
+        return recorder.record(linear_heads, job)
 
 
 @inlined
@@ -72,7 +69,7 @@ def multiply_head(calls: Pointer, task: int, worker: int) -> None:
     job, step = calls[0]
     head, part = divmod(task, matmul.count_tasks(_product(job, step, 0)))
     product = _product(job, step, head)
-    call_kernel(job.multiply_kernel, address_of(product), part, worker)
+    call_kernel(product.weights.task_kernel, address_of(product), part, worker)
     x, result, weights = product.x, product.result, product.weights
     for row in range(0 if part else product.num_rows):
         source = x.data + row * x.stride + weights.inputs

@@ -58,8 +58,8 @@ class Weights(NamedTuple):
     outputs: int  # half of the columns, if gated
     bias: Floats
     block_rows: int  # at most, in a task
-    strip_kernel: int  # `multiply_strip`, compiled for the element of the data, or 0
-    task_kernel: int  # which then takes the place of `multiply`
+    task_kernel: int  # runs a task of a `Multiplication`
+    strip_kernel: int  # for `multiply`: `multiply_strip`, compiled for the element of the data
     round_kernel: int  # or 0, if it takes float32
     rounded_stride: int
     order: Ints = 0  # the input that each step's codes are for, if they are out of order
@@ -107,9 +107,6 @@ def strip_of(weights: Weights, index: int) -> Strip:
 def multiply(jobs: Pointer, task: int, worker: int) -> None:
     """One block of rows times one strip."""
     job, weights = jobs[0], jobs[0].weights
-    if weights.task_kernel:
-        call_kernel(weights.task_kernel, address_of(job), task, worker)
-        return
     index, first, height = block_of(job, task, TILE_ROWS)
     x, result, sums = rows_from(job.x, first), rows_from(job.result, first), on_stack(_BLOCK_FLOATS)
     start_sums(job, sums, first, height, index)

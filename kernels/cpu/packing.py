@@ -235,7 +235,7 @@ def _kernels(element: str, inputs: int, in_16_bits: bool) -> dict[str, int]:
     return {
         "block_rows": matmul.BLOCK_ROWS,
         "strip_kernel": multiply_strip.address(element),
-        "task_kernel": 0,
+        "task_kernel": matmul.multiply.address(),
         "round_kernel": rounding.round_groups.address() if element.startswith("int") else 0,
         "rounded_stride": rounding.grouped_floats(inputs),
     }

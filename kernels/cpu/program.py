@@ -106,7 +106,6 @@ class Linear(NamedTuple):
     x: Buffer
     weights: Weights
     rounded: Buffer  # room for the rounded input
-    multiply_kernel: int
     result: Buffer
     finish: int
     scale: float = 1.0
@@ -126,7 +125,7 @@ def linear(jobs: Pointer, steps: Pointer, _: int) -> None:
         )
     x = round_for(step.threads, job.weights, x, count, locate(step, job.rounded))
     product = Multiplication(x, count, job.weights, locate(step, job.result), job.finish, job.scale, reduced)
-    run_tasks(step.threads, job.multiply_kernel, address_of(product), matmul.count_tasks(product))
+    run_tasks(step.threads, job.weights.task_kernel, address_of(product), matmul.count_tasks(product))
 
 
 @compiled

@@ -11,7 +11,6 @@ from radixserve.kernels.cpu import (
     attention,
     attention_layer,
     low_rank,
-    matmul,
     program,
     recurrent,
     rowwise,
@@ -77,7 +76,7 @@ class Recorder:
             _check_width(x, weights.inputs)
             rounded = self.allocate(rounded_floats(x.width), x) if weights.round_kernel else x
             own, start = self.columns(result, start, start + weights.outputs), start + weights.outputs
-            job = program.Linear(x, weights, rounded, matmul.multiply.address(), own, product.finish)
+            job = program.Linear(x, weights, rounded, own, product.finish)
             if slots:
                 table, reduced = slots.tables[index].data_ptr(), self.allocate(slots.reduced_floats, x)
                 job = job._replace(adapters=program.Adapters(table, reduced, low_rank.reduce.address()))
