@@ -8,7 +8,7 @@ serve: .venv/installed
 	$(BIN)/radixserve serve $(MODEL) $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --hypothesis-profile ci $(ARGS)
 
 test-slow: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt sentence-transformers

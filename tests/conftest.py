@@ -32,6 +32,12 @@ def _own_gguf_folders(tmp_path_factory):
     )
 
 
+@pytest.fixture(autouse=True)
+def _seed():
+    """Random tensors don't depend on the tests that ran before."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def ordered_dots(monkeypatch):
     """Treat every row alike, as a GPU does. The interpreter calls BLAS, whose order varies by row."""

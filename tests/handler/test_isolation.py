@@ -47,7 +47,8 @@ def test_bad_requests_get_their_status_beside_an_unharmed_stream(server, client)
 
 
 def test_a_stream_that_ends_on_its_first_token_is_complete(server):
-    with server.open("completions", {"prompt": "a", "max_tokens": 1, "stream": True}) as response:
+    body = {"prompt": "a", "max_tokens": 1, "ignore_eos": True, "stream": True}
+    with server.open("completions", body) as response:
         assert response.getheader("Content-Type").startswith("text/event-stream")
         event, done = response.read().strip().split(b"\n\n")
     assert json.loads(event.removeprefix(b"data: "))["choices"][0]["finish_reason"] == "length"

@@ -37,8 +37,3 @@ def typed_backend(request):
 @pytest.fixture(params=MAIN)
 def deterministic_backend(request, ordered_dots):
     return build(request.param, deterministic=True)
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)

@@ -220,7 +220,7 @@ def test_a_gated_reply_is_the_same_alone_in_a_crowd_and_with_drafts(serve):
 def test_a_suffix_is_filled_in_between_the_models_own_tokens(serve):
     host, tokenizer = serve("hermes")
     draft = {"token_ids": tokenizer.encode("b<|fim_pad|>c", False), "acceptance_threshold": 1e-9}
-    reply = host.post("completions", prompt="a{0}", suffix="z", draft=draft, return_token_ids=True)
+    reply = host.post("completions", prompt="a{0}", suffix="z", draft=draft, seed=0, return_token_ids=True)
     (choice,) = reply["choices"]
     assert (
         tokenizer.decode(choice["prompt_token_ids"]) == "<s><|fim_prefix|>a{0}<|fim_suffix|>z<|fim_middle|>"

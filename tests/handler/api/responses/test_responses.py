@@ -198,6 +198,6 @@ def test_a_stream_that_fails_ends_with_the_two_events_that_clients_read(host):
 
 def test_a_tool_may_be_added_again_in_a_later_turn(host):
     added = {"type": "additional_tools", "tools": [{"type": "function", "name": "f"}]}
-    fields = {"input": [added, {"role": "user", "content": "a"}], "max_output_tokens": 1}
+    fields = {"input": [added, {"role": "user", "content": "a"}], "max_output_tokens": 1, "temperature": 0}
     first = host.post("responses", **fields)
     assert host.post("responses", previous_response_id=first["id"], **fields)["status"] == "incomplete"
