@@ -8,7 +8,7 @@ import torch
 from numba import types
 from numba.core import cgutils
 
-from radixserve.kernels.cpu.compiler import CPU_FEATURES, Kernel, kernel
+from radixserve.kernels.cpu.compiler import HAS_AVX512, Kernel, kernel
 from radixserve.kernels.cpu.elements import emit_load, load, store
 from radixserve.kernels.cpu.instructions import INT32, instruction
 from radixserve.kernels.cpu.integers import PAIRS_IR, emit_multiply_add_pairs
@@ -20,7 +20,7 @@ from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, broadcast, emit_mult
 _READ_BYTES = 2**30
 _TASKS = 64
 _LOOPS = 400_000
-_CHAINS = 24 if "avx512f" in CPU_FEATURES else 6  # independent sums, which fill the registers
+_CHAINS = 24 if HAS_AVX512 else 6  # independent sums, which fill the registers
 _TRIES = 5
 
 

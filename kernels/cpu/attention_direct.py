@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from radixserve.kernels.cpu.compiler import CPU_FEATURES, compiled, inlined, kernel
+from radixserve.kernels.cpu.compiler import HAS_AVX512, compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import emit_load, load, store
 from radixserve.kernels.cpu.functions import round_up
 from radixserve.kernels.cpu.instructions import INT64
@@ -22,7 +22,7 @@ from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, emit_multiply_add, e
 
 DIRECT_ROWS = 16
 _PANELS = BLOCK // LANES
-_SUMS = 24 if "avx512f" in CPU_FEATURES else 6  # the vectors that a tile has registers for
+_SUMS = 24 if HAS_AVX512 else 6  # the vectors that a tile has registers for
 _OUTPUT_FLOATS = DIRECT_ROWS * BLOCK
 
 

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from radixserve.kernels.cpu.compiler import CPU_FEATURES, inlined, kernel
+from radixserve.kernels.cpu.compiler import HAS_AVX512, inlined, kernel
 from radixserve.kernels.cpu.elements import emit_load, is_quantized, load, load_first, store, vector_bytes
 from radixserve.kernels.cpu.functions import ROUNDER, ceil_divide, round_up
 from radixserve.kernels.cpu.instructions import INT64
@@ -43,7 +43,7 @@ from radixserve.kernels.interface import KVDtype
 _LARGEST = 32700.0  # leaves room for what rounding adds
 _PANELS = BLOCK // LANES  # that a tile takes at once
 _VALUE_STEPS = BLOCK // 2
-_TILE_ROWS = 4 if "avx512f" in CPU_FEATURES else 1
+_TILE_ROWS = 4 if HAS_AVX512 else 1
 _WEIGHT_FLOATS = LANES * _VALUE_STEPS
 
 

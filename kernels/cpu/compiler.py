@@ -21,6 +21,7 @@ KernelFunction = Callable[[Any, Any, int], None]
 
 _FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 CPU_FEATURES = frozenset(feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+"))
+HAS_AVX512 = "avx512f" in CPU_FEATURES
 
 # Kernels allocate nothing and raise nothing. There is no fastmath: every sum runs in the order written.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from radixserve.kernels.cpu.atomics import call_kernel
-from radixserve.kernels.cpu.compiler import CPU_FEATURES, compiled, inlined, kernel
+from radixserve.kernels.cpu.compiler import HAS_AVX512, compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import load, load_first, store, store_first
 from radixserve.kernels.cpu.functions import ceil_divide, gelu, sigmoid, tanh
 from radixserve.kernels.cpu.integers import load_member
@@ -40,7 +40,7 @@ ASSIGN, ADD, RELU2, RELU, GELU, TANH, SILU_GATED, GELU_GATED, GEGLU, CLAMPED_GAT
 
 BLOCK_ROWS = 96  # this many rows of activations stay in the cache while the strips pass by
 _BLOCK_FLOATS = BLOCK_ROWS * STRIP
-_NEAR_BYTES = 512 if "avx512f" in CPU_FEATURES else 256
+_NEAR_BYTES = 512 if HAS_AVX512 else 256
 GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 

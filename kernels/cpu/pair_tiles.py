@@ -4,6 +4,8 @@ Weights lie as in `tiles`, with a vector of [16 columns, 2] for each step. A til
 piece of the activations by a strip. Quantized weights are scaled to int16 on their way from memory.
 """
 
+from collections.abc import Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -11,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from radixserve.kernels.cpu.compiler import CPU_FEATURES
+from radixserve.kernels.cpu.compiler import CPU_FEATURES, HAS_AVX512
 from radixserve.kernels.cpu.elements import VECTOR_BYTES, emit_load
 from radixserve.kernels.cpu.instructions import INT32, INT64, call_external
 from radixserve.kernels.cpu.integers import (
@@ -26,8 +28,10 @@ from radixserve.kernels.cpu.rounding import PIECE_FLOATS, PIECE_STEPS
 from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, Prefetch, Strip
 from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, WORDS_IR, emit_multiply_add, shuffle, splat
 
-# The tallest keeps its sums in 24 of AVX-512's 32 registers, or in 8 of AVX2's 16.
-HEIGHTS = (12, 8, 4, 3, 2, 1) if "avx512f" in CPU_FEATURES else (2, 1)
+# The tallest keeps its sums in 24 of AVX-512's 32 registers, or a panel at a time in 8 of AVX2's 16.
+HEIGHTS = (12, 8, 4, 3, 2, 1) if HAS_AVX512 else (4, 2, 1)
+_WIDE_ROWS = 12 if HAS_AVX512 else 2  # tiles up to this height take both panels at once
+_TALL_ROWS = 8 if HAS_AVX512 else 4  # from this height on, a tile prefetches the rows below it
 _CODE_BITS = {"int8_pairs": 8, "int4_pairs": 4}
 
 
@@ -57,18 +61,27 @@ def _emit_bfloat16_step(builder: Any, factors: Any, pairs: Any, sums: Any) -> An
 class _TileEmitter:
     """LLVM wouldn't unroll this far by itself."""
 
-    def __init__(self, builder: Any, element: str, tile: Tile, height: int) -> None:
+    def __init__(self, builder: Any, element: str, tile: Tile, height: int, panels: Sequence[int]) -> None:
         self.builder, self.element, self.tile, self.height = builder, element, tile, height
-        self.round_bytes = PLANE_STEPS * VECTOR_BYTES[element]
-        self.column_scales = [emit_load(builder, "float32", tile.column_scales, panel) for panel in range(2)]
-        self.sums = [cgutils.alloca_once_value(builder, FLOATS_IR(0.0)) for _ in range(2 * height)]
+        self.panels, self.round_bytes = panels, PLANE_STEPS * VECTOR_BYTES[element]
+        self.column_scales = {
+            panel: emit_load(builder, "float32", tile.column_scales, panel) for panel in panels
+        }
+        self.sums = {
+            place: cgutils.alloca_once_value(builder, FLOATS_IR(0.0))
+            for place in product(range(height), panels)
+        }
 
     def emit(self) -> None:
         builder, rounds = self.builder, INT64(GROUP_STEPS // ROUND)
-        with cgutils.for_range(builder, self.tile.num_groups) as group:
-            multipliers = self._multipliers(group.index) if self.element in _CODE_BITS else None
-            with cgutils.for_range(builder, rounds) as within:
-                self._round(builder.add(builder.mul(group.index, rounds), within.index), multipliers)
+        if self.element in _CODE_BITS:
+            with cgutils.for_range(builder, self.tile.num_groups) as group:
+                multipliers = self._multipliers(group.index)
+                with cgutils.for_range(builder, rounds) as within:
+                    self._round(builder.add(builder.mul(group.index, rounds), within.index), multipliers)
+        else:  # a short loop within another would be slower
+            with cgutils.for_range(builder, builder.mul(self.tile.num_groups, rounds)) as each:
+                self._round(each.index, None)
         self._add_to_sums()
 
     def _factor(self, row: int, *terms: tuple[Any, Any]) -> Any:
@@ -77,29 +90,30 @@ class _TileEmitter:
             self.builder.load(emit_move(self.builder, self.tile.x, (row, 4 * PIECE_FLOATS), *terms)),
         )
 
-    def _multipliers(self, group: Any) -> list[Any]:
+    def _multipliers(self, group: Any) -> dict[int, Any]:
         """For each panel, the int16 that the lowest code of this group stands for, negated, in pairs."""
         builder, scales = self.builder, emit_move(self.builder, self.tile.strip.scales, (group, 2 * STRIP))
         emit_prefetch(builder, emit_move(self.builder, scales, (PIECE_STEPS // GROUP_STEPS, 2 * STRIP)))
-        multipliers = []
-        for panel, column_scales in enumerate(self.column_scales):
+        multipliers = {}
+        for panel, column_scales in self.column_scales.items():
             ratio = builder.fdiv(FLOATS_IR(2.0 ** (_CODE_BITS[self.element] - 1)), column_scales)
             exact = builder.fmul(emit_load(builder, "float16", scales, panel), ratio)
             rounded = builder.fptosi(
                 call_external(builder, f"llvm.rint.v{LANES}f32", FLOATS_IR, exact), WORDS_IR
             )
             halves = builder.bitcast(rounded, PAIRS_IR)
-            multipliers.append(shuffle(builder, halves, halves, (lane & -2 for lane in range(2 * LANES))))
+            multipliers[panel] = shuffle(builder, halves, halves, (lane & -2 for lane in range(2 * LANES)))
         return multipliers
 
-    def _round(self, index: Any, multipliers: list[Any] | None) -> None:
+    def _round(self, index: Any, multipliers: dict[int, Any] | None) -> None:
         builder, strip = self.builder, self.tile.strip
         add = _emit_bfloat16_step if self.element == "bfloat16x2" else emit_multiply_add_pairs
-        sums = [builder.load(place) for place in self.sums]
+        sums = {place: builder.load(held) for place, held in self.sums.items()}
         for step in range(ROUND):
-            self._prefetch(index, step)
-            vectors = []
-            for panel in range(2):
+            if step // PLANES in self.panels:  # each panel fetches its own planes
+                self._prefetch(index, step)
+            vectors = {}
+            for panel in self.panels:
                 stream = panel * PLANES + step // PLANE_STEPS
                 plane = emit_move(
                     self.builder, strip.data, (stream, strip.plane_stride), (index, self.round_bytes)
@@ -108,13 +122,13 @@ class _TileEmitter:
                 if multipliers:
                     fraction = builder.shl(vector, PAIRS_IR(16 - _CODE_BITS[self.element]))
                     vector = emit_multiply_high(builder, fraction, multipliers[panel])
-                vectors.append(vector)
+                vectors[panel] = vector
             for row in range(self.height):
                 factor = self._factor(row, (index, 4 * ROUND), (step, 4))
-                for place, vector in enumerate(vectors, 2 * row):
-                    sums[place] = add(builder, factor, vector, sums[place])
-        for place, vector in zip(self.sums, sums, strict=True):
-            builder.store(vector, place)
+                for panel, vector in vectors.items():
+                    sums[row, panel] = add(builder, factor, vector, sums[row, panel])
+        for place, held in self.sums.items():
+            builder.store(sums[place], held)
 
     def _prefetch(self, index: Any, step: int) -> None:
         """A round has as many steps as there are streams. It also fetches its share of the next rows."""
@@ -125,7 +139,7 @@ class _TileEmitter:
         for offset in range(0, self.round_bytes if self.height < 8 else 1, CACHE_LINE):
             emit_prefetch(self.builder, emit_move(self.builder, line, (offset, 1)))
         share = 4 * PIECE_FLOATS * self.height * ROUND // PIECE_STEPS
-        if self.height >= 8 and step * CACHE_LINE < share:
+        if self.height >= _TALL_ROWS and step * CACHE_LINE < share:
             rows = emit_move(
                 self.builder, self.tile.x, (self.height, 4 * PIECE_FLOATS), (index, share), (step, CACHE_LINE)
             )
@@ -134,14 +148,14 @@ class _TileEmitter:
     def _add_to_sums(self) -> None:
         builder = self.builder
         totals = builder.bitcast(self.tile.sums, FLOATS_IR.as_pointer())
-        for place, held in enumerate(self.sums):
-            partial, total = builder.load(held), builder.gep(totals, [INT32(place)])
+        for (row, panel), held in self.sums.items():
+            partial, total = builder.load(held), builder.gep(totals, [INT32(2 * row + panel)])
             if self.element == "bfloat16x2":
                 partial = builder.fadd(partial, builder.load(total))
             else:
                 partial = builder.sitofp(builder.bitcast(partial, WORDS_IR), FLOATS_IR)
-                partial = builder.fmul(partial, self.column_scales[place % 2])
-                row_scale = self._factor(place // 2, (PIECE_STEPS, 4))
+                partial = builder.fmul(partial, self.column_scales[panel])
+                row_scale = self._factor(row, (PIECE_STEPS, 4))
                 partial = emit_multiply_add(builder, partial, row_scale, builder.load(total))
             builder.store(partial, total)
 
@@ -155,7 +169,8 @@ def _multiply_tile(_: Any, tile_type: Any) -> Any:
         tile = tile._replace(strip=Strip._make(strip), ahead=Prefetch._make(ahead))
         for height in HEIGHTS:
             with builder.if_then(builder.icmp_signed("==", tile.height, INT64(height))):
-                _TileEmitter(builder, element, tile, height).emit()
+                for panels in [(0, 1)] if height <= _WIDE_ROWS else [(0,), (1,)]:
+                    _TileEmitter(builder, element, tile, height, panels).emit()
 
     return types.void(tile_type), emit
 

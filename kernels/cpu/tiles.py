@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from numba import types
 from numba.extending import intrinsic
 
-from radixserve.kernels.cpu.compiler import CPU_FEATURES, compiled, inlined, kernel
+from radixserve.kernels.cpu.compiler import HAS_AVX512, compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import emit_load, is_quantized, load, store, vector_bytes
 from radixserve.kernels.cpu.instructions import INT8, INT64, Emit
 from radixserve.kernels.cpu.integers import GROUP_STEPS, emit_load_pairs, emit_multiply_add_pairs
@@ -46,10 +46,9 @@ PLANE_STEPS = 2
 ROUND = PLANES * PLANE_STEPS
 TILE_ROWS = 6
 _GROUPS_AHEAD = 8  # how far scales are prefetched
-_HAS_AVX512 = "avx512f" in CPU_FEATURES
 # Tiles up to this height have the registers to take both panels at once.
-WIDE_ROWS = TILE_ROWS if _HAS_AVX512 else 2
-_INTEGER_ROWS = TILE_ROWS if _HAS_AVX512 else 5  # a product of integers needs a register of its own
+WIDE_ROWS = TILE_ROWS if HAS_AVX512 else 2
+_INTEGER_ROWS = TILE_ROWS if HAS_AVX512 else 5  # a product of integers needs a register of its own
 
 
 class Rows(NamedTuple):
@@ -141,7 +140,7 @@ def _steps(height: int, width: int, count: int) -> Any:
                     factor = splat(builder, builder.load(builder.gep(move(x, x_stride, row), [INT64(step)])))
                     for index, vector in enumerate(vectors, row * width):
                         sums[index] = emit_product(builder, factor, vector, sums[index])
-                if _HAS_AVX512:
+                if HAS_AVX512:
                     # LLVM would otherwise load the factors of later steps now, and spill them.
                     sums = [emit_settle(builder, vector) for vector in sums]
             for place, vector in zip(places, sums, strict=True):
