@@ -416,6 +416,8 @@ class LayerStack(Protocol):
 
 
 Fusable = Callable[[Operations, Value, Value | None], Value]  # of a `LayerStack`'s hidden and normed
+# The logits of a few rows. Only each row's largest and its equals are exact: the others are merely lower.
+GreedyLogits = Callable[[Tensor], Tensor]
 
 
 class Backend(Protocol):

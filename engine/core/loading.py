@@ -15,6 +15,7 @@ from radixserve.engine.multimodal.source import ModelSource
 from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.encoder_decoder import EncoderDecoderPass
 from radixserve.engine.runner.forward import ForwardPass
+from radixserve.engine.runner.head_screen import screen_head
 from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.runner.page_mover import PageMover
 from radixserve.engine.runner.platform import Platform
@@ -86,6 +87,7 @@ def load_parts(settings: Settings, source: ModelSource, executor: Executor) -> E
     )
     backend = platform.backend
     model = executor.load_model(source)
+    greedy_logits = screen_head(model, settings, platform)
     image_encoder = source.load_image_encoder(backend)
     weight_bytes = model.weight_bytes + (image_encoder.tower.weight_bytes if image_encoder else 0)
     sampler = Sampler(
@@ -122,7 +124,7 @@ def load_parts(settings: Settings, source: ModelSource, executor: Executor) -> E
     )
     keeps_all_states = drafter is not None and drafter.hidden_states == "all"
     capture = platform.capture if forward.graphs is not None and not platform.overlap else None
-    whole_passes = WholePasses(forward, sampler, capture) if capture else None
+    whole_passes = WholePasses(forward, sampler, capture, greedy_logits) if capture else None
     runner = Runner(forward, sampler, connector, keeps_all_states, whole_passes, source.load_pooler(backend))
     speculator = Speculator(drafter, settings.speculative.adaptive, max_model_len, source.config.vocab_size)
     logger.info(

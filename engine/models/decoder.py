@@ -1,6 +1,7 @@
 """The one decoder that every family runs on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from radixserve.engine.models.per_layer import PerLayerEmbeddings
 from radixserve.engine.models.tensors import Tensors
 from radixserve.engine.models.weights import Weights
 from radixserve.kernels.blocks import pack
-from radixserve.kernels.interface import Backend, Batch, LayerCache, Matrix, Norm, Quantization
+from radixserve.kernels.interface import Backend, Batch, GreedyLogits, LayerCache, Matrix, Norm, Quantization
 
 _HEAD = "lm_head.weight"
 
@@ -87,9 +88,17 @@ class Decoder:
         return torch.cat([hidden, *taps], dim=1) if taps else hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
+        return self._through_head(partial(self.backend.logits, matrix=self._head), hidden)
+
+    def greedy_logits(self, make: Callable[[Matrix], GreedyLogits | None]) -> GreedyLogits | None:
+        """What can stand in for `logits` where only the likeliest token counts."""
+        multiply = make(self._head)
+        return partial(self._through_head, multiply) if multiply else None
+
+    def _through_head(self, multiply: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         if hidden.shape[1] > self._hidden_size:
             hidden = hidden[:, : self._hidden_size].contiguous()  # without the taps
-        logits = self.backend.logits(hidden, self._head)
+        logits = multiply(hidden)
         if (divisor := self._family.logit_divisor) != 1:
             logits.div_(divisor)
         return logits.div_(cap).tanh_().mul_(cap) if (cap := self._family.logit_cap) else logits

@@ -14,7 +14,7 @@ from radixserve.engine.runner.precision import choose_cpu_precision
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.backends import create_backend
-from radixserve.kernels.interface import Backend, KVDtype
+from radixserve.kernels.interface import Backend, GreedyLogits, KVDtype, Matrix
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Platform:
     capture: Capture | None = None  # records a forward pass for replay; None runs every step eagerly
     # Gives the memory of the worst step of so many tokens and such a context, to size the KV pools beside.
     measure_step: Callable[[ForwardPass, int, int], int] | None = None
+    # Screens an output head with a smaller copy of it.
+    make_greedy_logits: Callable[[Matrix], GreedyLogits | None] | None = None
 
 
 def choose_platform(
@@ -57,6 +59,7 @@ def choose_platform(
             kv_dtype=kv_dtype if settings.kv_dtype == "auto" else settings.kv_dtype,
             max_batch_tokens=settings.max_batch_tokens or 512,
             capture=backend.capture if settings.tensor_parallel == 1 else None,
+            make_greedy_logits=backend.make_greedy_logits if settings.tensor_parallel == 1 else None,
         )
 
     if settings.dtype == "int16":

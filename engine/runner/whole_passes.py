@@ -11,28 +11,30 @@ from radixserve.engine.runner.graphs import Capture, GraphCache
 from radixserve.engine.runner.inputs import pack_increments, pack_inputs, unpack_inputs
 from radixserve.engine.runner.sampler import Sampler
 from radixserve.engine.scheduler.batch import BatchState, ScheduledRequests
-from radixserve.kernels.interface import Batch
+from radixserve.kernels.interface import Batch, GreedyLogits
 from radixserve.kernels.transfer import upload
 
 # Each graph keeps its logits, and beside more sequences than this Python hardly counts.
-_MAX_SEQUENCES = 4
+MAX_SEQUENCES = 4
 
 # Is given each pass of a step that only decodes: its states, the tokens drawn from them, and its batch.
 PassFollower = Callable[[Tensor, Tensor, Batch], None]
-_Key = tuple[BatchState, PassFollower | None]
+_Key = tuple[BatchState, PassFollower | None, Callable[[Tensor], Tensor]]
 
 
 class WholePasses:
     """A graph holds the forward pass, the draw, and the change of its own inputs to the next pass's."""
 
-    def __init__(self, forward: ForwardPass, sampler: Sampler, capture: Capture) -> None:
-        self._forward, self._sampler = forward, sampler
+    def __init__(
+        self, forward: ForwardPass, sampler: Sampler, capture: Capture, greedy_logits: GreedyLogits | None
+    ) -> None:
+        self._forward, self._sampler, self._greedy_logits = forward, sampler, greedy_logits
         self._graphs: GraphCache[_Key, Tensor] = GraphCache(self._run_pass, capture)
 
     def can_run(self, step: ScheduledRequests[Choice]) -> bool:
         """Whether a step that only decodes is small, and draws from the logits as they are."""
         requests = (chunk.sequence.request for chunk in step.generation)
-        return len(step.generation) <= _MAX_SEQUENCES and not any(
+        return len(step.generation) <= MAX_SEQUENCES and not any(
             each.edits_logits or each.params.draft or each.params.logprobs is not None for each in requests
         )
 
@@ -41,16 +43,16 @@ class WholePasses:
         self._forward.kv_store.prepare(step)
         shape = step.state.padded()
         state = np.concatenate([pack_inputs(step, shape), pack_increments(shape.num_tokens, shape)])
-        return map(
-            Tensor.tolist,
-            self._graphs.repeat((shape, follower), upload(state, self._forward.model.backend.device)),
-        )
+        is_greedy = all(chunk.sequence.request.params.temperature == 0 for chunk in step.generation)
+        model = self._forward.model
+        key = shape, follower, self._greedy_logits if self._greedy_logits and is_greedy else model.logits
+        return map(Tensor.tolist, self._graphs.repeat(key, upload(state, model.backend.device)))
 
     def _run_pass(self, key: _Key, state: Tensor) -> Tensor:
-        (shape, follower), (inputs, increments) = key, state.chunk(2)
+        (shape, follower, to_logits), (inputs, increments) = key, state.chunk(2)
         token_ids, batch = unpack_inputs(inputs, shape)
         hidden = self._forward.compute(shape, inputs)
-        drawn = self._sampler.draw_at(self._forward.model.logits(hidden), batch.slots, batch.kv_lens)
+        drawn = self._sampler.draw_at(to_logits(hidden), batch.slots, batch.kv_lens)
         if follower:
             follower(hidden, drawn, batch)
         inputs += increments

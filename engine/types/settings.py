@@ -32,6 +32,7 @@ _RANGES = {
     "lora.max_loaded": (1, 256),
     "lora.max_rank": (1, 512),
     "max_reply_bytes": (1024, None),
+    "max_head_screen_bytes": (0, None),
 }
 _METHODS_WITH_WEIGHTS = ("draft", "medusa", "redrafter", "eagle")
 
@@ -107,6 +108,7 @@ class Settings:
     pinning: PinningSettings = PinningSettings()
     revision: str | None = None
     lora: LoraSettings = LoraSettings()
+    max_head_screen_bytes: int = 128 * 2**20
 
     @property
     def uses_ray(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from radixserve.engine.runner.head_screen import screen_bytes
 from radixserve.engine.runner.memory import HostMemory, gpu_budget_bytes, models_per_gpu
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.types.settings import Settings
@@ -53,7 +54,8 @@ def examine_memory(models: Sequence[tuple[ModelSize, Platform]]) -> tuple[list[F
 
 def _fixed_bytes(size: ModelSize, platform: Platform) -> int:
     """All but the caches."""
-    return num_processes(size.settings) * (size.weight_bytes(platform) + _PROCESS_BYTES)
+    weights = size.weight_bytes(platform) + screen_bytes(size.config, size.settings, platform)
+    return num_processes(size.settings) * (weights + _PROCESS_BYTES)
 
 
 def _on_gpu(size: ModelSize, platform: Platform) -> Finding:

@@ -33,11 +33,9 @@ from radixserve.engine.runner.kv_layout import KVLayout
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
-from radixserve.kernels.formats.quantize import GROUP_SIZE
+from radixserve.kernels.formats.quantize import BYTES_PER_WEIGHT
 from radixserve.kernels.interface import AttentionSpec, MixerSpec
 
-# A code, and a group's scale.
-_QUANTIZED_BYTES = {"int8": 1 + 2 / GROUP_SIZE, "int4": 0.5 + 2 / GROUP_SIZE, "fp8": 1}
 _TABLES = (
     "embed_tokens.weight",
     "embeddings.weight",
@@ -144,7 +142,7 @@ class ModelSize:
                     choose_bits(name, text.num_hidden_layers, text.hidden_size)
                 ).bytes_per_weight
             elif is_packed and quantization != "none":
-                width = _QUANTIZED_BYTES["int8" if is_table else quantization]
+                width = BYTES_PER_WEIGHT["int8" if is_table else quantization]
             elif is_packed and backend.device.type == "cpu":
                 width = self.config.dtype.itemsize
             num_shards = self.settings.tensor_parallel if is_packed and not is_table else 1

@@ -6,7 +6,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from radixserve.kernels.cpu import logit_edits, matmul, norms, pages, recurrent, rounding, sampling, states
+from radixserve.kernels.cpu import (
+    logit_edits,
+    matmul,
+    norms,
+    pages,
+    recurrent,
+    rounding,
+    sampling,
+    screening,
+    states,
+)
 from radixserve.kernels.cpu.adapter_slots import AdapterSlots
 from radixserve.kernels.cpu.capture import Result, capture, compile_replay
 from radixserve.kernels.cpu.experts import PackedExperts
@@ -25,6 +35,7 @@ from radixserve.kernels.interface import (
     Batch,
     EditedRows,
     Fusable,
+    GreedyLogits,
     KVPool,
     LayerCache,
     LayerStack,
@@ -101,16 +112,26 @@ class CpuBackend:
             raise IndexError(
                 f"token ids must be from 0 to {weights.outputs - 1}, not {min(ids)} to {max(ids)}"
             )
-        result = torch.empty(len(ids), weights.inputs, dtype=torch.float32)
-        job = matmul.Lookup(address(token_ids, torch.int32), weights, result.data_ptr())
-        self._pool.run(table.look_up_kernel(), job, len(ids))
+        return self._look_up(token_ids, table)
+
+    def _look_up(self, token_ids: Tensor, table: PackedMatrix) -> Tensor:
+        result = torch.empty(len(token_ids), table.weights.inputs, dtype=torch.float32)
+        job = matmul.Lookup(address(token_ids, torch.int32), table.weights, result.data_ptr())
+        self._pool.run(table.look_up_kernel(), job, len(token_ids))
         return result
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         if isinstance(matrix, tuple):
             return torch.cat([self.linear(x, each) for each in matrix], -1)
-        x, weights = x.contiguous(), matrix.weights
-        result = x.new_empty(*x.shape[:-1], weights.outputs)
+        x = x.contiguous()
+        result = x.new_empty(*x.shape[:-1], matrix.weights.outputs)
+        job = self._prepare_product(x, matrix, result)
+        self._pool.run(matrix.weights.task_kernel, job, matmul.count_tasks(job))
+        return result
+
+    def _prepare_product(self, x: Tensor, matrix: PackedMatrix, result: Tensor) -> matmul.Multiplication:
+        """Rounds x into the workspace, if the matrix takes it so."""
+        weights = matrix.weights
         source, target = rows_of(x, weights.inputs), Rows(result.data_ptr(), weights.outputs)
         num_rows = x.numel() // weights.inputs
         if weights.round_kernel:
@@ -118,12 +139,34 @@ class CpuBackend:
             rounding_job = rounding.Rounding(source, num_rows, weights.inputs, room, weights.order)
             self._pool.run(weights.round_kernel, rounding_job, rounding.count_tasks(rounding_job))
             source = Rows(room, weights.rounded_stride)
-        job = matmul.Multiplication(source, num_rows, weights, target, matrix.finish)
-        self._pool.run(weights.task_kernel, job, matmul.count_tasks(job))
-        return result
+        return matmul.Multiplication(source, num_rows, weights, target, matrix.finish)
 
     def logits(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         return self.linear(x, matrix)
+
+    def make_greedy_logits(self, head: PackedMatrix) -> GreedyLogits | None:
+        if head.weights.scales:  # it is quantized already
+            return None
+        screen = screening.Screen(head, self._exact_packer, self._look_up)
+        greedy_logits = functools.partial(self._screened_logits, screen)
+        greedy_logits(torch.ones(1, head.weights.inputs))  # compiles its kernels
+        return greedy_logits
+
+    def _screened_logits(self, screen: screening.Screen, x: Tensor) -> Tensor:
+        assert len(x) <= screen.head.weights.block_rows
+        x, num_strips = x.contiguous(), len(screen.error_bounds)
+        logits = self.linear(x, screen.copy)
+        ceilings, highest_floors = x.new_empty(len(x), num_strips), x.new_empty(len(x))
+        job = screening.Screening(
+            rows_of(x, x.shape[1]),
+            self._prepare_product(x, screen.head, logits),
+            screen.error_bounds.data_ptr(),
+            rows_of(ceilings, num_strips),
+            highest_floors.data_ptr(),
+        )
+        self._pool.run(screening.bound_strips.address(), job, len(x))
+        self._pool.run(screening.recompute.address(), job, num_strips)
+        return logits
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         x, size, weight = x.contiguous(), norm.weight.numel(), address(norm.weight, torch.float32)

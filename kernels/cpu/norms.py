@@ -31,15 +31,20 @@ def count_tasks(job: Normalization) -> int:
     return ceil_divide(job.num_rows, _TASK_ROWS)
 
 
-@compiled
-def normalize_row(
-    x: Floats, size: int, weight: Floats, eps: float, result: Floats, add: bool, scale: float
-) -> None:
+@inlined
+def sum_of_squares(x: Floats, size: int) -> float:
     squares = broadcast(0.0)
     for start in range(0, size, LANES):
         vector = load_first(x + start, size - start, 0.0)
         squares = multiply_add(vector, vector, squares)
-    inverse = broadcast(1 / math.sqrt(sum_lanes(squares) / size + eps))
+    return float(sum_lanes(squares))
+
+
+@compiled
+def normalize_row(
+    x: Floats, size: int, weight: Floats, eps: float, result: Floats, add: bool, scale: float
+) -> None:
+    inverse = broadcast(1 / math.sqrt(sum_of_squares(x, size) / size + eps))
     for start in range(0, size, LANES):
         left = size - start
         vector = load_first(x + start, left, 0.0)

@@ -44,8 +44,9 @@ _FINISHES = {
 }
 
 
-# A matrix's element, its further fields of `Weights`, and the tensors that those point to.
-_Layout = tuple[str, dict[str, int], tuple[Tensor | None, ...]]
+# A matrix's further fields of `Weights`, and the tensors that those point to.
+_Layout = tuple[dict[str, int], tuple[Tensor | None, ...]]
+RowReader = Callable[[int, int], Tensor]  # from a start to a stop, with zeros past the matrix's end
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,13 @@ class Packer:
             bias = read(bias.float()[:, None].split(sizes), 0, num_strips * STRIP)
         if isinstance(parts[0], Quantized):  # whose padding repeats the first row
             rows = read(torch.arange(columns)[:, None].split(sizes), 0, num_strips * STRIP)[:, 0]
-            element, fields, tensors = self._pack_codes(concatenate(parts)[rows])
+            matrix = concatenate(parts)[rows]
+            element, (fields, tensors) = element_of(matrix.format), self._pack_codes(matrix)
         else:
-            element, fields, tensors = self._pack_floats(parts, read, num_strips, quantization)
+            element = _element(parts, quantization, self._precision)
+            fields, tensors = self._pack_floats(
+                functools.partial(read, parts), num_strips, parts[0].shape[1], element, quantization
+            )
         weights = Weights(
             num_strips=num_strips,
             inputs=parts[0].shape[1],
@@ -98,6 +103,12 @@ class Packer:
             **fields,
         )
         return PackedMatrix(weights, element, finish, (*tensors, bias))
+
+    def pack_int8_copy(self, original: Weights, read: RowReader) -> PackedMatrix:
+        """Of a matrix with no bias or gate."""
+        shape = {name: getattr(original, name) for name in ("num_strips", "inputs", "outputs")}
+        fields, tensors = self._pack_floats(read, original.num_strips, original.inputs, "int8_pairs", "int8")
+        return PackedMatrix(Weights(bias=0, **shape, **fields), "int8_pairs", matmul.ASSIGN, tensors)
 
     def _pack_codes(self, matrix: Quantized) -> _Layout:
         form, inputs, num_strips = matrix.format, matrix.shape[1], len(matrix) // STRIP
@@ -132,16 +143,11 @@ class Packer:
             "rounded_stride": rounding.GROUPED_PIECE_FLOATS,
             "order": address(order, torch.int32),
         }
-        return element, fields, (planes, factors, order)
+        return fields, (planes, factors, order)
 
     def _pack_floats(
-        self,
-        parts: Sequence[Tensor],
-        read: Callable[[Sequence[Tensor], int, int], Tensor],
-        num_strips: int,
-        quantization: Quantization | None,
+        self, read: RowReader, num_strips: int, inputs: int, element: str, quantization: Quantization | None
     ) -> _Layout:
-        element, inputs = _element(parts, quantization, self._precision), parts[0].shape[1]
         in_16_bits, num_groups = self._precision != "float32", ceil_divide(inputs, GROUP_SIZE)
         depth = num_groups * GROUP_STEPS if quantization or in_16_bits else inputs
         round_bytes = PLANE_STEPS * VECTOR_BYTES[element]
@@ -151,7 +157,7 @@ class Packer:
         column_scales = self._allocate_if(in_16_bits, torch.float32, num_strips, STRIP)
 
         def pack_slice(start: int, stop: int) -> None:
-            rows = read(parts, start * STRIP, stop * STRIP)
+            rows = read(start * STRIP, stop * STRIP)
             if quantization:
                 codes, row_scales = quantize(rows, quantization)
                 scales[start:stop] = row_scales.unflatten(0, (-1, STRIP)).mT
@@ -176,7 +182,7 @@ class Packer:
             "depth": depth,
             **_kernels(element, inputs, in_16_bits),
         }
-        return element, fields, (planes, scales, column_scales)
+        return fields, (planes, scales, column_scales)
 
     def _for_each_slice(self, pack_slice: Callable[[int, int], None], num_strips: int, size: int) -> None:
         def run(start: int) -> None:

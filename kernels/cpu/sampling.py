@@ -48,7 +48,7 @@ class Sampling(NamedTuple):
 def sample(jobs: Pointer, row: int, worker: int) -> None:
     job = jobs[0]
     logits, size, slot = job.logits.data + row * job.logits.stride, job.vocabulary, job.slots[row]
-    highest = _highest(logits, size)
+    highest = highest_of(logits, size)
     if job.temperature[slot] == 0 or not math.isfinite(highest):
         job.result[row] = _first_reaching(logits, size, highest)
         return
@@ -67,7 +67,7 @@ def sample(jobs: Pointer, row: int, worker: int) -> None:
 
 
 @compiled
-def _highest(logits: Floats, size: int) -> float:
+def highest_of(logits: Floats, size: int) -> float:
     """The largest logit that isn't NaN."""
     highest = broadcast(-math.inf)
     for start in range(0, size, LANES):

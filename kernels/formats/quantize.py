@@ -7,6 +7,8 @@ from radixserve.kernels.interface import Quantization
 
 GROUP_SIZE = 32
 BITS = {"int8": 8, "int4": 4}
+# A code, and a group's scale.
+BYTES_PER_WEIGHT = {"int8": 1 + 2 / GROUP_SIZE, "int4": 0.5 + 2 / GROUP_SIZE, "fp8": 1}
 FP8, FP8_LIMIT = torch.float8_e4m3fn, 448.0
 
 

@@ -1,0 +1,75 @@
+import pytest
+
+from radixserve.engine import SamplingParams
+from radixserve.engine.runner import head_screen
+from radixserve.engine.runner.platform import choose_platform
+from radixserve.engine.types.settings import Settings
+from radixserve.handler.cli.doctor_memory import _fixed_bytes
+from radixserve.handler.cli.model_size import ModelSize
+from radixserve.kernels.cpu.backend import CpuBackend
+from tests.engine.helpers import drain, make_engine, random_prompt, replies, submit
+from tests.tiny_models import save_tiny_model
+
+GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 5, "seed": 3}
+
+
+@pytest.fixture
+def screened_rows(monkeypatch):
+    """Tiny heads get a copy too. Fills with the number of rows of each call that isn't a replay."""
+    counts, compute = [], CpuBackend._screened_logits
+
+    def counted(backend, screen, x):
+        counts.append(len(x))
+        return compute(backend, screen, x)
+
+    monkeypatch.setattr(head_screen, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(CpuBackend, "_screened_logits", counted)
+    return counts
+
+
+def complete(engine, crowd):
+    completions = dict(
+        submit(engine, random_prompt(9 + n, n), SamplingParams(max_tokens=40, ignore_eos=True, **params))
+        for n, params in enumerate(crowd)
+    )
+    drain(engine, completions, seconds=10)
+    return replies(completions.values())
+
+
+@pytest.mark.parametrize(("family", "config"), [("llama", {}), ("granite", {"logits_scaling": 6.0})])
+def test_replies_are_those_of_the_whole_head(tmp_path, screened_rows, family, config):
+    model = save_tiny_model(tmp_path, family, **config)
+    screened, whole = make_engine(model), make_engine(model, max_head_screen_bytes=0)
+    for crowd, expected_rows in [
+        ([GREEDY], {1}),
+        ([GREEDY] * 3, {3}),
+        ([GREEDY, SAMPLED], set()),
+        ([GREEDY | {"logprobs": 5}], set()),
+        ([GREEDY | {"repetition_penalty": 3.0}], set()),
+    ]:
+        screened_rows.clear()
+        assert complete(screened, crowd) == complete(whole, crowd)
+        assert set(screened_rows) == expected_rows
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "settings"),
+    [
+        ("gemma2", {"final_logit_softcapping": 30.0}, {}),
+        ("granite", {"logits_scaling": -6.0}, {}),
+        ("llama", {}, {"quantization": "int8"}),
+        ("llama", {}, {"max_head_screen_bytes": 1000}),
+    ],
+)
+def test_who_gets_no_copy(tmp_path, screened_rows, family, config, settings):
+    complete(make_engine(save_tiny_model(tmp_path, family, **config), **settings), [GREEDY])
+    assert screened_rows == []
+
+
+@pytest.mark.parametrize(("tensor_parallel", "expected"), [(1, 49152 * 612), (3, 0)])
+def test_doctor_counts_the_copy(real_model, tensor_parallel, expected):
+    def fixed_bytes(**values):
+        settings = Settings(str(real_model), "cpu", tensor_parallel=tensor_parallel, **values)
+        return _fixed_bytes(ModelSize(settings), choose_platform(settings, None))
+
+    assert fixed_bytes() - fixed_bytes(max_head_screen_bytes=0) == expected
