@@ -3,17 +3,21 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from ceilings import operation_rate, read_rate
 
 from radixserve.engine.models.config import ModelConfig
-from radixserve.engine.runner.precision import choose_cpu_precision
-from radixserve.engine.types.settings import Settings
+from radixserve.engine.runner.head_screen import screen_bytes
+from radixserve.engine.runner.platform import choose_platform
+from radixserve.engine.runner.whole_passes import MAX_SEQUENCES
+from radixserve.engine.types.settings import parse_settings
 from radixserve.handler.cli.bench.workloads import STANDARD_WORKLOADS
+from radixserve.kernels.formats.quantize import BYTES_PER_WEIGHT
 
 from .rows import Row
 
-_WEIGHT_BYTES = {16: 2.0, 8: 1 + 2 / 32}  # with a float16 scale for each group
-_KV_BYTES = 2
+# `int4_k` takes somewhat more than `int4`, so its share of the limit is understated.
+_WEIGHT_BYTES = {"none": 2.0, "int4_k": BYTES_PER_WEIGHT["int4"], **BYTES_PER_WEIGHT}
 
 
 @dataclass(frozen=True)
@@ -39,16 +43,31 @@ class Costs:
         return (stop - start) * (2 * self.layer_weights + (start + stop + 1) * self.position_products)
 
 
-def limit_seconds(checkpoint: Path, row: Row, shared_file: Path | None = None) -> float:
+def limit_seconds(
+    checkpoint: Path, row: Row, assignments: list[str], shared_file: Path | None = None
+) -> float:
     """A step takes the longer of its bytes and its operations. Each prefix is computed, and read, once."""
     config, work = ModelConfig.read(checkpoint), STANDARD_WORKLOADS[row.workload]
-    in_16_bits = row.bits < 16 or choose_cpu_precision(Settings(str(checkpoint)), config, 1) != "float32"
+    settings = parse_settings(
+        {"model": checkpoint, "device": "cpu", **dict(each.split("=", 1) for each in assignments)}
+    )
+    platform = choose_platform(settings, config)
+    is_quantized = shared_file is not None or settings.quantization != "none"
+    in_16_bits = is_quantized or platform.backend.precision != "float32"
     costs, reading, computing = Costs.of(config), read_rate(), operation_rate(in_16_bits)
     weights, shared = costs.layer_weights + costs.head_weights, work.num_prefixes * work.prefix_tokens
-    weight_bytes = shared_file.stat().st_size if shared_file else weights * _WEIGHT_BYTES[row.bits]
+    weight_bytes = (
+        shared_file.stat().st_size if shared_file else weights * _WEIGHT_BYTES[settings.quantization]
+    )
+    if (
+        not is_quantized
+        and work.clients <= MAX_SEQUENCES
+        and (copy := screen_bytes(config, settings, platform))
+    ):
+        weight_bytes += copy - costs.head_weights * _WEIGHT_BYTES["none"]  # read in place of the head
 
     def step(operations: float, positions: int) -> float:
-        num_bytes = weight_bytes + positions * costs.position_kv * _KV_BYTES
+        num_bytes = weight_bytes + positions * costs.position_kv * getattr(torch, platform.kv_dtype).itemsize
         return max(num_bytes / reading, (operations + 2 * work.clients * costs.head_weights) / computing)
 
     length = work.prefix_tokens + work.unique_tokens

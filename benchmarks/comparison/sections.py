@@ -50,7 +50,7 @@ class Comparison:
                     contenders.start_peer(workspace, peer, row)
                     for peer in (["llama"] if file else self.peers)
                 ]
-                limit = partial(limit_seconds, workspace.checkpoint, row, file)
+                limit = partial(limit_seconds, workspace.checkpoint, row, settings, file)
                 results.peer[row.name] = self._pair(
                     row, ours, peers, describe_environment(settings, versions), limit
                 )
