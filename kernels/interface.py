@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 Quantization = Literal["int8", "int4", "fp8"]  # "fp8" rounds each product's inputs too
-KVDtype = Literal["float32", "float16", "bfloat16", "int8", "fp8"]
+KVDtype = Literal["float32", "float16", "bfloat16", "int16", "int8", "fp8"]
 Precision = Literal["float32", "float16", "bfloat16", "int16"]
 Gate = Literal["silu", "gelu_tanh", "sigmoid", None]
 # "clamped_swiglu" is gpt-oss's. With gate and up cut off at the limit, it gives
@@ -34,7 +34,7 @@ class PoolSpec:
     num_kv_heads: int
     head_dim: int
     page_size: int  # a power of two from 16 to 256
-    dtype: KVDtype  # int8 and fp8 have one scale per token and head
+    dtype: KVDtype  # the integers and fp8 have one scale per token and head; int16 is for CPUs
     latent: bool = False  # only keys are stored, as each value is a part of its key
 
 

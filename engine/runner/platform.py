@@ -51,9 +51,13 @@ def choose_platform(
             raise StartupError(
                 f"this processor lacks {', '.join(missing).upper()}, which the CPU kernels need"
             )
-        precision = getattr(torch, choose_cpu_precision(settings, config, local_size))
-        backend: Any = create_backend(device, precision, True, num_processes=local_size, rank=local_rank)
-        kv_dtype: KVDtype = "float32" if config and config.is_encoder_only else "float16"
+        precision = choose_cpu_precision(settings, config, local_size)
+        backend: Any = create_backend(
+            device, getattr(torch, precision), True, num_processes=local_size, rank=local_rank
+        )
+        kv_dtype: KVDtype = "int16" if precision == "int16" else "float16"
+        if config and config.is_encoder_only:
+            kv_dtype = "float32"
         return Platform(
             backend=backend,
             kv_dtype=kv_dtype if settings.kv_dtype == "auto" else settings.kv_dtype,

@@ -34,7 +34,7 @@ def arithmetic(kv_dtype: KVDtype) -> Arithmetic:
     """A row is one segment, as more would change the results that float32 has always given."""
     kernels = scale_query.address(), widen_block.address(kv_dtype), take_floats.address()
     widened = Arithmetic(*kernels, multiply_strip.address("float32"), max_rows=96, segment=UNLIMITED)
-    if kv_dtype == "int8":
+    if kv_dtype.startswith("int"):
         return widened
     return widened._replace(direct_kernel=take_direct.address(kv_dtype), direct_rows=DIRECT_ROWS)
 

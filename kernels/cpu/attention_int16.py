@@ -3,7 +3,9 @@
 Each query, key and value is scaled to a Euclidean norm just under 2 ** 15, and a row's weights in a block to
 such a sum, so no dot product overflows an int32. No scale depends on another token, or on another row.
 
-A word of the keys holds two neighbouring elements. One of the values or weights holds positions 16 apart.
+An int16 pool holds its keys and values so already, and any other is rounded as it is read.
+
+A word of the keys holds two neighbouring elements, and one of the values or weights two positions.
 """
 
 from typing import Any
@@ -13,13 +15,22 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from radixserve.kernels.cpu.compiler import HAS_AVX512, inlined, kernel
-from radixserve.kernels.cpu.elements import emit_load, is_quantized, load, load_first, store, vector_bytes
+from radixserve.kernels.cpu.elements import (
+    emit_load,
+    is_int16,
+    is_quantized,
+    load,
+    load_first,
+    store,
+    vector_bytes,
+)
 from radixserve.kernels.cpu.functions import ROUNDER, ceil_divide, round_up
 from radixserve.kernels.cpu.instructions import INT64
-from radixserve.kernels.cpu.integers import emit_load_pairs, emit_multiply_add_pairs
+from radixserve.kernels.cpu.integers import emit_load_pairs, emit_multiply_add_pairs, load_interleaved
 from radixserve.kernels.cpu.lanes import SQUARE, row_sums
-from radixserve.kernels.cpu.memory import Bytes, Floats, Pointer, cast, on_stack, prefetch
-from radixserve.kernels.cpu.pages import BLOCK, Chunk, open_chunk
+from radixserve.kernels.cpu.memory import CACHE_LINE, Bytes, Floats, Pointer, cast, on_stack, prefetch
+from radixserve.kernels.cpu.norms import sum_of_squares
+from radixserve.kernels.cpu.pages import BLOCK, LARGEST_NORM, Chunk, int16_scales, open_chunk
 from radixserve.kernels.cpu.softmax import Arithmetic, Block, QueryHead, Softmax, weigh
 from radixserve.kernels.cpu.tiles import Rows, rows_from
 from radixserve.kernels.cpu.vector import (
@@ -33,16 +44,13 @@ from radixserve.kernels.cpu.vector import (
     maximum,
     multiply_add,
     splat,
-    square_root,
-    sum_lanes,
     to_floats,
     where,
 )
 from radixserve.kernels.interface import KVDtype
 
-_LARGEST = 32700.0  # leaves room for what rounding adds
 _PANELS = BLOCK // LANES  # that a tile takes at once
-_VALUE_STEPS = BLOCK // 2
+_VALUE_STEPS, _CHUNK_STEPS = BLOCK // 2, LANES // 2
 _TILE_ROWS = 4 if HAS_AVX512 else 1
 _WEIGHT_FLOATS = LANES * _VALUE_STEPS
 
@@ -53,26 +61,22 @@ def arithmetic(kv_dtype: KVDtype) -> Arithmetic:
 
 
 @inlined
-def _scale_of(squared_norms: Vector) -> Vector:
-    """NaN where the norm is."""
-    return maximum(1e-18, square_root(squared_norms) * (1 / _LARGEST))
-
-
-@inlined
-def _pairs(low: Vector, high: Vector) -> Vector:
-    """Of two vectors that `ROUNDER` was added to."""
-    return from_bits((bits_of(low) & 0xFFFF) ^ (bits_of(high) << 16))
+def _pairs(low: Pointer, high: Pointer, low_factor: Vector, high_factor: Vector) -> Vector:
+    """Of two stored vectors, times their factors and rounded."""
+    if is_int16(low):
+        return load_interleaved(cast(low, "int16"), cast(high, "int16"))
+    first, second = (
+        multiply_add(load(low), low_factor, ROUNDER),
+        multiply_add(load(high), high_factor, ROUNDER),
+    )
+    return from_bits((bits_of(first) & 0xFFFF) ^ (bits_of(second) << 16))
 
 
 @kernel(QueryHead)
 def round_query(heads: Pointer, _task: int, _worker: int) -> None:
     """The scale comes first, in every lane."""
     source, head_dim, factor, target = heads[0]
-    squares = broadcast(0.0)
-    for start in range(0, head_dim, LANES):
-        vector = load_first(source + start, head_dim - start, 0.0)
-        squares = multiply_add(vector, vector, squares)
-    scale = _scale_of(broadcast(sum_lanes(squares)))
+    scale = int16_scales(broadcast(sum_of_squares(source, head_dim)))
     store(target, scale * factor)
     inverse = 1.0 / scale
     for start in range(0, head_dim, LANES):
@@ -103,40 +107,55 @@ def round_block(blocks: Pointer, _task: int, _worker: int) -> None:
 @inlined
 def _round_keys(block: Block, chunk: Chunk, index: int, ahead: Bytes) -> Vector:
     steps, keys = ceil_divide(block.read.cache.head_dim, 2), chunk.keys
-    even = odd = broadcast(0.0)
+    scales = broadcast(1.0) if is_int16(keys) else _key_scales(keys, steps)
+    panel, inverse = block.keys + index * steps * LANES, 1.0 / scales
     for step in range(steps):
-        prefetch(ahead + step * vector_bytes(keys))
-        low, high = load(keys + 2 * step * LANES), load(keys + (2 * step + 1) * LANES)
-        even, odd = multiply_add(low, low, even), multiply_add(high, high, odd)
-    scales, panel = _scale_of(even + odd), block.keys + index * steps * LANES
-    inverse = 1.0 / scales
-    for step in range(steps):
-        prefetch(ahead + (steps + step) * vector_bytes(keys))
-        low, high = load(keys + 2 * step * LANES), load(keys + (2 * step + 1) * LANES)
-        words = _pairs(multiply_add(low, inverse, ROUNDER), multiply_add(high, inverse, ROUNDER))
-        store(panel + step * LANES, words)
+        low = keys + 2 * step * LANES
+        _prefetch_pair(ahead, keys, step)
+        store(panel + step * LANES, _pairs(low, low + LANES, inverse, inverse))
     return scales
 
 
 @inlined
+def _key_scales(keys: Pointer, steps: int) -> Vector:
+    even = odd = broadcast(0.0)
+    for step in range(steps):
+        low, high = load(keys + 2 * step * LANES), load(keys + (2 * step + 1) * LANES)
+        even, odd = multiply_add(low, low, even), multiply_add(high, high, odd)
+    return int16_scales(even + odd)
+
+
+@inlined
 def _round_values(block: Block, chunk: Chunk, index: int, ahead: Bytes) -> Vector:
-    size, square, values = round_up(block.value_dim, LANES), on_stack(SQUARE), chunk.values
+    size, inverses, values = round_up(block.value_dim, LANES), on_stack(LANES), chunk.values
+    scales = broadcast(1.0) if is_int16(values) else _value_scales(values, size)
+    store(inverses, 1.0 / scales)
+    for element in range(0, size, LANES):
+        panel = block.values + element * _VALUE_STEPS + index * _CHUNK_STEPS * LANES
+        for step in range(_CHUNK_STEPS):
+            low, factors = values + 2 * step * size + element, inverses + 2 * step
+            _prefetch_pair(ahead, values, element // 2 + step)
+            store(panel + step * LANES, _pairs(low, low + size, broadcast(factors[0]), broadcast(factors[1])))
+    return scales
+
+
+@inlined
+def _value_scales(values: Pointer, size: int) -> Vector:
+    square = on_stack(SQUARE)
     for token in range(LANES):
         squares = broadcast(0.0)
         for element in range(token * size, (token + 1) * size, LANES):
-            prefetch(ahead + element // LANES * vector_bytes(values))
             vector = load(values + element)
             squares = multiply_add(vector, vector, squares)
         store(square + token * LANES, squares)
-    scales = _scale_of(row_sums(square))
-    store(square, 1.0 / scales)
-    for element in range(0, size, LANES):
-        panel = block.values + element * _VALUE_STEPS + index // 2 * SQUARE
-        for token in range(LANES):
-            place = panel + token * LANES
-            rounded = multiply_add(load(values + token * size + element), square[token], ROUNDER)
-            store(place, _pairs(load(place), rounded) if index % 2 else rounded)
-    return scales
+    return int16_scales(row_sums(square))
+
+
+@inlined
+def _prefetch_pair(start: Bytes, stored: Pointer, index: int) -> None:
+    size = 2 * vector_bytes(stored)
+    for offset in range(0, size, CACHE_LINE):
+        prefetch(start + index * size + offset)
 
 
 @kernel(Softmax)
@@ -154,7 +173,7 @@ def take_integers(jobs: Pointer, rows: int, size: int) -> None:
 
     weights, scales = Rows(on_stack(_WEIGHT_FLOATS), _VALUE_STEPS), on_stack(LANES)
     _round_weights(scores, rows, block.value_scales, weights, scales)
-    steps = LANES if size <= 2 * LANES else 2 * LANES
+    steps = ceil_divide(size, 2)
     for first in range(0, block.value_dim, BLOCK):
         _multiply(weights, rows, block.values + first * _VALUE_STEPS, _VALUE_STEPS, steps, scores)
         for row in range(rows):
@@ -174,15 +193,15 @@ def _round_weights(weights: Floats, rows: int, value_scales: Floats, result: Row
         for column in range(0, BLOCK if row < rows else 0, LANES):
             total = multiply_add(load(weights + row * BLOCK + column), load(value_scales + column), total)
         store(square + row * LANES, total)
-    store(scales, maximum(1e-30, row_sums(square) * (1 / _LARGEST)))
+    store(scales, maximum(1e-30, row_sums(square) * (1 / LARGEST_NORM)))
     store(square, 1.0 / load(scales))
     for row in range(rows):
-        for column in range(0, BLOCK, 2 * LANES):
-            place, inverse = weights + row * BLOCK + column, square[row]
-            low = load(place) * load(value_scales + column)
-            high = load(place + LANES) * load(value_scales + column + LANES)
-            words = _pairs(multiply_add(low, inverse, ROUNDER), multiply_add(high, inverse, ROUNDER))
-            store(rows_from(result, row).data + column // 2, words)
+        codes = cast(rows_from(result, row).data, "int16")
+        for column in range(0, BLOCK, LANES):
+            store(
+                codes + column,
+                load(weights + row * BLOCK + column) * load(value_scales + column) * square[row],
+            )
 
 
 def _tile(height: int) -> Any:

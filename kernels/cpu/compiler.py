@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import binding
 from numba import types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import register_jitable
@@ -21,6 +22,7 @@ KernelFunction = Callable[[Any, Any, int], None]
 
 _FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 CPU_FEATURES = frozenset(feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+"))
+CPU_NAME: str = numba.config.CPU_NAME or binding.get_host_cpu_name()
 HAS_AVX512 = "avx512f" in CPU_FEATURES
 
 # Kernels allocate nothing and raise nothing. There is no fastmath: every sum runs in the order written.

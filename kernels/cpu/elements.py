@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 
 from radixserve.kernels.cpu.compiler import inlined
 from radixserve.kernels.cpu.instructions import INT8, INT16, INT32, call_external
-from radixserve.kernels.cpu.memory import Floats, on_stack
+from radixserve.kernels.cpu.memory import Floats, Pointer, on_stack
 from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, WORDS_IR, Vector, shuffle
 
 _HALF = LANES // 2
@@ -34,6 +34,7 @@ VECTOR_BYTES = {
     "bfloat16_pairs": 32,
     "bfloat16x2": 64,
     "int16x2": 64,
+    "int16": 32,
     "int8": 16,
     "int8_pairs": 32,
     "int4_pairs": 16,
@@ -109,6 +110,11 @@ def _is_quantized(_: Any, pointer: Any) -> Any:
 load, store = intrinsic(_load), intrinsic(_store)
 # These two are constants, so a branch on them costs nothing.
 vector_bytes, is_quantized = intrinsic(_vector_bytes), intrinsic(_is_quantized)
+
+
+@inlined
+def is_int16(pointer: Pointer) -> bool:
+    return bool(is_quantized(pointer) and vector_bytes(pointer) == 2 * LANES)
 
 
 @inlined

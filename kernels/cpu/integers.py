@@ -13,7 +13,8 @@ from numba.extending import intrinsic
 
 from radixserve.kernels.cpu.compiler import CPU_FEATURES
 from radixserve.kernels.cpu.elements import emit_load
-from radixserve.kernels.cpu.instructions import INT8, INT16, INT32, call_external
+from radixserve.kernels.cpu.instructions import INT8, INT16, INT32, call_external, instruction
+from radixserve.kernels.cpu.memory import PointerType
 from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, WORDS_IR, emit_settle, halves, shuffle
 from radixserve.kernels.formats.quantize import GROUP_SIZE
 
@@ -107,3 +108,12 @@ def _load_member(_: Any, pointer: Any, member: Any) -> Any:
 
 
 load_member = intrinsic(_load_member)
+
+
+@instruction(FLOATS, PointerType("int16"), PointerType("int16"))
+def load_interleaved(builder: Any, first: Any, second: Any) -> Any:
+    """The pairs that two vectors of int16 make, posing as floats."""
+    vectors = ir.VectorType(INT16, LANES).as_pointer()
+    low, high = (builder.load(builder.bitcast(each, vectors), align=1) for each in (first, second))
+    lanes = (lane // 2 + lane % 2 * LANES for lane in range(2 * LANES))
+    return builder.bitcast(shuffle(builder, low, high, lanes), FLOATS_IR)

@@ -7,7 +7,7 @@ from radixserve.kernels.cpu.atomics import call_kernel
 from radixserve.kernels.cpu.compiler import HAS_AVX512, compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import load, load_first, store, store_first
 from radixserve.kernels.cpu.functions import ceil_divide, gelu, sigmoid, tanh
-from radixserve.kernels.cpu.integers import load_member
+from radixserve.kernels.cpu.integers import GROUP_STEPS, load_member
 from radixserve.kernels.cpu.low_rank import expand
 from radixserve.kernels.cpu.memory import (
     Floats,
@@ -99,7 +99,7 @@ def block_of(job: Multiplication, task: int, multiple: int) -> tuple[int, int, i
 @inlined
 def strip_of(weights: Weights, index: int) -> Strip:
     data = add_bytes(weights.data, index * ceil_divide(weights.depth, ROUND) * weights.round_stride)
-    scales = weights.scales + index * ceil_divide(weights.inputs, GROUP_SIZE) * STRIP
+    scales = weights.scales + index * (weights.depth // GROUP_STEPS) * STRIP
     return Strip(data, PLANES * weights.plane_stride, weights.plane_stride, weights.round_stride, scales)
 
 

@@ -148,7 +148,9 @@ class Packer:
     def _pack_floats(
         self, read: RowReader, num_strips: int, inputs: int, element: str, quantization: Quantization | None
     ) -> _Layout:
-        in_16_bits, num_groups = self._precision != "float32", ceil_divide(inputs, GROUP_SIZE)
+        in_16_bits = self._precision != "float32"
+        padding = -inputs % rounding.SPAN_SIZE if in_16_bits else 0
+        num_groups = ceil_divide(inputs + padding, GROUP_SIZE)
         depth = num_groups * GROUP_STEPS if quantization or in_16_bits else inputs
         round_bytes = PLANE_STEPS * VECTOR_BYTES[element]
         planes, strips = self._allocate_planes(num_strips, ceil_divide(depth, ROUND) * round_bytes)
@@ -158,6 +160,8 @@ class Packer:
 
         def pack_slice(start: int, stop: int) -> None:
             rows = read(start * STRIP, stop * STRIP)
+            if padding:
+                rows = torch.nn.functional.pad(rows, (0, padding))
             if quantization:
                 codes, row_scales = quantize(rows, quantization)
                 scales[start:stop] = row_scales.unflatten(0, (-1, STRIP)).mT
@@ -248,9 +252,7 @@ def _kernels(element: str, inputs: int, in_16_bits: bool) -> dict[str, int]:
 
 
 def _to_16_bits(rows: Tensor, precision: Precision) -> tuple[Tensor, Tensor]:
-    """The rows, padded to whole groups, and the scale of each."""
-    if padding := -rows.shape[1] % GROUP_SIZE:
-        rows = torch.nn.functional.pad(rows, (0, padding))
+    """The rows, and the scale of each."""
     if precision == "bfloat16":
         return rows.bfloat16(), torch.ones(len(rows))
     rows = rows.to(torch.float32, copy=True)
@@ -260,9 +262,8 @@ def _to_16_bits(rows: Tensor, precision: Precision) -> tuple[Tensor, Tensor]:
 
 def _int16_scales(group_norms: Tensor) -> Tensor:
     """Powers of two, by which all but the smallest of a 16-bit checkpoint's weights stay exact."""
-    groups = rounding.PIECE_SIZE // GROUP_SIZE
-    padded = torch.nn.functional.pad(group_norms, (0, -group_norms.shape[1] % groups))
-    largest: Tensor = torch.linalg.vector_norm(padded.unflatten(1, (-1, groups)), dim=2).amax(1, keepdim=True)
+    spans = group_norms.unflatten(1, (-1, rounding.SPAN_SIZE // GROUP_SIZE))
+    largest: Tensor = torch.linalg.vector_norm(spans, dim=2).amax(1, keepdim=True)
     return (largest.clamp(min=1e-18) / rounding.LARGEST_WEIGHT_NORM).log2().ceil().exp2()
 
 

@@ -1,8 +1,8 @@
 """The layout of KV pages, and the moves in and out of them.
 
 A page is [layers, KV heads, chunks of 16 tokens]. A chunk holds its keys as one panel [head_dim, 16], then
-its values as [16, head_dim], with head_dim padded to whole vectors. With int8, float32 scales for the 16
-keys and the 16 values follow. A latent pool has only the keys and their scales.
+its values as [16, head_dim], with head_dim padded to whole vectors. With integers, float32 scales for the
+16 keys and the 16 values follow. A latent pool has only the keys and their scales.
 """
 
 from typing import NamedTuple
@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 
 from radixserve.kernels.cpu.compiler import compiled, inlined
-from radixserve.kernels.cpu.elements import VECTOR_BYTES, is_quantized, load, load_first, store
+from radixserve.kernels.cpu.elements import VECTOR_BYTES, is_int16, is_quantized, load, load_first, store
 from radixserve.kernels.cpu.functions import round_up
 from radixserve.kernels.cpu.lanes import SQUARE, transpose
 from radixserve.kernels.cpu.memory import CACHE_LINE, Bytes, Floats, Ints, Pointer, Stored, cast, on_stack
+from radixserve.kernels.cpu.norms import sum_of_squares
 from radixserve.kernels.cpu.tensors import address
-from radixserve.kernels.cpu.vector import LANES, Vector, broadcast, largest_lane, maximum
+from radixserve.kernels.cpu.vector import LANES, Vector, broadcast, lane, largest_lane, maximum, square_root
 from radixserve.kernels.interface import AttentionSpec, KVPool, LayerCache, PoolSpec
 
 BLOCK = 64  # the positions that attention takes at a time
+LARGEST_NORM = 32700.0  # of a head in int16, which leaves room for what rounding adds
 
 
 class Cache(NamedTuple):
@@ -67,7 +69,7 @@ class Read(NamedTuple):
 
 
 def _chunk_bytes(spec: PoolSpec) -> int:
-    scale_bytes = VECTOR_BYTES["float32"] if spec.dtype == "int8" else 0
+    scale_bytes = VECTOR_BYTES["float32"] if spec.dtype.startswith("int") else 0
     half = round_up(spec.head_dim, LANES) * VECTOR_BYTES[spec.dtype] + scale_bytes
     return half if spec.latent else 2 * half
 
@@ -85,7 +87,7 @@ def token_views(pool: KVPool) -> list[Tensor]:
     views = [keys.view(dtype).unflatten(3, (padded_dim, LANES)).movedim(4, 2)]
     if not spec.latent:
         views.append(values.view(dtype).unflatten(3, (LANES, padded_dim)).movedim(3, 2))
-    if spec.dtype == "int8":
+    if spec.dtype.startswith("int"):
         views.append(scales.view(torch.float32).unflatten(3, (-1, LANES)).movedim(4, 2))
     return views
 
@@ -144,9 +146,18 @@ def store_token(cache: Cache, table: Ints, head: int, index: int, key: Floats, v
 
 
 @inlined
+def int16_scales(squared_norms: Vector) -> Vector:
+    """NaN where the norm is."""
+    return maximum(1e-18, square_root(squared_norms) * (1 / LARGEST_NORM))
+
+
+@inlined
 def _store_scale(cache: Cache, head: Floats, scale: Floats) -> Vector:
     if not is_quantized(cache.pages):
         return broadcast(1.0)
+    if is_int16(cache.pages):
+        scale[0] = lane(int16_scales(broadcast(sum_of_squares(head, cache.head_dim))), 0)
+        return broadcast(scale[0])
     extremes = broadcast(1e-30)
     for start in range(0, cache.head_dim, LANES):
         vector = load_first(head + start, cache.head_dim - start, 0.0)

@@ -5,7 +5,7 @@ pass by, however deep the matrix is. A row's pieces are added from first to last
 """
 
 from radixserve.kernels.cpu.compiler import inlined, kernel
-from radixserve.kernels.cpu.elements import vector_bytes
+from radixserve.kernels.cpu.elements import VECTOR_BYTES, vector_bytes
 from radixserve.kernels.cpu.integers import GROUP_STEPS
 from radixserve.kernels.cpu.matmul import (
     Multiplication,
@@ -16,10 +16,11 @@ from radixserve.kernels.cpu.matmul import (
     strip_of,
 )
 from radixserve.kernels.cpu.memory import Pointer, add_bytes, cast, on_stack, prefetch
-from radixserve.kernels.cpu.pair_tiles import HEIGHTS, Tile, multiply_tile
-from radixserve.kernels.cpu.rounding import PIECE_STEPS, next_piece
+from radixserve.kernels.cpu.pair_tiles import HEIGHTS, Tile, multiply_tile, widen_piece
+from radixserve.kernels.cpu.rounding import PIECE_STEPS, SPAN_STEPS, next_piece
 from radixserve.kernels.cpu.tiles import (
     PLANE_STEPS,
+    PLANES,
     ROUND,
     STRIP,
     Prefetch,
@@ -33,6 +34,9 @@ BLOCK_ROWS = 264
 _BLOCK_FLOATS = BLOCK_ROWS * STRIP
 _ROW_MULTIPLE = 4  # lower tiles can't keep the multipliers busy
 _NEAR_BYTES = 512
+_WIDE_BYTES = VECTOR_BYTES["int16x2"]
+_PLANE_BYTES = PIECE_STEPS // PLANES * _WIDE_BYTES
+_WIDENED_FLOATS = PIECE_STEPS * STRIP
 
 
 @inlined
@@ -56,6 +60,9 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
     # A lone tile fetches just ahead of itself. Several take turns to fetch the next piece.
     distance = _NEAR_BYTES if _tile_height(num_rows) == num_rows else PIECE_STEPS // ROUND * round_bytes
     row_step = round_bytes / num_rows
+    widens = vector_bytes(whole.data) < _WIDE_BYTES and num_rows > HEIGHTS[0]
+    room = cast(on_stack(_WIDENED_FLOATS), "int16x2")
+    widened = Strip(room, PLANES * _PLANE_BYTES, _PLANE_BYTES, PLANE_STEPS * _WIDE_BYTES, whole.scales)
     for start in range(0, weights.depth, PIECE_STEPS):
         steps = min(PIECE_STEPS, weights.depth - start)
         data, scales = (
@@ -63,6 +70,8 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
             whole.scales + start // GROUP_STEPS * STRIP,
         )
         strip = Strip(data, whole.panel_stride, whole.plane_stride, round_bytes, scales)
+        if widens:
+            widen_piece(strip, steps // GROUP_STEPS, column_scales, widened)
         is_last, row = start + steps == weights.depth, 0
         while row < num_rows:
             height, own = _tile_height(num_rows - row), sums + row * STRIP
@@ -72,8 +81,11 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
                 prefetch_destination(destination_of(rows_from(result, row), index, job.finish), height)
             first = cast(data, "uint8") + distance + int(row * row_step * (steps // ROUND))
             ahead = Prefetch(first, strip.plane_stride, int(height * row_step + 0.99))
-            groups = steps // GROUP_STEPS
-            multiply_tile(Tile(rows_from(x, row).data, height, strip, groups, column_scales, own, ahead))
+            factors, spans = rows_from(x, row).data, steps // SPAN_STEPS
+            if widens:
+                multiply_tile(Tile(factors, height, widened, spans, column_scales, own, ahead))
+            else:
+                multiply_tile(Tile(factors, height, strip, spans, column_scales, own, ahead))
             if is_last:
                 finish_rows(
                     own, height, rows_from(result, row), index, weights.outputs, job.finish, job.scale

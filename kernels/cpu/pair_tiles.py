@@ -1,7 +1,8 @@
 """The inner loops of products in 16 bits, which take two inputs to a lane and so run at twice float32's rate.
 
 Weights lie as in `tiles`, with a vector of [16 columns, 2] for each step. A tile multiplies some rows of one
-piece of the activations by a strip. Quantized weights are scaled to int16 on their way from memory.
+piece of the activations by a strip. Quantized weights are scaled to int16 on their way from memory, or once
+for several tiles by `widen_piece`.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from radixserve.kernels.cpu.integers import (
     emit_multiply_high,
 )
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Floats, emit_move, emit_prefetch
-from radixserve.kernels.cpu.rounding import PIECE_FLOATS, PIECE_STEPS
+from radixserve.kernels.cpu.rounding import PIECE_FLOATS, PIECE_STEPS, SPAN_SCALES, SPAN_STEPS
 from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, Prefetch, Strip
 from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, WORDS_IR, emit_multiply_add, shuffle, splat
 
@@ -33,15 +34,17 @@ HEIGHTS = (12, 8, 4, 3, 2, 1) if HAS_AVX512 else (4, 2, 1)
 _WIDE_ROWS = 12 if HAS_AVX512 else 2  # tiles up to this height take both panels at once
 _TALL_ROWS = 8 if HAS_AVX512 else 4  # from this height on, a tile prefetches the rows below it
 _CODE_BITS = {"int8_pairs": 8, "int4_pairs": 4}
+_GROUP_ROUNDS = INT64(GROUP_STEPS // ROUND)
+_ByPanel = dict[int, Any]
 
 
 class Tile(NamedTuple):
-    """sums += x @ strip, for the groups of one piece."""
+    """sums += x @ strip, for the spans of one piece."""
 
     x: Floats  # [height, PIECE_FLOATS]
     height: int  # one of `HEIGHTS`
     strip: Strip  # from the piece's first step on
-    num_groups: int
+    num_spans: int
     column_scales: Floats  # [STRIP]
     sums: Floats  # [height, STRIP]
     ahead: Prefetch
@@ -58,8 +61,38 @@ def _emit_bfloat16_step(builder: Any, factors: Any, pairs: Any, sums: Any) -> An
     return sums
 
 
+def _emit_multipliers(
+    builder: Any, element: str, strip: Strip, group: Any, column_scales: _ByPanel
+) -> _ByPanel:
+    """For each panel, the int16 that the lowest code of this group stands for, negated, in pairs."""
+    scales = emit_move(builder, strip.scales, (group, 2 * STRIP))
+    emit_prefetch(builder, emit_move(builder, scales, (PIECE_STEPS // GROUP_STEPS, 2 * STRIP)))
+    multipliers = {}
+    for panel, own_scales in column_scales.items():
+        ratio = builder.fdiv(FLOATS_IR(2.0 ** (_CODE_BITS[element] - 1)), own_scales)
+        exact = builder.fmul(emit_load(builder, "float16", scales, panel), ratio)
+        rounded = builder.fptosi(call_external(builder, f"llvm.rint.v{LANES}f32", FLOATS_IR, exact), WORDS_IR)
+        halves = builder.bitcast(rounded, PAIRS_IR)
+        multipliers[panel] = shuffle(builder, halves, halves, (lane & -2 for lane in range(2 * LANES)))
+    return multipliers
+
+
+def _place_of(builder: Any, element: str, strip: Strip, index: Any, step: int, panel: int) -> Any:
+    """Of a panel's vector for one step of round `index`."""
+    size, stream = VECTOR_BYTES[element], panel * PLANES + step // PLANE_STEPS
+    terms = (stream, strip.plane_stride), (index, PLANE_STEPS * size), (step % PLANE_STEPS, size)
+    return emit_move(builder, strip.data, *terms)
+
+
+def _emit_weights(builder: Any, element: str, place: Any, multiplier: Any) -> Any:
+    vector = emit_load_pairs(builder, element, place)
+    if element not in _CODE_BITS:
+        return vector
+    return emit_multiply_high(builder, builder.shl(vector, PAIRS_IR(16 - _CODE_BITS[element])), multiplier)
+
+
 class _TileEmitter:
-    """LLVM wouldn't unroll this far by itself."""
+    """Unrolls a round, which LLVM wouldn't by itself. A whole span would overflow the micro-op cache."""
 
     def __init__(self, builder: Any, element: str, tile: Tile, height: int, panels: Sequence[int]) -> None:
         self.builder, self.element, self.tile, self.height = builder, element, tile, height
@@ -73,16 +106,20 @@ class _TileEmitter:
         }
 
     def emit(self) -> None:
-        builder, rounds = self.builder, INT64(GROUP_STEPS // ROUND)
-        if self.element in _CODE_BITS:
-            with cgutils.for_range(builder, self.tile.num_groups) as group:
-                multipliers = self._multipliers(group.index)
-                with cgutils.for_range(builder, rounds) as within:
-                    self._round(builder.add(builder.mul(group.index, rounds), within.index), multipliers)
-        else:  # a short loop within another would be slower
-            with cgutils.for_range(builder, builder.mul(self.tile.num_groups, rounds)) as each:
-                self._round(each.index, None)
-        self._add_to_sums()
+        builder, strip, has_codes = self.builder, self.tile.strip, self.element in _CODE_BITS
+        turns = SPAN_STEPS // (GROUP_STEPS if has_codes else ROUND)  # of the loop, in a span
+        with cgutils.for_range(builder, builder.mul(self.tile.num_spans, INT64(turns))) as turn:
+            if has_codes:
+                multipliers = _emit_multipliers(builder, self.element, strip, turn.index, self.column_scales)
+                with cgutils.for_range(builder, _GROUP_ROUNDS) as within:
+                    self._round(
+                        builder.add(builder.mul(turn.index, _GROUP_ROUNDS), within.index), multipliers
+                    )
+            else:
+                self._round(turn.index, {})
+            is_last = builder.icmp_signed("==", builder.urem(turn.index, INT64(turns)), INT64(turns - 1))
+            with builder.if_then(is_last):
+                self._end_span(builder.udiv(turn.index, INT64(turns)))
 
     def _factor(self, row: int, *terms: tuple[Any, Any]) -> Any:
         return splat(
@@ -90,23 +127,8 @@ class _TileEmitter:
             self.builder.load(emit_move(self.builder, self.tile.x, (row, 4 * PIECE_FLOATS), *terms)),
         )
 
-    def _multipliers(self, group: Any) -> dict[int, Any]:
-        """For each panel, the int16 that the lowest code of this group stands for, negated, in pairs."""
-        builder, scales = self.builder, emit_move(self.builder, self.tile.strip.scales, (group, 2 * STRIP))
-        emit_prefetch(builder, emit_move(self.builder, scales, (PIECE_STEPS // GROUP_STEPS, 2 * STRIP)))
-        multipliers = {}
-        for panel, column_scales in self.column_scales.items():
-            ratio = builder.fdiv(FLOATS_IR(2.0 ** (_CODE_BITS[self.element] - 1)), column_scales)
-            exact = builder.fmul(emit_load(builder, "float16", scales, panel), ratio)
-            rounded = builder.fptosi(
-                call_external(builder, f"llvm.rint.v{LANES}f32", FLOATS_IR, exact), WORDS_IR
-            )
-            halves = builder.bitcast(rounded, PAIRS_IR)
-            multipliers[panel] = shuffle(builder, halves, halves, (lane & -2 for lane in range(2 * LANES)))
-        return multipliers
-
-    def _round(self, index: Any, multipliers: dict[int, Any] | None) -> None:
-        builder, strip = self.builder, self.tile.strip
+    def _round(self, index: Any, multipliers: _ByPanel) -> None:
+        builder = self.builder
         add = _emit_bfloat16_step if self.element == "bfloat16x2" else emit_multiply_add_pairs
         sums = {place: builder.load(held) for place, held in self.sums.items()}
         for step in range(ROUND):
@@ -114,15 +136,8 @@ class _TileEmitter:
                 self._prefetch(index, step)
             vectors = {}
             for panel in self.panels:
-                stream = panel * PLANES + step // PLANE_STEPS
-                plane = emit_move(
-                    self.builder, strip.data, (stream, strip.plane_stride), (index, self.round_bytes)
-                )
-                vector = emit_load_pairs(builder, self.element, plane, step % PLANE_STEPS)
-                if multipliers:
-                    fraction = builder.shl(vector, PAIRS_IR(16 - _CODE_BITS[self.element]))
-                    vector = emit_multiply_high(builder, fraction, multipliers[panel])
-                vectors[panel] = vector
+                place = _place_of(builder, self.element, self.tile.strip, index, step, panel)
+                vectors[panel] = _emit_weights(builder, self.element, place, multipliers.get(panel))
             for row in range(self.height):
                 factor = self._factor(row, (index, 4 * ROUND), (step, 4))
                 for panel, vector in vectors.items():
@@ -133,9 +148,7 @@ class _TileEmitter:
     def _prefetch(self, index: Any, step: int) -> None:
         """A round has as many steps as there are streams. It also fetches its share of the next rows."""
         ahead = self.tile.ahead
-        line = emit_move(
-            self.builder, ahead.start, (step % STREAMS, self.tile.strip.plane_stride), (index, ahead.step)
-        )
+        line = emit_move(self.builder, ahead.start, (step % STREAMS, ahead.stride), (index, ahead.step))
         for offset in range(0, self.round_bytes if self.height < 8 else 1, CACHE_LINE):
             emit_prefetch(self.builder, emit_move(self.builder, line, (offset, 1)))
         share = 4 * PIECE_FLOATS * self.height * ROUND // PIECE_STEPS
@@ -145,7 +158,7 @@ class _TileEmitter:
             )
             emit_prefetch(self.builder, rows)
 
-    def _add_to_sums(self) -> None:
+    def _end_span(self, span: Any) -> None:
         builder = self.builder
         totals = builder.bitcast(self.tile.sums, FLOATS_IR.as_pointer())
         for (row, panel), held in self.sums.items():
@@ -155,9 +168,10 @@ class _TileEmitter:
             else:
                 partial = builder.sitofp(builder.bitcast(partial, WORDS_IR), FLOATS_IR)
                 partial = builder.fmul(partial, self.column_scales[panel])
-                row_scale = self._factor(row, (PIECE_STEPS, 4))
+                row_scale = self._factor(row, (SPAN_SCALES, 4), (span, 4))
                 partial = emit_multiply_add(builder, partial, row_scale, builder.load(total))
             builder.store(partial, total)
+            builder.store(FLOATS_IR(0.0), held)
 
 
 def _multiply_tile(_: Any, tile_type: Any) -> Any:
@@ -175,4 +189,25 @@ def _multiply_tile(_: Any, tile_type: Any) -> Any:
     return types.void(tile_type), emit
 
 
-multiply_tile = intrinsic(_multiply_tile)
+def _widen_piece(_: Any, strip_type: Any, count_type: Any, scales_type: Any, target_type: Any) -> Any:
+    """Write the first groups of a quantized strip to an int16 one, as a tile would have scaled them."""
+    element = strip_type[0].element
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        strip, target = (Strip._make(cgutils.unpack_tuple(builder, each)) for each in values[::3])
+        for panel in range(2 if element in _CODE_BITS else 0):
+            scales = {panel: emit_load(builder, "float32", values[2], panel)}
+            with cgutils.for_range(builder, values[1]) as group:
+                multiplier = _emit_multipliers(builder, element, strip, group.index, scales)[panel]
+                for within, step in (divmod(each, ROUND) for each in range(GROUP_STEPS)):
+                    where = builder.add(builder.mul(group.index, _GROUP_ROUNDS), INT64(within)), step, panel
+                    vector = _emit_weights(
+                        builder, element, _place_of(builder, element, strip, *where), multiplier
+                    )
+                    place = _place_of(builder, "int16x2", target, *where)
+                    builder.store(vector, builder.bitcast(place, PAIRS_IR.as_pointer()))
+
+    return types.void(strip_type, count_type, scales_type, target_type), emit
+
+
+multiply_tile, widen_piece = intrinsic(_multiply_tile), intrinsic(_widen_piece)

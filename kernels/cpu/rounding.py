@@ -3,18 +3,17 @@
 For products in float32 with quantized weights, each group of a row is int16 with a scale of its own.
 
 For products in 16 bits, rows are cut into pieces, and laid out as [piece, row]. A piece holds its pairs,
-their scale, and the distance to the row's next piece. In int16, the scale keeps a piece's Euclidean norm
-under 2 ** 16, as that of the weights is under 2 ** 15, so no dot product of the two can overflow an int32.
+the distance to the row's next piece, and a scale for each span of 64 inputs. In int16, that keeps a span's
+Euclidean norm under 2 ** 16, as the weights' is under 2 ** 15, so their dot product can't overflow an int32.
 
 For a checkpoint's own codes, rows are cut into pieces too, but each group has a scale. A piece also holds the
 sums of its groups and of their halves, which the weights' offsets multiply.
 """
 
-import math
 from typing import NamedTuple
 
 from radixserve.kernels.cpu.compiler import inlined, kernel
-from radixserve.kernels.cpu.elements import is_quantized, load, load_first, store
+from radixserve.kernels.cpu.elements import is_quantized, load, load_first, store, store_first
 from radixserve.kernels.cpu.functions import ceil_divide, round_up
 from radixserve.kernels.cpu.integers import GROUP_STEPS
 from radixserve.kernels.cpu.memory import (
@@ -33,10 +32,13 @@ from radixserve.kernels.cpu.vector import (
     Vector,
     broadcast,
     lane,
+    lanes_between,
     largest_lane,
     maximum,
     multiply_add,
+    square_root,
     sum_lanes,
+    where,
 )
 from radixserve.kernels.formats.quantize import GROUP_SIZE
 
@@ -44,10 +46,13 @@ PIECE_SIZE = 256
 PIECE_STEPS = PIECE_SIZE // 2
 PIECE_FLOATS = PIECE_STEPS + LANES  # an odd number of cache lines
 PIECE_GROUPS = PIECE_SIZE // GROUP_SIZE
+SPAN_SIZE = 64  # a longer span leaves its numbers fewer bits, and a shorter one is slower
+SPAN_STEPS = SPAN_SIZE // 2
+SPAN_SCALES = PIECE_STEPS + 4  # where a piece has them
 # Where a piece of groups has what, after its pairs and the distance.
 GROUP_SCALES, GROUP_SUMS, HALF_SUMS = range(PIECE_FLOATS, PIECE_FLOATS + 3 * PIECE_GROUPS, PIECE_GROUPS)
 GROUPED_PIECE_FLOATS = HALF_SUMS + 2 * PIECE_GROUPS
-# Rounding each number of a piece adds at most 8 to its norm.
+# Rounding each number of a span adds at most 4 to its norm.
 LARGEST_WEIGHT_NORM = 2**15 - 32
 _LARGEST_NORM = 2**16 - 32
 _LARGEST_CODE = 32767
@@ -131,32 +136,35 @@ def round_grouped_pieces(jobs: Pointer, task: int, _: int) -> None:
 @kernel(Rounding)
 def round_pieces(jobs: Pointer, task: int, _: int) -> None:
     """To the element that it was compiled for: int16 or bfloat16."""
-    x, num_rows, size, result, _ = jobs[0]
+    (x, num_rows, size, result, _), inverses = jobs[0], on_stack(LANES)
     for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, num_rows)):
         piece = cast(result, "float32") + row * PIECE_FLOATS
         for start in range(0, size, PIECE_SIZE):
             source, count = x.data + row * x.stride + start, min(PIECE_SIZE, size - start)
-            piece[PIECE_STEPS] = _scale_of(source, count) if is_quantized(result) else 1.0
-            inverse = broadcast(1 / piece[PIECE_STEPS])
-            for offset in range(0, round_up(count, GROUP_SIZE), LANES):
+            scales = _span_scales(source, count) if is_quantized(result) else broadcast(1.0)
+            store(inverses, 1.0 / scales)
+            for offset in range(0, round_up(count, SPAN_SIZE), LANES):
                 prefetch(source + x.stride + offset)  # the next row, which another thread may have written
                 prefetch_to_write(cast(piece + PIECE_FLOATS, result) + offset)
-                store(
-                    cast(piece, result) + offset, load_first(source + offset, count - offset, 0.0) * inverse
-                )
+                vector = load_first(source + offset, count - offset, 0.0)
+                store(cast(piece, result) + offset, vector * inverses[offset // SPAN_SIZE])
+            store_first(piece + SPAN_SCALES, PIECE_SIZE // SPAN_SIZE, scales)
             cast(piece + PIECE_STEPS, "int64")[1] = num_rows * PIECE_FLOATS
             piece += num_rows * PIECE_FLOATS
 
 
 @inlined
-def _scale_of(source: Floats, count: int) -> float:
-    """NaN if any number is."""
-    squares = largest = broadcast(0.0)
-    for offset in range(0, count, LANES):
-        vector = load_first(source + offset, count - offset, 0.0)
-        squares, largest = multiply_add(vector, vector, squares), maximum(vector * vector, largest)
-    squared = maximum(largest_lane(largest) * _LARGEST_CODE**-2.0, sum_lanes(squares) * _LARGEST_NORM**-2.0)
-    return float(lane(maximum(_SMALLEST_SCALE, math.sqrt(lane(squared, 0))), 0))
+def _span_scales(source: Floats, count: int) -> Vector:
+    """In the first lanes. A span's is NaN if any of its numbers is."""
+    squared_scales = broadcast(0.0)
+    for span in range(ceil_divide(count, SPAN_SIZE)):
+        squares = largest = broadcast(0.0)
+        for offset in range(span * SPAN_SIZE, (span + 1) * SPAN_SIZE, LANES):
+            vector = load_first(source + offset, count - offset, 0.0)
+            squares, largest = multiply_add(vector, vector, squares), maximum(vector * vector, largest)
+        own = maximum(largest_lane(largest) * _LARGEST_CODE**-2.0, sum_lanes(squares) * _LARGEST_NORM**-2.0)
+        squared_scales = where(lanes_between(span, span + 1), own, squared_scales)
+    return maximum(_SMALLEST_SCALE, square_root(squared_scales))
 
 
 @inlined

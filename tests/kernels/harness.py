@@ -36,7 +36,8 @@ def assert_close(backend, actual, expected, kv_dtype="float32", quantization=Non
 class Sequences:
     """Random sequences, one per slot, that attend chunk by chunk in the second layer of a NaN pool."""
 
-    def __init__(self, backend, spec, lengths, kv_dtype="float32", page_size=16, norms=None, sinks=None):
+    def __init__(self, backend, spec, lengths, kv_dtype=None, page_size=16, norms=None, sinks=None):
+        kv_dtype = kv_dtype or ("int16" if backend.precision == "int16" else "float32")
         self.backend, self.spec, self.kv_dtype, self.weights = backend, spec, kv_dtype, (norms, sinks)
         self.pool = poisoned_pool(backend, spec.pool_spec(2, page_size, kv_dtype), len(lengths), max(lengths))
         self.qkv = [activations(backend, length, sum(spec.qkv_widths)) for length in lengths]

@@ -59,8 +59,9 @@ def test_a_token_attends_to_its_own_value_as_stored(backend):
     assert (sequences.attend([Chunk(0, 0, 1)]) - stored).abs().max() <= rounding
 
 
-def test_int8_stores_heads_of_zeros(backend):
-    sequences = Sequences(backend, attention_spec(2, 1), [6], "int8")
+@pytest.mark.parametrize("kv_dtype", [None, "int8"])
+def test_heads_of_zeros_are_stored(backend, kv_dtype):
+    sequences = Sequences(backend, attention_spec(2, 1), [6], kv_dtype)
     sequences.qkv[0][2] = 0
     sequences.check([Chunk(0, 0, 6)])
 

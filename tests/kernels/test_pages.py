@@ -37,7 +37,7 @@ def test_a_sequence_continues_on_a_copy_of_its_page(backend, kv_dtype):
     sequences.check([Chunk(0, 22, 28)])
 
 
-@pytest.mark.parametrize("kv_dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("kv_dtype", [None, "bfloat16", "int8"])
 @pytest.mark.parametrize("page_size", [16, 32])
 def test_moved_tokens_are_all_read_before_any_is_written(backend, kv_dtype, page_size):
     sequences = Sequences(backend, attention_spec(head_dim=24), [40], kv_dtype, page_size)

@@ -1,4 +1,5 @@
 import json
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -7,9 +8,12 @@ from radixserve.engine import StartupError
 from tests.conftest import INTERPRETED
 from tests.engine.helpers import (
     assert_logits_match,
+    generate,
     load_reference,
     make_engine,
     random_prompt,
+    record_logits,
+    reference_logits,
     triton_platform,
 )
 from tests.tiny_models import save_tiny_model
@@ -40,9 +44,19 @@ def test_tiny_logits_match_transformers(tmp_path, variant, backend):
     assert_logits_match(engine, load_reference(tmp_path), random_prompt(41), TINY_TOLERANCE, num_new=2)
 
 
-def test_real_logits_in_int16_are_near_transformers(real_model):
-    engine = make_engine(real_model, dtype="int16", kv_cache_tokens=256)
-    assert_logits_match(engine, load_reference(real_model), "The capital of France is", tolerance=0.05)
+def test_int16_is_closer_to_transformers_than_float32_with_its_float16_kv(real_model):
+    def divergence(dtype):
+        engine = make_engine(real_model, dtype=dtype, kv_cache_tokens=1024)
+        rows = record_logits(engine)
+        completion = generate(
+            engine, " ".join(topics["execmodel"].split())[:2000], max_tokens=1, prompt_logprobs=0
+        )
+        expected = reference_logits(reference, completion.prompt_token_ids[:-1]).log_softmax(1)
+        ours = torch.stack(rows[: len(expected)]).log_softmax(1)
+        return torch.kl_div(ours, expected, log_target=True).sum(1).mean()
+
+    reference = load_reference(real_model)
+    assert divergence("int16") < divergence("float32") < 1e-6
 
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"])

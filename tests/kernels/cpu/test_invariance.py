@@ -26,14 +26,20 @@ HIDDEN_SIZE, LENGTH, PREFIX, NUM_SLOTS = 77, 230, 144, 5
 WHOLE = [Chunk(slot, 0, LENGTH) for slot in range(NUM_SLOTS)]
 
 
+@pytest.fixture(params=["float32", "int16"])
+def precision(request):
+    return request.param
+
+
 class Model:
     """A full layer and a windowed one. Even slots begin with one prefix, and odd slots with another."""
 
-    def __init__(self, threads=2, page_size=16):
-        backend, generator = CpuBackend(ThreadPool(threads)), torch.Generator().manual_seed(0)
+    def __init__(self, precision, threads=2, page_size=16):
+        self.precision, kv_dtype = precision, "int16" if precision == "int16" else "float16"
+        backend, generator = CpuBackend(ThreadPool(threads), precision), torch.Generator().manual_seed(0)
         specs = [attention_spec(6, 2, 40), attention_spec(6, 2, 40, window=90, soft_cap=5.0)]
         layers = [pack(random_layer(spec, HIDDEN_SIZE, 150, generator), backend) for spec in specs]
-        self.pool = poisoned_pool(backend, PoolSpec(2, 2, 40, page_size, "float16"), NUM_SLOTS, LENGTH)
+        self.pool = poisoned_pool(backend, PoolSpec(2, 2, 40, page_size, kv_dtype), NUM_SLOTS, LENGTH)
         self.stack = stack(backend, layers, [LayerCache(self.pool, layer) for layer in range(2)])
         self.inputs = torch.randn(NUM_SLOTS, LENGTH, HIDDEN_SIZE, generator=generator)
         for slot in range(2, NUM_SLOTS):
@@ -43,31 +49,31 @@ class Model:
         return self.stack(rows_of(self.inputs, chunks), batch_of(chunks, "cpu"), rows)
 
     def check(self, chunks):
-        assert torch.equal(self.run(chunks), rows_of(expected(), chunks))
+        assert torch.equal(self.run(chunks), rows_of(expected(self.precision), chunks))
 
 
 @cache
-def expected():
+def expected(precision):
     """Each sequence alone and whole, on one thread."""
-    model = Model(threads=1)
+    model = Model(precision, threads=1)
     results = [model.run([chunk]) for chunk in WHOLE]
     assert all(result.isfinite().all() for result in results)
     return results
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 8])
-def test_thread_count(threads):
-    Model(threads).check(WHOLE)
+def test_thread_count(precision, threads):
+    Model(precision, threads).check(WHOLE)
 
 
 @pytest.mark.parametrize("page_size", [32, 64, 256])
-def test_page_size(page_size):
-    Model(page_size=page_size).check(WHOLE)
+def test_page_size(precision, page_size):
+    Model(precision, page_size=page_size).check(WHOLE)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 5, 7, 13, 63, 97])
-def test_chunk_size(size):
-    model = Model()
+def test_chunk_size(precision, size):
+    model = Model(precision)
     for start in range(0, LENGTH, size):
         model.check([Chunk(0, start, min(start + size, LENGTH))])
 
@@ -84,8 +90,8 @@ def test_few_rows_that_read_pages_in_place_equal_many_that_share_a_copy(kv_dtype
     assert torch.equal(torch.cat(pieces), whole)
 
 
-def test_shared_pages():
-    model = Model()
+def test_shared_pages(precision):
+    model = Model(precision)
     tables = model.pool.block_tables
     for slot in range(2, NUM_SLOTS):
         tables[slot, : PREFIX // 16] = tables[slot % 2, : PREFIX // 16]
@@ -97,14 +103,16 @@ def test_shared_pages():
         model.check([Chunk(slot, start + step, start + step + 1) for slot, start in enumerate(starts)])
 
 
-def test_selected_rows():
+def test_selected_rows(precision):
     rows = [1000, 3, 229, 3, 460, 700, 230]
-    assert torch.equal(Model().run(WHOLE, indices(rows, "cpu")), torch.cat(expected())[rows])
+    assert torch.equal(
+        Model(precision).run(WHOLE, indices(rows, "cpu")), torch.cat(expected(precision))[rows]
+    )
 
 
-def test_two_threads_call_one_stack_at_once():
-    model = Model()
-    expected()
+def test_two_threads_call_one_stack_at_once(precision):
+    model = Model(precision)
+    expected(precision)
 
     def decode(slot):
         for position in range(LENGTH):
