@@ -42,9 +42,10 @@ def choose_cpu_precision(settings: Settings, config: ModelConfig | None, local_s
 
 
 def _int16_pays(config: ModelConfig | None) -> bool:
-    from radixserve.kernels.cpu.compiler import CPU_FEATURES
+    from radixserve.kernels.cpu.compiler import CPU_FEATURES, CPU_NAME
 
-    return "avx512vnni" in CPU_FEATURES and (
+    # Without VNNI it depends on the core's integer multipliers, and only Zen 3's have been timed.
+    return ("avx512vnni" in CPU_FEATURES or CPU_NAME == "znver3") and (
         config is None
         or (
             config.family is not None
