@@ -8,7 +8,7 @@ An int16 pool holds its keys and values so already, and any other is rounded as 
 A word of the keys holds two neighbouring elements, and one of the values or weights two positions.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import types
 from numba.core import cgutils
@@ -28,9 +28,19 @@ from radixserve.kernels.cpu.functions import ROUNDER, ceil_divide, round_up
 from radixserve.kernels.cpu.instructions import INT64
 from radixserve.kernels.cpu.integers import emit_load_pairs, emit_multiply_add_pairs, load_interleaved
 from radixserve.kernels.cpu.lanes import SQUARE, row_sums
-from radixserve.kernels.cpu.memory import CACHE_LINE, Bytes, Floats, Pointer, cast, on_stack, prefetch
+from radixserve.kernels.cpu.memory import (
+    CACHE_LINE,
+    Bytes,
+    Floats,
+    Pointer,
+    cast,
+    emit_move,
+    emit_prefetch,
+    on_stack,
+    prefetch,
+)
 from radixserve.kernels.cpu.norms import sum_of_squares
-from radixserve.kernels.cpu.pages import BLOCK, LARGEST_NORM, Chunk, int16_scales, open_chunk
+from radixserve.kernels.cpu.pages import BLOCK, LARGEST_NORM, Ahead, Chunk, int16_scales, open_chunk
 from radixserve.kernels.cpu.softmax import Arithmetic, Block, QueryHead, Softmax, weigh
 from radixserve.kernels.cpu.tiles import Rows, rows_from
 from radixserve.kernels.cpu.vector import (
@@ -52,7 +62,16 @@ from radixserve.kernels.interface import KVDtype
 _PANELS = BLOCK // LANES  # that a tile takes at once
 _VALUE_STEPS, _CHUNK_STEPS = BLOCK // 2, LANES // 2
 _TILE_ROWS = 4 if HAS_AVX512 else 1
+_FEW_ROWS = 1 if HAS_AVX512 else 8  # so many go one by one, and fetch the next block again
 _WEIGHT_FLOATS = LANES * _VALUE_STEPS
+
+
+class Fetch(NamedTuple):
+    """Some bytes of each chunk of the next block. `round_block` asks for them faster than memory answers."""
+
+    chunks: Ahead
+    start: int
+    size: int
 
 
 def arithmetic(kv_dtype: KVDtype) -> Arithmetic:
@@ -163,7 +182,9 @@ def take_integers(jobs: Pointer, rows: int, size: int) -> None:
     softmax = jobs[0]
     block, scores, queries = softmax.block, softmax.scores, softmax.queries
     steps = ceil_divide(block.read.cache.head_dim, 2)
-    _multiply(Rows(queries.data + LANES, queries.stride), rows, block.keys, steps, steps, scores)
+    ahead, half = block.read.ahead, block.read.cache.chunk_bytes // 2
+    codes = Rows(queries.data + LANES, queries.stride)
+    _multiply(codes, rows, block.keys, steps, steps, scores, Fetch(ahead, 0, half))
     for row in range(rows):
         scale = load(rows_from(queries, row).data)
         for column in range(0, BLOCK, LANES):
@@ -175,7 +196,8 @@ def take_integers(jobs: Pointer, rows: int, size: int) -> None:
     _round_weights(scores, rows, block.value_scales, weights, scales)
     steps = ceil_divide(size, 2)
     for first in range(0, block.value_dim, BLOCK):
-        _multiply(weights, rows, block.values + first * _VALUE_STEPS, _VALUE_STEPS, steps, scores)
+        values = block.values + first * _VALUE_STEPS
+        _multiply(weights, rows, values, _VALUE_STEPS, steps, scores, Fetch(ahead, half, half))
         for row in range(rows):
             state = rows_from(softmax.states, row).data + first
             for column in range(0, BLOCK, LANES):
@@ -204,11 +226,13 @@ def _round_weights(weights: Floats, rows: int, value_scales: Floats, result: Row
             )
 
 
-def _tile(height: int) -> Any:
+def _tile(height: int, fetches: bool) -> Any:
     """An instruction that writes the int32 products of `height` rows and four panels of pairs."""
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
-        x, x_stride, panels, depth, steps, result = values
+        x, x_stride, panels, depth, steps, result, fetch = values
+        chunks, start, size = cgutils.unpack_tuple(builder, fetch)
+        pace = builder.sdiv(size, steps)
 
         def move(pointer: Any, stride: Any, times: int, offset: Any) -> Any:
             return builder.gep(pointer, [builder.add(builder.mul(stride, INT64(times)), offset)])
@@ -218,6 +242,8 @@ def _tile(height: int) -> Any:
             offset = builder.mul(loop.index, INT64(LANES))
             places = [move(panels, depth, panel * LANES, offset) for panel in range(_PANELS)]
             vectors = [emit_load_pairs(builder, "int16x2", place) for place in places]
+            for chunk in cgutils.unpack_tuple(builder, chunks) if fetches else ():
+                emit_prefetch(builder, emit_move(builder, chunk, (start, 1), (loop.index, pace)))
             for row in range(height):
                 factor = splat(builder, builder.load(move(x, x_stride, row, loop.index)))
                 for held, vector in zip(sums[row * _PANELS :], vectors, strict=False):
@@ -226,25 +252,30 @@ def _tile(height: int) -> Any:
             place = builder.gep(builder.bitcast(result, FLOATS_IR.as_pointer()), [INT64(index)])
             builder.store(emit_load(builder, "float32", held), place, align=1)
 
-    def define(_: Any, x: Any, x_stride: Any, panels: Any, depth: Any, steps: Any, result: Any) -> Any:
-        return types.void(x, types.int64, panels, types.int64, types.int64, result), emit
+    def define(
+        _: Any, x: Any, x_stride: Any, panels: Any, depth: Any, steps: Any, result: Any, fetch: Any
+    ) -> Any:
+        return types.void(x, types.int64, panels, types.int64, types.int64, result, fetch), emit
 
     return intrinsic(define)
 
 
-_TALL_TILE, _SHORT_TILE = _tile(_TILE_ROWS), _tile(1)
+_TALL_TILE, _SHORT_TILE = _tile(_TILE_ROWS, fetches=False), _tile(1, fetches=True)
 
 
 @inlined
-def _multiply(x: Rows, rows: int, panels: Floats, depth: int, steps: int, result: Floats) -> None:
+def _multiply(
+    x: Rows, rows: int, panels: Floats, depth: int, steps: int, result: Floats, fetch: Fetch
+) -> None:
     """The first `steps` of panels that have `depth`. The sums are exact, whatever the tile."""
-    row = 0
+    row, share = 0, ceil_divide(fetch.size, rows)
     while row < rows:
         source, target = rows_from(x, row).data, result + row * BLOCK
         # Rows past the last have room, and it is cheaper to compute a few of them than to run short tiles.
-        if rows - row > 1:
-            _TALL_TILE(source, x.stride, panels, depth, steps, target)
+        if rows > _FEW_ROWS and rows - row > 1:
+            _TALL_TILE(source, x.stride, panels, depth, steps, target, fetch)
             row += _TILE_ROWS
         else:
-            _SHORT_TILE(source, x.stride, panels, depth, steps, target)
+            own = Fetch(fetch.chunks, fetch.start + row * share, share)
+            _SHORT_TILE(source, x.stride, panels, depth, steps, target, own)
             row += 1
