@@ -29,7 +29,7 @@ def choose_cpu_precision(settings: Settings, config: ModelConfig | None, local_s
         return settings.dtype
     # Other machines may have other processors, and every rank and replica must choose alike.
     spans_machines = settings.ray_address is not None or local_size < settings.tensor_parallel
-    if spans_machines or not _int16_pays(config):
+    if spans_machines or not (_processor_gains(settings) and _model_gains(config)):
         return "float32"
     if settings.offload.disk_path and (folder := _released_cache(Path(settings.offload.disk_path))):
         logger.warning(
@@ -41,17 +41,18 @@ def choose_cpu_precision(settings: Settings, config: ModelConfig | None, local_s
     return "int16"
 
 
-def _int16_pays(config: ModelConfig | None) -> bool:
+def _processor_gains(settings: Settings) -> bool:
+    """Without VNNI that depends on the core's integer multipliers, and only Zen 3's have been timed."""
     from radixserve.kernels.cpu.compiler import CPU_FEATURES, CPU_NAME
 
-    # Without VNNI it depends on the core's integer multipliers, and only Zen 3's have been timed.
-    return ("avx512vnni" in CPU_FEATURES or CPU_NAME == "znver3") and (
-        config is None
-        or (
-            config.family is not None
-            and config.dtype != torch.float32
-            and config.pretrained.hidden_size >= _NARROWEST
-        )
+    return "avx512vnni" in CPU_FEATURES or (CPU_NAME == "znver3" and settings.quantization == "none")
+
+
+def _model_gains(config: ModelConfig | None) -> bool:
+    return config is None or (
+        config.family is not None
+        and config.dtype != torch.float32
+        and config.pretrained.hidden_size >= _NARROWEST
     )
 
 

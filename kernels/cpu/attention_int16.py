@@ -272,7 +272,7 @@ def _multiply(
     while row < rows:
         source, target = rows_from(x, row).data, result + row * BLOCK
         # Rows past the last have room, and it is cheaper to compute a few of them than to run short tiles.
-        if rows > _FEW_ROWS and rows - row > 1:
+        if rows > _FEW_ROWS and rows - row > _TILE_ROWS // 4:
             _TALL_TILE(source, x.stride, panels, depth, steps, target, fetch)
             row += _TILE_ROWS
         else:

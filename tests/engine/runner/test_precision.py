@@ -55,6 +55,7 @@ def test_the_processor_decides(tmp_path, pretend, processor, expected):
         ({"hidden_size": 128}, {}, FLOAT32),
         ({"dtype": torch.float32}, {}, FLOAT32),
         ({}, {"dtype": "float32"}, FLOAT32),
+        ({}, {"quantization": "int8"}, FLOAT32),
         ({}, {"kv_dtype": "int8"}, ("int16", "int8")),
     ],
 )
