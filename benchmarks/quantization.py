@@ -66,19 +66,14 @@ def main() -> None:
     num_tokens, rows = sum(map(len, passages)), []
 
     def measure(name: str, score: Callable[[list[int]], Tensor], num_bytes: int) -> None:
-        divergence = agreements = 0.0
+        divergences, agreements = [], 0.0
         for passage, reference in zip(passages, references, strict=True):
             measured = score(passage)
-            divergence += float(torch.kl_div(measured, reference, log_target=True).sum())
+            divergences.append(torch.kl_div(measured, reference, log_target=True).sum(1))
             agreements += float((measured.argmax(1) == reference.argmax(1)).sum())
-        rows.append(
-            [
-                name,
-                f"{divergence / num_tokens:.2g}",
-                f"{agreements / num_tokens:.1%}",
-                f"{num_bytes / 1e6:,.0f}",
-            ]
-        )
+        means = (torch.cat([each[first:] for each in divergences]).mean() for first in (0, 1))
+        figures = [f"{mean:.2g}" for mean in means]
+        rows.append([name, *figures, f"{agreements / num_tokens:.1%}", f"{num_bytes / 1e6:,.0f}"])
 
     def measure_ours(name: str, model: str, **settings: str) -> None:
         engine = start_engine(model, **{"dtype": "float32", "kv_cache_tokens": PASSAGE_TOKENS} | settings)
@@ -102,7 +97,7 @@ def main() -> None:
     for row in (ROWS["q8_0-single"], ROWS["q4_k_m-single"]) if options.files else ():
         measure_ours(f"radixserve, {row.gguf_format}", str(workspace.gguf(row.gguf_format)))
         measure_peer("llama", row)
-    header = ["", "KL divergence (nats per token)", "Top-1 agreement", "Weights, MB"]
+    header = ["", "KL divergence (nats per token)", "After the first token", "Top-1 agreement", "Weights, MB"]
     print_table(f"{options.model}, {num_tokens} tokens", header, rows)
 
 

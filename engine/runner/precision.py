@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 # An empty file in each of the disk cache's folders, but for those that release 0.1.0 created.
 FOLDER_MARKER = "after-0.1.0"
 _NARROWEST = 256  # in a narrower model products take so little of a step that rounding gains nothing
+_WIDEST_WITHOUT_VNNI = 1024  # the widest for which int16 has measured no less accurate than float32
 
 
 def choose_cpu_precision(settings: Settings, config: ModelConfig | None, local_size: int) -> Precision:
@@ -29,7 +30,7 @@ def choose_cpu_precision(settings: Settings, config: ModelConfig | None, local_s
         return settings.dtype
     # Other machines may have other processors, and every rank and replica must choose alike.
     spans_machines = settings.ray_address is not None or local_size < settings.tensor_parallel
-    if spans_machines or not (_processor_gains(settings) and _model_gains(config)):
+    if spans_machines or not _int16_pays(settings, config):
         return "float32"
     if settings.offload.disk_path and (folder := _released_cache(Path(settings.offload.disk_path))):
         logger.warning(
@@ -41,18 +42,15 @@ def choose_cpu_precision(settings: Settings, config: ModelConfig | None, local_s
     return "int16"
 
 
-def _processor_gains(settings: Settings) -> bool:
-    """Without VNNI that depends on the core's integer multipliers, and only Zen 3's have been timed."""
+def _int16_pays(settings: Settings, config: ModelConfig | None) -> bool:
     from radixserve.kernels.cpu.compiler import CPU_FEATURES, CPU_NAME
 
-    return "avx512vnni" in CPU_FEATURES or (CPU_NAME == "znver3" and settings.quantization == "none")
-
-
-def _model_gains(config: ModelConfig | None) -> bool:
-    return config is None or (
-        config.family is not None
-        and config.dtype != torch.float32
-        and config.pretrained.hidden_size >= _NARROWEST
+    width = config.pretrained.hidden_size if config and config.family else _NARROWEST
+    if config and (not config.family or config.dtype == torch.float32 or width < _NARROWEST):
+        return False
+    # Without VNNI the gain depends on the core's integer multipliers, and only Zen 3's have been timed.
+    return "avx512vnni" in CPU_FEATURES or (
+        CPU_NAME == "znver3" and settings.quantization == "none" and width <= _WIDEST_WITHOUT_VNNI
     )
 
 

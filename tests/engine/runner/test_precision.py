@@ -53,6 +53,7 @@ def test_the_processor_decides(tmp_path, pretend, processor, expected):
     ("config", "settings", "expected"),
     [
         ({"hidden_size": 128}, {}, FLOAT32),
+        ({"hidden_size": 1088}, {}, FLOAT32),
         ({"dtype": torch.float32}, {}, FLOAT32),
         ({}, {"dtype": "float32"}, FLOAT32),
         ({}, {"quantization": "int8"}, FLOAT32),
