@@ -5,7 +5,7 @@ pass by, however deep the matrix is. A row's pieces are added from first to last
 """
 
 from radixserve.kernels.cpu.compiler import inlined, kernel
-from radixserve.kernels.cpu.elements import VECTOR_BYTES, vector_bytes
+from radixserve.kernels.cpu.elements import VECTOR_BYTES, load, store, vector_bytes
 from radixserve.kernels.cpu.integers import GROUP_STEPS
 from radixserve.kernels.cpu.matmul import (
     Multiplication,
@@ -15,7 +15,7 @@ from radixserve.kernels.cpu.matmul import (
     start_sums,
     strip_of,
 )
-from radixserve.kernels.cpu.memory import Pointer, add_bytes, cast, on_stack, prefetch
+from radixserve.kernels.cpu.memory import Floats, Pointer, add_bytes, cast, on_stack, prefetch
 from radixserve.kernels.cpu.pair_tiles import HEIGHTS, Tile, multiply_tile, widen_piece
 from radixserve.kernels.cpu.rounding import PIECE_STEPS, SPAN_STEPS, next_piece
 from radixserve.kernels.cpu.tiles import (
@@ -28,7 +28,7 @@ from radixserve.kernels.cpu.tiles import (
     prefetch_destination,
     rows_from,
 )
-from radixserve.kernels.cpu.vector import LANES
+from radixserve.kernels.cpu.vector import LANES, Vector
 
 BLOCK_ROWS = 264
 _BLOCK_FLOATS = BLOCK_ROWS * STRIP
@@ -45,6 +45,14 @@ def _tile_height(rows_left: int) -> int:
         if height <= rows_left and not (height == 12 and rows_left == 16):  # 8 and 8 are faster
             return height
     return 1
+
+
+@inlined
+def _scale_columns(sums: Floats, height: int, low: Vector, high: Vector) -> None:
+    """By powers of two, which is exact."""
+    for start in range(0, height * STRIP, STRIP):
+        store(sums + start, load(sums + start) * low)
+        store(sums + start + LANES, load(sums + start + LANES) * high)
 
 
 @kernel(Multiplication)
@@ -77,6 +85,8 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
             height, own = _tile_height(num_rows - row), sums + row * STRIP
             if start == 0:
                 start_sums(job, own, first_row + row, height, index)
+                if weights.bias or job.reduced.data:
+                    _scale_columns(own, height, 1.0 / load(column_scales), 1.0 / load(column_scales + LANES))
             if is_last:
                 prefetch_destination(destination_of(rows_from(result, row), index, job.finish), height)
             first = cast(data, "uint8") + distance + int(row * row_step * (steps // ROUND))
@@ -87,6 +97,7 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
             else:
                 multiply_tile(Tile(factors, height, strip, spans, column_scales, own, ahead))
             if is_last:
+                _scale_columns(own, height, load(column_scales), load(column_scales + LANES))
                 finish_rows(
                     own, height, rows_from(result, row), index, weights.outputs, job.finish, job.scale
                 )

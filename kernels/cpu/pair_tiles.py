@@ -46,7 +46,7 @@ class Tile(NamedTuple):
     strip: Strip  # from the piece's first step on
     num_spans: int
     column_scales: Floats  # [STRIP]
-    sums: Floats  # [height, STRIP]
+    sums: Floats  # [height, STRIP], in units of the columns' scales
     ahead: Prefetch
 
 
@@ -167,7 +167,6 @@ class _TileEmitter:
                 partial = builder.fadd(partial, builder.load(total))
             else:
                 partial = builder.sitofp(builder.bitcast(partial, WORDS_IR), FLOATS_IR)
-                partial = builder.fmul(partial, self.column_scales[panel])
                 row_scale = self._factor(row, (SPAN_SCALES, 4), (span, 4))
                 partial = emit_multiply_add(builder, partial, row_scale, builder.load(total))
             builder.store(partial, total)
