@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radixserve.engine.text.tokenizer import Tokenizer
+from radixserve.engine.types.gc_pause import without_garbage_collection
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -76,9 +77,10 @@ class _Stalls:
 
     @contextmanager
     def counting(self, is_mask: bool = True) -> Iterator[None]:
-        started = time.thread_time()
-        yield
-        spent = time.thread_time() - started
+        with without_garbage_collection():  # a full one can take longer than the limit
+            started = time.thread_time()
+            yield
+            spent = time.thread_time() - started
         self.is_quick = (is_mask or self.is_quick) and spent <= self.usual_seconds and not self.seconds
         self.seconds = max(0.0, self.seconds + spent - _FREE_SECONDS_PER_CALL)
         self.step_seconds += max(0.0, spent - self.usual_seconds)

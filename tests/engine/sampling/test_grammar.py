@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import re
@@ -180,6 +181,20 @@ def test_the_rows_of_an_offline_batch_each_have_their_own_time_for_masks(tiny_mo
     monkeypatch.setattr("time.thread_time", itertools.count(step=0.009).__next__)
     completions = llm.generate(["go"] * 32, params, progress=False)
     assert [(each.error, len(each.text)) for each in completions] == [(None, 3)] * 32
+
+
+def test_garbage_collections_are_not_held_against_a_grammar(tiny_model, monkeypatch):
+    llm, collections = LLM(tiny_model), []
+
+    def clock():
+        """Only collections take time, and one is due whenever it is read."""
+        if gc.isenabled():
+            collections.append(gc.collect(0))
+        return len(collections)
+
+    monkeypatch.setattr("time.thread_time", clock)
+    (completion,) = llm.generate("go", SamplingParams(grammar=Grammar("regex", "[A-Z]{3}")), progress=False)
+    assert (completion.error, len(completion.text)) == (None, 3)
 
 
 @pytest.mark.parametrize(("seconds_per_call", "limit"), [(0.05, "0.15 s in one step"), (0.015, "2 s")])
