@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 # An empty file in each of the disk cache's folders, but for those that release 0.1.0 created.
 FOLDER_MARKER = "after-0.1.0"
 _NARROWEST = 256  # in a narrower model products take so little of a step that rounding gains nothing
-_WIDEST_WITHOUT_VNNI = 1024  # the widest for which int16 has measured no less accurate than float32
+_WIDEST_AS_ACCURATE = 1024  # of the models measured
 
 
 def choose_cpu_precision(settings: Settings, config: ModelConfig | None, local_size: int) -> Precision:
@@ -45,12 +45,25 @@ def choose_cpu_precision(settings: Settings, config: ModelConfig | None, local_s
 def _int16_pays(settings: Settings, config: ModelConfig | None) -> bool:
     from radixserve.kernels.cpu.compiler import CPU_FEATURES, CPU_NAME
 
-    width = config.pretrained.hidden_size if config and config.family else _NARROWEST
-    if config and (not config.family or config.dtype == torch.float32 or width < _NARROWEST):
+    if settings.kv_dtype == "float32":  # which asks for more accuracy than int16 has
         return False
-    # Without VNNI the gain depends on the core's integer multipliers, and only Zen 3's have been timed.
-    return "avx512vnni" in CPU_FEATURES or (
-        CPU_NAME == "znver3" and settings.quantization == "none" and width <= _WIDEST_WITHOUT_VNNI
+    if config and (
+        not config.family or config.dtype == torch.float32 or config.pretrained.hidden_size < _NARROWEST
+    ):
+        return False
+    if "avx512vnni" in CPU_FEATURES:
+        return True
+    # Otherwise the gain depends on the core's integer multipliers, and only Zen 3's have been timed.
+    return CPU_NAME == "znver3" and settings.quantization == "none" and _is_as_accurate(settings, config)
+
+
+def _is_as_accurate(settings: Settings, config: ModelConfig | None) -> bool:
+    """As float32. What int16 KV gains over float16 must make up for the rounding of the products."""
+    return (
+        config is not None
+        and settings.kv_dtype == "auto"
+        and not (config.is_hybrid or config.has_encoder)
+        and config.pretrained.hidden_size <= _WIDEST_AS_ACCURATE
     )
 
 

@@ -62,12 +62,12 @@ from radixserve.kernels.interface import KVDtype
 _PANELS = BLOCK // LANES  # that a tile takes at once
 _VALUE_STEPS, _CHUNK_STEPS = BLOCK // 2, LANES // 2
 _TILE_ROWS = 4 if HAS_AVX512 else 1
-_FEW_ROWS = 1 if HAS_AVX512 else 8  # so many go one by one, and fetch the next block again
+_FEW_ROWS = 1 if HAS_AVX512 else 8  # up to so many, each row has a tile of its own, which also prefetches
 _WEIGHT_FLOATS = LANES * _VALUE_STEPS
 
 
 class Fetch(NamedTuple):
-    """Some bytes of each chunk of the next block. `round_block` asks for them faster than memory answers."""
+    """Bytes of each of the next block's chunks, to prefetch again: AMD's cores drop many first tries."""
 
     chunks: Ahead
     start: int
@@ -272,7 +272,7 @@ def _multiply(
     while row < rows:
         source, target = rows_from(x, row).data, result + row * BLOCK
         # Rows past the last have room, and it is cheaper to compute a few of them than to run short tiles.
-        if rows > _FEW_ROWS and rows - row > _TILE_ROWS // 4:
+        if rows > _FEW_ROWS and rows - row >= min(2, _TILE_ROWS):
             _TALL_TILE(source, x.stride, panels, depth, steps, target, fetch)
             row += _TILE_ROWS
         else:

@@ -11,7 +11,7 @@ from numba.extending import intrinsic
 
 from radixserve.kernels.cpu.compiler import inlined
 from radixserve.kernels.cpu.instructions import INT8, INT16, INT32, call_external
-from radixserve.kernels.cpu.memory import Floats, Pointer, on_stack
+from radixserve.kernels.cpu.memory import Floats, on_stack
 from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, WORDS_IR, Vector, shuffle
 
 _HALF = LANES // 2
@@ -107,14 +107,14 @@ def _is_quantized(_: Any, pointer: Any) -> Any:
     return types.boolean(pointer), lambda context, *_: context.get_constant(types.boolean, answer)
 
 
+def _is_int16(_: Any, pointer: Any) -> Any:
+    answer = pointer.element == "int16"
+    return types.boolean(pointer), lambda context, *_: context.get_constant(types.boolean, answer)
+
+
 load, store = intrinsic(_load), intrinsic(_store)
-# These two are constants, so a branch on them costs nothing.
-vector_bytes, is_quantized = intrinsic(_vector_bytes), intrinsic(_is_quantized)
-
-
-@inlined
-def is_int16(pointer: Pointer) -> bool:
-    return bool(is_quantized(pointer) and vector_bytes(pointer) == 2 * LANES)
+# These are constants, so a branch on them costs nothing.
+vector_bytes, is_quantized, is_int16 = map(intrinsic, (_vector_bytes, _is_quantized, _is_int16))
 
 
 @inlined

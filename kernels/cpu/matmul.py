@@ -54,7 +54,7 @@ class Weights(NamedTuple):
     column_scales: Floats  # for products in 16 bits
     num_strips: int
     inputs: int
-    depth: int  # steps: one for each input, or if they are rounded for each pair, in whole groups
+    depth: int  # steps: one for each input, or if they are rounded for each pair, in whole groups or spans
     outputs: int  # half of the columns, if gated
     bias: Floats
     block_rows: int  # at most, in a task

@@ -33,10 +33,11 @@ def triton_platform(max_batch_tokens=64, kv_dtype="float32", deterministic=True,
     )
 
 
-def gpu_style_platform(max_batch_tokens=64):
+def gpu_style_platform(max_batch_tokens=64, dtype="float32"):
     """CPU kernels under a GPU's control flow: padding, replayed graphs and tokens read a step late."""
-    backend = create_backend(torch.device("cpu"), torch.float32, deterministic=True)
-    return Platform(backend, "float16", max_batch_tokens, overlap=True, capture=poisoning_capture(backend))
+    backend = create_backend(torch.device("cpu"), getattr(torch, dtype), deterministic=True)
+    kv_dtype = "int16" if dtype == "int16" else "float16"
+    return Platform(backend, kv_dtype, max_batch_tokens, overlap=True, capture=poisoning_capture(backend))
 
 
 def random_prompt(length, seed=0, vocab_size=400):

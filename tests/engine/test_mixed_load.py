@@ -22,7 +22,7 @@ from tests.engine.speculation.heads import formats
 from tests.engine.speculation.test_methods import Oracle
 from tests.tiny_models import save_tiny_model
 
-NUM_DRAWS = int(os.environ.get("FUZZ_DRAWS", 35))
+NUM_DRAWS = int(os.environ.get("FUZZ_DRAWS", 42))
 NUM_REQUESTS = int(os.environ.get("FUZZ_REQUESTS", 60))  # in each draw
 NUM_JOBS = NUM_REQUESTS  # different ones, for each model
 MODELS = {
@@ -31,7 +31,9 @@ MODELS = {
     "windows in all layers": ("mistral", {"head_dim": 16, "sliding_window": 9}),
     "recurrent states": ("qwen3_5_moe_text", HYBRIDS["qwen3_5_moe_text"]),
     "states of one page": ("lfm2", HYBRIDS["lfm2"]),
+    "int16": ("gemma2", {"head_dim": 16, "sliding_window": 9}),
 }
+DTYPES = dict.fromkeys(MODELS, "float32") | {"int16": "int16"}
 METHODS = ["none", "ngram", "lookahead", "draft", "eagle", "oracle", "oracle with KV"]
 CONTEXT = 192
 REPLY_LENGTHS = [0, 1, 2, 4, 4, 4, 8, 8, 20, 20, 40, 90]
@@ -74,8 +76,9 @@ def with_guess(generator, params, expected):
     return replace(params, **generator.choice(guesses))
 
 
-def random_settings(generator, folder):
+def random_settings(generator, folder, dtype):
     settings = {
+        "dtype": dtype,
         "max_model_len": CONTEXT,
         "kv_cache_tokens": generator.choice([CONTEXT, 256, 512]),
         "page_size": generator.choice([16, 16, 32, 64]),
@@ -84,7 +87,7 @@ def random_settings(generator, folder):
         "pinning": {"share": generator.choice([0.25, 1])},
     }
     if generator.random() < 0.4:
-        settings["platform"] = gpu_style_platform(settings["max_batch_tokens"])
+        settings["platform"] = gpu_style_platform(settings["max_batch_tokens"], dtype)
     host, disk = {"host_bytes": generator.choice([30_000, 10**7, 10**7])}, {"disk_path": folder / "kv"}
     if generator.random() < 0.1:
         return settings | {"prefix_cache": False}
@@ -100,7 +103,8 @@ def solved_job(tmp_path_factory):
     def plain_engine(name):
         model_type, config = MODELS[name]
         folder = save_tiny_model(tmp_path_factory.mktemp(model_type), model_type, **config)
-        return folder, make_engine(folder, max_model_len=CONTEXT, prefix_cache=False, kv_cache_tokens=2048)
+        settings = {"max_model_len": CONTEXT, "prefix_cache": False, "kv_cache_tokens": 2048}
+        return folder, make_engine(folder, dtype=DTYPES[name], **settings)
 
     @functools.cache
     def solve(name, number):
@@ -155,7 +159,7 @@ def test_a_random_crowd_changes_no_reply_and_leaks_nothing(
     folders, jobs = zip(
         *(solved_job(model, generator.randrange(NUM_JOBS)) for _ in range(NUM_REQUESTS)), strict=True
     )
-    settings = random_settings(generator, tmp_path)
+    settings = random_settings(generator, tmp_path, DTYPES[model])
     settings["speculative"] = speculative_settings(
         method, folders[0], [expected for _, _, expected in jobs], tmp_path, monkeypatch
     )

@@ -11,6 +11,7 @@ from radixserve.engine.runner.precision import FOLDER_MARKER
 from radixserve.engine.types.settings import parse_settings
 from radixserve.kernels.cpu import compiler
 from tests.engine.helpers import generate, make_engine, random_prompt
+from tests.engine.models.recent import HYBRIDS
 from tests.tiny_models import save_tiny_model
 
 INT16, FLOAT32 = ("int16", "int16"), ("float32", "float16")
@@ -57,12 +58,19 @@ def test_the_processor_decides(tmp_path, pretend, processor, expected):
         ({"dtype": torch.float32}, {}, FLOAT32),
         ({}, {"dtype": "float32"}, FLOAT32),
         ({}, {"quantization": "int8"}, FLOAT32),
-        ({}, {"kv_dtype": "int8"}, ("int16", "int8")),
+        ({"model_type": "lfm2", **HYBRIDS["lfm2"]}, {}, FLOAT32),
+        ({}, {"kv_dtype": "float16"}, FLOAT32),
+        ({}, {"dtype": "int16", "kv_dtype": "int8"}, ("int16", "int8")),
     ],
 )
 def test_the_model_and_the_settings_come_first(tmp_path, pretend, config, settings, expected):
     pretend("znver3")
     assert choice(save_tiny_model(tmp_path, **{"hidden_size": 256} | config), **settings) == expected
+
+
+def test_float32_kv_keeps_float32_products_on_any_processor(tmp_path, pretend):
+    pretend("icelake-server", "avx512f", "avx512vnni")
+    assert choice(save_tiny_model(tmp_path, hidden_size=256), kv_dtype="float32") == ("float32", "float32")
 
 
 @pytest.mark.parametrize(("is_released", "expected"), [(False, INT16), (True, FLOAT32)])

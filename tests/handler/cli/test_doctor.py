@@ -86,7 +86,8 @@ def test_a_bad_key_is_found_and_not_shown(monkeypatch):
 
 def test_sizes_agree_with_a_loaded_engine(tiny_model):
     settings = settings_of(tiny_model, kv_cache_tokens=4096)
-    size, platform, stats = ModelSize(settings), choose_platform(settings, None), Engine(settings).stats()
+    size, stats = ModelSize(settings), Engine(settings).stats()
+    platform = choose_platform(settings, size.config)
     assert size.weight_bytes(platform) == pytest.approx(stats["weight_bytes"], rel=0.01)
     assert size.kv_layout(platform).num_bytes(4096) == stats["kv"]["total_pages"] * stats["kv"]["page_bytes"]
     halved = ModelSize(replace(settings, tensor_parallel=2))
@@ -118,7 +119,8 @@ def test_converting_weights_in_transformers_counts_toward_the_peak(tiny_model, t
     config = transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2, vocab_size=512)
     transformers.GPT2LMHeadModel(config).bfloat16().save_pretrained(tmp_path)
     settings = settings_of(tmp_path)
-    size, platform = ModelSize(settings), choose_platform(settings, None)
+    size = ModelSize(settings)
+    platform = choose_platform(settings, size.config)
     assert size.loading_bytes(platform) == size.weight_bytes(platform) / 2
     assert ModelSize(settings_of(tiny_model)).loading_bytes(platform) == 0
 
