@@ -13,13 +13,13 @@ from radixserve.kernels.cpu import compiler, integers, tiles, vector
 from radixserve.kernels.cpu.backend import CpuBackend
 from radixserve.kernels.cpu.vector import FLOATS_IR
 
-HOST_HAS_AVX512 = "avx512f" in compiler.CPU_FEATURES
+HOST_HAS_AVX512 = compiler.HAS_AVX512
 
 
 def compile_tiles(avx512):
     """`multiply_strip` for bfloat16, with the tile shapes of a host with or without AVX-512."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "CPU_FEATURES", {"avx512f"} if avx512 else set())
+        patch.setattr(compiler, "HAS_AVX512", avx512)
         if not HOST_HAS_AVX512:  # no register of this host holds a whole vector
             patch.setattr(vector, "emit_settle", lambda _, sums: sums)
         kernel = runpy.run_path(tiles.__file__, run_name=tiles.__name__)["multiply_strip"]
