@@ -22,6 +22,7 @@ from radixserve.kernels.cpu.compiler import Kernel
 
 _OPERATIONS = {
     "multiply": "Products",
+    "multiply_pairs": "Products",
     "attend": "Attention",
     "merge_split": "Attention",
     "round_pieces": "Rounding activations",
