@@ -8,43 +8,28 @@ An int16 pool holds its keys and values so already, and any other is rounded as 
 A word of the keys holds two neighbouring elements, and one of the values or weights two positions.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
-
-from radixserve.kernels.cpu.compiler import HAS_AVX512, inlined, kernel
-from radixserve.kernels.cpu.elements import (
-    emit_load,
-    is_int16,
-    is_quantized,
-    load,
-    load_first,
-    store,
-    vector_bytes,
-)
-from radixserve.kernels.cpu.functions import ROUNDER, ceil_divide, round_up
-from radixserve.kernels.cpu.instructions import INT64
-from radixserve.kernels.cpu.integers import emit_load_pairs, emit_multiply_add_pairs, load_interleaved
-from radixserve.kernels.cpu.lanes import SQUARE, row_sums
-from radixserve.kernels.cpu.memory import (
-    CACHE_LINE,
-    Bytes,
-    Floats,
-    Pointer,
-    cast,
-    emit_move,
-    emit_prefetch,
-    on_stack,
-    prefetch,
-)
+from radixserve.kernels.cpu.attention_tiles import Fetch, block_product
+from radixserve.kernels.cpu.compiler import inlined, kernel
+from radixserve.kernels.cpu.elements import is_int16, is_quantized, load, load_first, store, vector_bytes
+from radixserve.kernels.cpu.functions import ROUNDER, ceil_divide, exp2, round_up
+from radixserve.kernels.cpu.integers import load_interleaved
+from radixserve.kernels.cpu.lanes import SQUARE, row_maxima, row_sums
+from radixserve.kernels.cpu.memory import CACHE_LINE, Bytes, Floats, Pointer, cast, on_stack, prefetch
 from radixserve.kernels.cpu.norms import sum_of_squares
-from radixserve.kernels.cpu.pages import BLOCK, LARGEST_NORM, Ahead, Chunk, int16_scales, open_chunk
-from radixserve.kernels.cpu.softmax import Arithmetic, Block, QueryHead, Softmax, weigh
+from radixserve.kernels.cpu.pages import BLOCK, LARGEST_NORM, Chunk, int16_scales, open_chunk
+from radixserve.kernels.cpu.softmax import (
+    HIGHEST,
+    TOTALS,
+    Arithmetic,
+    Block,
+    QueryHead,
+    Softmax,
+    cap_and_mask,
+)
 from radixserve.kernels.cpu.tiles import Rows, rows_from
 from radixserve.kernels.cpu.vector import (
-    FLOATS_IR,
     LANES,
     Vector,
     bits_of,
@@ -53,25 +38,22 @@ from radixserve.kernels.cpu.vector import (
     lanes_between,
     maximum,
     multiply_add,
-    splat,
     to_floats,
     where,
 )
 from radixserve.kernels.interface import KVDtype
 
-_PANELS = BLOCK // LANES  # that a tile takes at once
 _VALUE_STEPS, _CHUNK_STEPS = BLOCK // 2, LANES // 2
-_TILE_ROWS = 4 if HAS_AVX512 else 1
-_FEW_ROWS = 1 if HAS_AVX512 else 8  # up to so many, each row has a tile of its own, which also prefetches
 _WEIGHT_FLOATS = LANES * _VALUE_STEPS
 
 
-class Fetch(NamedTuple):
-    """Bytes of each of the next block's chunks, to prefetch again: AMD's cores drop many first tries."""
+class Update(NamedTuple):
+    """states = states * shrinks + sums * scales, with a factor of each kind for each row."""
 
-    chunks: Ahead
-    start: int
-    size: int
+    states: Rows
+    columns: int
+    scales: Floats
+    shrinks: Floats
 
 
 def arithmetic(kv_dtype: KVDtype) -> Arithmetic:
@@ -109,7 +91,7 @@ def round_block(blocks: Pointer, _task: int, _worker: int) -> None:
     """Values outside the range get a scale of zero, and so their integers may be anything."""
     block = blocks[0]
     read, first = block.read, block.read.start // BLOCK * BLOCK
-    for index in range(_PANELS):
+    for index in range(BLOCK // LANES):
         start, key_scales, value_scales = first + index * LANES, broadcast(0.0), broadcast(0.0)
         if read.start < start + LANES and start < read.stop:
             chunk, ahead = open_chunk(read, start), read.ahead[index]
@@ -177,105 +159,86 @@ def _prefetch_pair(start: Bytes, stored: Pointer, index: int) -> None:
         prefetch(start + index * size + offset)
 
 
+@inlined
+def _store_scores(softmax: Softmax, row: int, sums: Floats) -> None:
+    scale = load(rows_from(softmax.queries, row).data)
+    for column in range(0, BLOCK, LANES):
+        scores = to_floats(bits_of(load(sums + column))) * load(softmax.block.key_scales + column) * scale
+        store(softmax.scores + row * BLOCK + column, scores)
+
+
+@inlined
+def _add_values(update: Update, row: int, sums: Floats) -> None:
+    state, scale, shrink = rows_from(update.states, row).data, update.scales[row], update.shrinks[row]
+    for column in range(0, BLOCK, LANES):
+        if column < update.columns:
+            values = to_floats(bits_of(load(sums + column)))
+            store(state + column, multiply_add(values, scale, load(state + column) * shrink))
+
+
+_multiply_keys, _multiply_values = block_product(_store_scores), block_product(_add_values)
+
+
 @kernel(Softmax)
 def take_integers(jobs: Pointer, rows: int, size: int) -> None:
     softmax = jobs[0]
-    block, scores, queries = softmax.block, softmax.scores, softmax.queries
-    steps = ceil_divide(block.read.cache.head_dim, 2)
+    block, queries, states = softmax.block, softmax.queries, softmax.states
     ahead, half = block.read.ahead, block.read.cache.chunk_bytes // 2
-    codes = Rows(queries.data + LANES, queries.stride)
-    _multiply(codes, rows, block.keys, steps, steps, scores, Fetch(ahead, 0, half))
-    for row in range(rows):
-        scale = load(rows_from(queries, row).data)
-        for column in range(0, BLOCK, LANES):
-            place = scores + row * BLOCK + column
-            store(place, to_floats(bits_of(load(place))) * load(block.key_scales + column) * scale)
-    weigh(softmax, rows)
+    codes, steps = Rows(queries.data + LANES, queries.stride), ceil_divide(block.read.cache.head_dim, 2)
+    _multiply_keys(softmax, codes, rows, block.keys, steps, steps, Fetch(ahead, 0, half))
+    cap_and_mask(softmax, rows)
 
-    weights, scales = Rows(on_stack(_WEIGHT_FLOATS), _VALUE_STEPS), on_stack(LANES)
-    _round_weights(scores, rows, block.value_scales, weights, scales)
-    steps = ceil_divide(size, 2)
+    weights, scales, shrinks = Rows(on_stack(_WEIGHT_FLOATS), _VALUE_STEPS), on_stack(LANES), on_stack(LANES)
+    store(shrinks, _raise_highest(softmax, rows))
+    store(scales, _weigh(softmax, rows, shrinks))
+    _round_weights(softmax.scores, rows, scales, weights)
     for first in range(0, block.value_dim, BLOCK):
-        values = block.values + first * _VALUE_STEPS
-        _multiply(weights, rows, values, _VALUE_STEPS, steps, scores, Fetch(ahead, half, half))
-        for row in range(rows):
-            state = rows_from(softmax.states, row).data + first
-            for column in range(0, BLOCK, LANES):
-                if first + column < block.value_dim:
-                    sums = to_floats(bits_of(load(scores + row * BLOCK + column)))
-                    store(state + column, multiply_add(sums, scales[row], load(state + column)))
+        update = Update(Rows(states.data + first, states.stride), block.value_dim - first, scales, shrinks)
+        values, steps = block.values + first * _VALUE_STEPS, ceil_divide(size, 2)
+        _multiply_values(update, weights, rows, values, _VALUE_STEPS, steps, Fetch(ahead, half, half))
 
 
 @inlined
-def _round_weights(weights: Floats, rows: int, value_scales: Floats, result: Rows, scales: Floats) -> None:
-    """The values' scales go into the weights."""
-    square = on_stack(SQUARE)
+def _raise_highest(softmax: Softmax, rows: int) -> Vector:
+    """Gives what each row's state must shrink by. It takes all rows at once, to spare them a branch each."""
+    square, highest, previous = on_stack(SQUARE), on_stack(LANES), broadcast(0.0)
     for row in range(LANES):
-        total = broadcast(0.0)
-        for column in range(0, BLOCK if row < rows else 0, LANES):
-            total = multiply_add(load(weights + row * BLOCK + column), load(value_scales + column), total)
-        store(square + row * LANES, total)
-    store(scales, maximum(1e-30, row_sums(square) * (1 / LARGEST_NORM)))
-    store(square, 1.0 / load(scales))
+        own = broadcast(0.0)
+        if row < rows:
+            own = load(rows_from(softmax.states, row + 1).data + HIGHEST)
+            previous = where(lanes_between(row, row + 1), own, previous)
+            for column in range(0, BLOCK, LANES):
+                own = maximum(load(softmax.scores + row * BLOCK + column), own)
+        store(square + row * LANES, own)
+    store(highest, row_maxima(square))
     for row in range(rows):
-        codes = cast(rows_from(result, row).data, "int16")
-        for column in range(0, BLOCK, LANES):
-            store(
-                codes + column,
-                load(weights + row * BLOCK + column) * load(value_scales + column) * square[row],
-            )
-
-
-def _tile(height: int, fetches: bool) -> Any:
-    """An instruction that writes the int32 products of `height` rows and four panels of pairs."""
-
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
-        x, x_stride, panels, depth, steps, result, fetch = values
-        chunks, start, size = cgutils.unpack_tuple(builder, fetch)
-        pace = builder.sdiv(size, steps)
-
-        def move(pointer: Any, stride: Any, times: int, offset: Any) -> Any:
-            return builder.gep(pointer, [builder.add(builder.mul(stride, INT64(times)), offset)])
-
-        sums = [cgutils.alloca_once_value(builder, FLOATS_IR(0.0)) for _ in range(height * _PANELS)]
-        with cgutils.for_range(builder, steps) as loop:
-            offset = builder.mul(loop.index, INT64(LANES))
-            places = [move(panels, depth, panel * LANES, offset) for panel in range(_PANELS)]
-            vectors = [emit_load_pairs(builder, "int16x2", place) for place in places]
-            for chunk in cgutils.unpack_tuple(builder, chunks) if fetches else ():
-                emit_prefetch(builder, emit_move(builder, chunk, (start, 1), (loop.index, pace)))
-            for row in range(height):
-                factor = splat(builder, builder.load(move(x, x_stride, row, loop.index)))
-                for held, vector in zip(sums[row * _PANELS :], vectors, strict=False):
-                    builder.store(emit_multiply_add_pairs(builder, factor, vector, builder.load(held)), held)
-        for index, held in enumerate(sums):
-            place = builder.gep(builder.bitcast(result, FLOATS_IR.as_pointer()), [INT64(index)])
-            builder.store(emit_load(builder, "float32", held), place, align=1)
-
-    def define(
-        _: Any, x: Any, x_stride: Any, panels: Any, depth: Any, steps: Any, result: Any, fetch: Any
-    ) -> Any:
-        return types.void(x, types.int64, panels, types.int64, types.int64, result, fetch), emit
-
-    return intrinsic(define)
-
-
-_TALL_TILE, _SHORT_TILE = _tile(_TILE_ROWS, fetches=False), _tile(1, fetches=True)
+        store(rows_from(softmax.states, row + 1).data + HIGHEST, highest[row])
+    return exp2(previous - load(highest))
 
 
 @inlined
-def _multiply(
-    x: Rows, rows: int, panels: Floats, depth: int, steps: int, result: Floats, fetch: Fetch
-) -> None:
-    """The first `steps` of panels that have `depth`. The sums are exact, whatever the tile."""
-    row, share = 0, ceil_divide(fetch.size, rows)
-    while row < rows:
-        source, target = rows_from(x, row).data, result + row * BLOCK
-        # Rows past the last have room, and it is cheaper to compute a few of them than to run short tiles.
-        if rows > _FEW_ROWS and rows - row >= min(2, _TILE_ROWS):
-            _TALL_TILE(source, x.stride, panels, depth, steps, target, fetch)
-            row += _TILE_ROWS
-        else:
-            own = Fetch(fetch.chunks, fetch.start + row * share, share)
-            _SHORT_TILE(source, x.stride, panels, depth, steps, target, own)
-            row += 1
+def _weigh(softmax: Softmax, rows: int, shrinks: Floats) -> Vector:
+    """Turn the scores into weights, times the values' scales. Gives each row's scale for rounding them."""
+    square = on_stack(SQUARE)
+    for row in range(rows, LANES):
+        store(square + row * LANES, 0.0)
+    for row in range(rows):
+        end, scores = rows_from(softmax.states, row + 1).data, softmax.scores + row * BLOCK
+        highest, total, scaled_total = load(end + HIGHEST), load(end + TOTALS) * shrinks[row], broadcast(0.0)
+        for column in range(0, BLOCK, LANES):
+            weights, scales = exp2(load(scores + column) - highest), load(softmax.block.value_scales + column)
+            total, scaled_total = total + weights, multiply_add(weights, scales, scaled_total)
+            store(scores + column, weights * scales)
+        store(end + TOTALS, total)
+        store(square + row * LANES, scaled_total)
+    return maximum(1e-30, row_sums(square) * (1 / LARGEST_NORM))
+
+
+@inlined
+def _round_weights(weights: Floats, rows: int, scales: Floats, result: Rows) -> None:
+    inverses = on_stack(LANES)
+    store(inverses, 1.0 / load(scales))
+    for row in range(rows):
+        codes, inverse = cast(rows_from(result, row).data, "int16"), inverses[row]
+        for column in range(0, BLOCK, LANES):
+            store(codes + column, load(weights + row * BLOCK + column) * inverse)

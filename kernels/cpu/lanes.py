@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 
 from radixserve.kernels.cpu.elements import emit_load
-from radixserve.kernels.cpu.instructions import INT32, instruction
-from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, shuffle
+from radixserve.kernels.cpu.instructions import INT32, Emit, instruction
+from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, emit_larger, shuffle
 
 SQUARE = LANES * LANES  # the floats that each of these takes
 
@@ -26,11 +27,19 @@ def transpose(builder: Any, square: Any) -> None:
         builder.store(row, builder.gep(vectors, [INT32(index)]), align=1)
 
 
-@instruction(FLOATS, None)
-def row_sums(builder: Any, square: Any) -> Any:
-    """Lane i is the sum of row i, which is added up in the same order as every other row."""
-    rows, evens, odds = _load_square(builder, square), range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
-    while len(rows) > 1:
-        pairs = zip(rows[::2], rows[1::2], strict=True)
-        rows = [builder.fadd(shuffle(builder, *pair, evens), shuffle(builder, *pair, odds)) for pair in pairs]
-    return rows[0]
+def _row_reduction(combine: Emit) -> Any:
+    """Lane i combines the numbers of row i, in the same order as every other row's."""
+
+    def reduce(builder: Any, square: Any) -> Any:
+        rows, evens, odds = _load_square(builder, square), range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
+        while len(rows) > 1:
+            pairs = zip(rows[::2], rows[1::2], strict=True)
+            rows = [
+                combine(builder, shuffle(builder, *two, evens), shuffle(builder, *two, odds)) for two in pairs
+            ]
+        return rows[0]
+
+    return instruction(FLOATS, None)(reduce)
+
+
+row_sums, row_maxima = _row_reduction(ir.IRBuilder.fadd), _row_reduction(emit_larger)

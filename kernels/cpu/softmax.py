@@ -127,7 +127,7 @@ def finish(state: Floats, value_dim: int, gates: Floats, is_gated: bool, result:
 def weigh(softmax: Softmax, rows: int) -> None:
     """Turn the scores into weights, and add those to the rows' totals."""
     scores, states = softmax.scores, softmax.states
-    _cap_and_mask(softmax, rows)
+    cap_and_mask(softmax, rows)
     for row in range(rows):
         _raise_highest(rows_from(states, row).data, states.stride, scores + row * BLOCK)
     for row in range(rows):
@@ -156,7 +156,7 @@ def _raise_highest(state: Floats, size: int, scores: Floats) -> None:
 
 
 @inlined
-def _cap_and_mask(softmax: Softmax, rows: int) -> None:
+def cap_and_mask(softmax: Softmax, rows: int) -> None:
     """Apply the soft cap or the bias, and hide the scores that a row doesn't see, whatever they hold."""
     scores, cap, first = softmax.scores, softmax.soft_cap * LOG2_E, softmax.block.read.start // BLOCK * BLOCK
     for offset in range(0, rows * BLOCK if cap else 0, LANES):

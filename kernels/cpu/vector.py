@@ -143,7 +143,7 @@ def where(builder: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
     return builder.select(mask, chosen, otherwise)
 
 
-def _larger(builder: Any, a: Any, b: Any) -> Any:
+def emit_larger(builder: Any, a: Any, b: Any) -> Any:
     """b where either is NaN."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
@@ -162,9 +162,9 @@ def _reduction(combine: Emit) -> Any:
     return instruction(types.float32, FLOATS)(reduce)
 
 
-maximum = instruction(FLOATS, FLOATS, FLOATS)(_larger)
+maximum = instruction(FLOATS, FLOATS, FLOATS)(emit_larger)
 minimum = instruction(FLOATS, FLOATS, FLOATS)(_smaller)
-largest_lane = _reduction(_larger)
+largest_lane = _reduction(emit_larger)
 smallest_lane = _reduction(_smaller)
 sum_lanes = _reduction(ir.IRBuilder.fadd)
 
