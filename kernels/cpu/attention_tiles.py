@@ -20,7 +20,7 @@ from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, splat
 _PANELS = BLOCK // LANES  # that a tile takes at once
 _TILE_ROWS = 4 if HAS_AVX512 else 1
 _TILE_FLOATS = _TILE_ROWS * BLOCK
-_FEW_ROWS = 1 if HAS_AVX512 else 8  # up to so many, each row has a tile of its own, which also prefetches
+_FEW_ROWS = 8  # up to so many wait for memory, so their tiles prefetch
 
 
 class Fetch(NamedTuple):
@@ -65,7 +65,8 @@ def _tile(height: int, fetches: bool) -> Any:
     return intrinsic(define)
 
 
-_TALL_TILE, _SHORT_TILE = _tile(_TILE_ROWS, fetches=False), _tile(1, fetches=True)
+_TILE, _FETCHING_TILE = _tile(_TILE_ROWS, fetches=False), _tile(_TILE_ROWS, fetches=True)
+_ONE_ROW_TILE = _tile(1, fetches=True)
 
 
 def block_product(finish_row: Callable[[Any, int, Floats], None]) -> Any:
@@ -73,19 +74,20 @@ def block_product(finish_row: Callable[[Any, int, Floats], None]) -> Any:
 
     def multiply(job: Any, x: Rows, rows: int, panels: Floats, depth: int, steps: int, fetch: Fetch) -> None:
         """The first `steps` of panels that have `depth`. The sums are exact, whatever the tile."""
-        row, share, sums = 0, ceil_divide(fetch.size, rows), on_stack(_TILE_FLOATS)
-        # Rows past the last have room, and it is cheaper to compute a few of them than to run short tiles.
-        while rows > _FEW_ROWS and rows - row >= min(2, _TILE_ROWS):
-            _TALL_TILE(rows_from(x, row).data, x.stride, panels, depth, steps, sums, fetch)
+        share, sums = ceil_divide(fetch.size, ceil_divide(rows, _TILE_ROWS)), on_stack(_TILE_FLOATS)
+        # A tile may read rows past the last, which have room. That is cheaper than a tile of each height.
+        for row in range(0, rows, _TILE_ROWS):
+            source = rows_from(x, row).data
+            own = Fetch(fetch.chunks, fetch.start + row // _TILE_ROWS * share, share)
+            if rows > _FEW_ROWS:
+                _TILE(source, x.stride, panels, depth, steps, sums, own)
+            elif rows > 1:
+                _FETCHING_TILE(source, x.stride, panels, depth, steps, sums, own)
+            else:
+                _ONE_ROW_TILE(source, x.stride, panels, depth, steps, sums, own)
             for within in range(_TILE_ROWS):
                 if row + within < rows:
                     finish_row(job, row + within, sums + within * BLOCK)
-            row += _TILE_ROWS
-        while row < rows:
-            own = Fetch(fetch.chunks, fetch.start + row * share, share)
-            _SHORT_TILE(rows_from(x, row).data, x.stride, panels, depth, steps, sums, own)
-            finish_row(job, row, sums)
-            row += 1
 
     multiply.__qualname__ = f"multiply{finish_row.__name__}"  # cached machine code is linked by name
     return inlined(multiply)
