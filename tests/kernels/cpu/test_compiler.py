@@ -44,7 +44,7 @@ def test_code_is_reused_until_any_source_changes(package):
     assert run(package) == (5, False)
     assert run(package) == (5, True)
     vector = package / "vector.py"
-    vector.write_text(vector.read_text().replace("_reduction(ir.IRBuilder.fadd)", "_reduction(_larger)"))
+    vector.write_text(vector.read_text().replace("_reduction(ir.IRBuilder.fadd)", "_reduction(emit_larger)"))
     assert run(package) == (20, False)
 
 
