@@ -17,7 +17,7 @@ from radixserve.kernels.formats.quantize import BYTES_PER_WEIGHT
 from .rows import Row
 
 # `int4_k` takes somewhat more than `int4`, so its share of the limit is understated.
-_WEIGHT_BYTES = {"none": 2.0, "int4_k": BYTES_PER_WEIGHT["int4"], **BYTES_PER_WEIGHT}
+_WEIGHT_BYTES = {"int4_k": BYTES_PER_WEIGHT["int4"], **BYTES_PER_WEIGHT}
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,14 @@ def limit_seconds(
     in_16_bits = is_quantized or platform.backend.precision != "float32"
     costs, reading, computing = Costs.of(config), read_rate(), operation_rate(in_16_bits)
     weights, shared = costs.layer_weights + costs.head_weights, work.num_prefixes * work.prefix_tokens
-    weight_bytes = (
-        shared_file.stat().st_size if shared_file else weights * _WEIGHT_BYTES[settings.quantization]
-    )
+    width = _WEIGHT_BYTES.get(settings.quantization) or platform.bytes_per_weight(config.dtype)
+    weight_bytes = shared_file.stat().st_size if shared_file else weights * width
     if (
         not is_quantized
         and work.clients <= MAX_SEQUENCES
         and (copy := screen_bytes(config, settings, platform))
     ):
-        weight_bytes += copy - costs.head_weights * _WEIGHT_BYTES["none"]  # read in place of the head
+        weight_bytes += copy - costs.head_weights * width  # read in place of the head
 
     def step(operations: float, positions: int) -> float:
         num_bytes = weight_bytes + positions * costs.position_kv * getattr(torch, platform.kv_dtype).itemsize

@@ -30,6 +30,14 @@ class Platform:
     # Screens an output head with a smaller copy of it.
     make_greedy_logits: Callable[[Matrix], GreedyLogits | None] | None = None
 
+    def bytes_per_weight(self, stored: torch.dtype) -> float:
+        """Of an unquantized matrix of the built-in models."""
+        if self.backend.device.type != "cpu":
+            return self.backend.dtype.itemsize
+        from radixserve.kernels.cpu.packing import bytes_per_weight
+
+        return bytes_per_weight(stored, self.backend.precision)
+
 
 def choose_platform(
     settings: Settings, config: ModelConfig | None, local_rank: int = 0, local_size: int = 1

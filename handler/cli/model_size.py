@@ -143,8 +143,8 @@ class ModelSize:
                 ).bytes_per_weight
             elif is_packed and quantization != "none":
                 width = BYTES_PER_WEIGHT["int8" if is_table else quantization]
-            elif is_packed and backend.device.type == "cpu":
-                width = self.config.dtype.itemsize
+            elif is_packed:
+                width = platform.bytes_per_weight(self.config.dtype)
             num_shards = self.settings.tensor_parallel if is_packed and not is_table else 1
             yield math.prod(shape) * width / num_shards
 

@@ -35,6 +35,7 @@ VECTOR_BYTES = {
     "bfloat16x2": 64,
     "int16x2": 64,
     "int16": 32,
+    "float12_pairs": 48,
     "int8": 16,
     "int8_pairs": 32,
     "int4_pairs": 16,

@@ -11,10 +11,11 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
+from radixserve.kernels.cpu import float12
 from radixserve.kernels.cpu.compiler import CPU_FEATURES
-from radixserve.kernels.cpu.elements import emit_load
+from radixserve.kernels.cpu.elements import VECTOR_BYTES, emit_load
 from radixserve.kernels.cpu.instructions import INT8, INT16, INT32, call_external, instruction
-from radixserve.kernels.cpu.memory import PointerType
+from radixserve.kernels.cpu.memory import PointerType, emit_move
 from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, WORDS_IR, emit_settle, halves, shuffle
 from radixserve.kernels.formats.quantize import GROUP_SIZE
 
@@ -30,6 +31,8 @@ def emit_load_pairs(builder: Any, element: str, pointer: Any, index: int = 0) ->
         return builder.load(
             builder.gep(builder.bitcast(pointer, PAIRS_IR.as_pointer()), [INT32(index)]), align=1
         )
+    if element == "float12_pairs":
+        return float12.emit_widen(builder, emit_move(builder, pointer, (index, VECTOR_BYTES[element])))
     count = 2 * LANES if element == "int8_pairs" else LANES
     vectors = builder.bitcast(pointer, ir.VectorType(INT8, count).as_pointer())
     widened = ir.VectorType(INT16, count)

@@ -41,6 +41,7 @@ _CARRIERS = {
     "bfloat16_pairs": "uint16",
     "bfloat16x2": "uint16",
     "int16x2": "int16",
+    "float12_pairs": "int8",
     "int8_pairs": "int8",
     "int4_pairs": "int8",
 }

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from radixserve.kernels.cpu import code_matmul, matmul, pair_matmul, rounding
+from radixserve.kernels.cpu import code_matmul, float12, matmul, pair_matmul, rounding
 from radixserve.kernels.cpu.code_packing import write_codes, write_factors
 from radixserve.kernels.cpu.code_tiles import element_of, factor_offsets
 from radixserve.kernels.cpu.elements import VECTOR_BYTES
@@ -226,9 +226,17 @@ def _element(parts: Sequence[Tensor], quantization: Quantization | None, precisi
             raise ValueError(f"weights must be bfloat16, float16 or float32, not {part.dtype}")
     if quantization:
         return f"{quantization}_pairs"
-    if precision != "float32":
-        return f"{precision}x2"
-    return _ELEMENTS[functools.reduce(torch.promote_types, (part.dtype for part in parts))]
+    dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
+    if float12.applies(dtype, precision):
+        return "float12_pairs"
+    return _ELEMENTS[dtype] if precision == "float32" else f"{precision}x2"
+
+
+def bytes_per_weight(dtype: torch.dtype, precision: Precision) -> float:
+    """Of an unquantized matrix, once it is packed."""
+    if float12.applies(dtype, precision):
+        return VECTOR_BYTES["float12_pairs"] / (2 * LANES)
+    return dtype.itemsize if precision == "float32" else 2
 
 
 def _kernels(element: str, inputs: int, in_16_bits: bool) -> dict[str, int]:
@@ -291,14 +299,16 @@ def _write_strips(rows: Tensor, element: str, strips: Tensor) -> None:
     low, high = panels.chunk(2, 2)
     if element == "int8_pairs":
         panels = panels.view(torch.int16)
-    elif element.endswith("x2"):
+    elif element.endswith("x2") or element == "float12_pairs":
         panels = panels.view(torch.int32)
     elif element == "int4_pairs":
         panels = ((low & 15) | (high << 4)).view(torch.int16)
     elif element == "bfloat16_pairs":
         panels = (low.view(torch.int16).int() & 0xFFFF) | (high.view(torch.int16).int() << 16)
     source = panels.unflatten(3, (-1, PLANES, PLANE_STEPS)).permute(1, 4, 0, 3, 5, 2)
-    strips.view(panels.dtype).unflatten(4, (PLANE_STEPS, -1)).copy_(source)
+    if element == "float12_pairs":
+        source = float12.narrow(source.contiguous().view(torch.int16))
+    strips.view(source.dtype).unflatten(4, (PLANE_STEPS, -1)).copy_(source)
 
 
 def products_of(matrix: PackedMatrix | tuple[PackedMatrix, ...]) -> tuple[PackedMatrix, ...]:

@@ -5,7 +5,7 @@ pass by, however deep the matrix is. A row's pieces are added from first to last
 """
 
 from radixserve.kernels.cpu.compiler import inlined, kernel
-from radixserve.kernels.cpu.elements import VECTOR_BYTES, load, store, vector_bytes
+from radixserve.kernels.cpu.elements import load, store, vector_bytes
 from radixserve.kernels.cpu.integers import GROUP_STEPS
 from radixserve.kernels.cpu.matmul import (
     Multiplication,
@@ -16,7 +16,7 @@ from radixserve.kernels.cpu.matmul import (
     strip_of,
 )
 from radixserve.kernels.cpu.memory import Floats, Pointer, add_bytes, cast, on_stack, prefetch
-from radixserve.kernels.cpu.pair_tiles import HEIGHTS, Tile, multiply_tile, widen_piece
+from radixserve.kernels.cpu.pair_tiles import HEIGHTS, TALL_ROWS, WIDE_BYTES, Tile, multiply_tile
 from radixserve.kernels.cpu.rounding import PIECE_STEPS, SPAN_STEPS, next_piece
 from radixserve.kernels.cpu.tiles import (
     PLANE_STEPS,
@@ -34,8 +34,7 @@ BLOCK_ROWS = 264
 _BLOCK_FLOATS = BLOCK_ROWS * STRIP
 _ROW_MULTIPLE = 4  # lower tiles can't keep the multipliers busy
 _NEAR_BYTES = 512
-_WIDE_BYTES = VECTOR_BYTES["int16x2"]
-_PLANE_BYTES = PIECE_STEPS // PLANES * _WIDE_BYTES
+_PLANE_BYTES = PIECE_STEPS // PLANES * WIDE_BYTES
 _WIDENED_FLOATS = PIECE_STEPS * STRIP
 
 
@@ -68,9 +67,9 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
     # A lone tile fetches just ahead of itself. Several take turns to fetch the next piece.
     distance = _NEAR_BYTES if _tile_height(num_rows) == num_rows else PIECE_STEPS // ROUND * round_bytes
     row_step = round_bytes / num_rows
-    widens = vector_bytes(whole.data) < _WIDE_BYTES and num_rows > HEIGHTS[0]
+    widens = vector_bytes(whole.data) < WIDE_BYTES and num_rows > TALL_ROWS
     room = cast(on_stack(_WIDENED_FLOATS), "int16x2")
-    widened = Strip(room, PLANES * _PLANE_BYTES, _PLANE_BYTES, PLANE_STEPS * _WIDE_BYTES, whole.scales)
+    widened = Strip(room, PLANES * _PLANE_BYTES, _PLANE_BYTES, PLANE_STEPS * WIDE_BYTES, whole.scales)
     for start in range(0, weights.depth, PIECE_STEPS):
         steps = min(PIECE_STEPS, weights.depth - start)
         data, scales = (
@@ -78,8 +77,6 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
             whole.scales + start // GROUP_STEPS * STRIP,
         )
         strip = Strip(data, whole.panel_stride, whole.plane_stride, round_bytes, scales)
-        if widens:
-            widen_piece(strip, steps // GROUP_STEPS, column_scales, widened)
         is_last, row = start + steps == weights.depth, 0
         while row < num_rows:
             height, own = _tile_height(num_rows - row), sums + row * STRIP
@@ -92,10 +89,10 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
             first = cast(data, "uint8") + distance + int(row * row_step * (steps // ROUND))
             ahead = Prefetch(first, strip.plane_stride, int(height * row_step + 0.99))
             factors, spans = rows_from(x, row).data, steps // SPAN_STEPS
-            if widens:
-                multiply_tile(Tile(factors, height, widened, spans, column_scales, own, ahead))
+            if widens and row:
+                multiply_tile(Tile(factors, height, widened, spans, column_scales, own, ahead, widened))
             else:
-                multiply_tile(Tile(factors, height, strip, spans, column_scales, own, ahead))
+                multiply_tile(Tile(factors, height, strip, spans, column_scales, own, ahead, widened))
             if is_last:
                 _scale_columns(own, height, load(column_scales), load(column_scales + LANES))
                 finish_rows(

@@ -1,8 +1,8 @@
 """The inner loops of products in 16 bits, which take two inputs to a lane and so run at twice float32's rate.
 
 Weights lie as in `tiles`, with a vector of [16 columns, 2] for each step. A tile multiplies some rows of one
-piece of the activations by a strip. Quantized weights are scaled to int16 on their way from memory, or once
-for several tiles by `widen_piece`.
+piece of the activations by a strip. Narrower weights are widened to int16 on their way from memory, and a
+tall tile leaves them so for the tiles below it.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,8 @@ from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, WORDS_IR, emit_multi
 # The tallest keeps its sums in 24 of AVX-512's 32 registers, or a panel at a time in 8 of AVX2's 16.
 HEIGHTS = (12, 8, 4, 3, 2, 1) if HAS_AVX512 else (4, 2, 1)
 _WIDE_ROWS = 12 if HAS_AVX512 else 2  # tiles up to this height take both panels at once
-_TALL_ROWS = 8 if HAS_AVX512 else 4  # from this height on, a tile prefetches the rows below it
+TALL_ROWS = 8 if HAS_AVX512 else 4  # from this height on, a tile prepares for the rows below it
+WIDE_BYTES = VECTOR_BYTES["int16x2"]
 _CODE_BITS = {"int8_pairs": 8, "int4_pairs": 4}
 _GROUP_ROUNDS = INT64(GROUP_STEPS // ROUND)
 _ByPanel = dict[int, Any]
@@ -48,6 +49,7 @@ class Tile(NamedTuple):
     column_scales: Floats  # [STRIP]
     sums: Floats  # [height, STRIP], in units of the columns' scales
     ahead: Prefetch
+    widened: Strip  # where a tall tile leaves narrower weights as int16
 
 
 def _emit_bfloat16_step(builder: Any, factors: Any, pairs: Any, sums: Any) -> Any:
@@ -138,6 +140,9 @@ class _TileEmitter:
             for panel in self.panels:
                 place = _place_of(builder, self.element, self.tile.strip, index, step, panel)
                 vectors[panel] = _emit_weights(builder, self.element, place, multipliers.get(panel))
+                if self.height >= TALL_ROWS and VECTOR_BYTES[self.element] < WIDE_BYTES:
+                    place = _place_of(builder, "int16x2", self.tile.widened, index, step, panel)
+                    builder.store(vectors[panel], builder.bitcast(place, PAIRS_IR.as_pointer()))
             for row in range(self.height):
                 factor = self._factor(row, (index, 4 * ROUND), (step, 4))
                 for panel, vector in vectors.items():
@@ -152,7 +157,7 @@ class _TileEmitter:
         for offset in range(0, self.round_bytes if self.height < 8 else 1, CACHE_LINE):
             emit_prefetch(self.builder, emit_move(self.builder, line, (offset, 1)))
         share = 4 * PIECE_FLOATS * self.height * ROUND // PIECE_STEPS
-        if self.height >= _TALL_ROWS and step * CACHE_LINE < share:
+        if self.height >= TALL_ROWS and step * CACHE_LINE < share:
             rows = emit_move(
                 self.builder, self.tile.x, (self.height, 4 * PIECE_FLOATS), (index, share), (step, CACHE_LINE)
             )
@@ -178,8 +183,10 @@ def _multiply_tile(_: Any, tile_type: Any) -> Any:
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
         tile = Tile._make(cgutils.unpack_tuple(builder, values[0]))
-        strip, ahead = (cgutils.unpack_tuple(builder, each) for each in (tile.strip, tile.ahead))
-        tile = tile._replace(strip=Strip._make(strip), ahead=Prefetch._make(ahead))
+        strip, ahead, widened = (
+            cgutils.unpack_tuple(builder, each) for each in (tile.strip, tile.ahead, tile.widened)
+        )
+        tile = tile._replace(strip=Strip(*strip), ahead=Prefetch(*ahead), widened=Strip(*widened))
         for height in HEIGHTS:
             with builder.if_then(builder.icmp_signed("==", tile.height, INT64(height))):
                 for panels in [(0, 1)] if height <= _WIDE_ROWS else [(0,), (1,)]:
@@ -188,25 +195,4 @@ def _multiply_tile(_: Any, tile_type: Any) -> Any:
     return types.void(tile_type), emit
 
 
-def _widen_piece(_: Any, strip_type: Any, count_type: Any, scales_type: Any, target_type: Any) -> Any:
-    """Write the first groups of a quantized strip to an int16 one, as a tile would have scaled them."""
-    element = strip_type[0].element
-
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
-        strip, target = (Strip._make(cgutils.unpack_tuple(builder, each)) for each in values[::3])
-        for panel in range(2 if element in _CODE_BITS else 0):
-            scales = {panel: emit_load(builder, "float32", values[2], panel)}
-            with cgutils.for_range(builder, values[1]) as group:
-                multiplier = _emit_multipliers(builder, element, strip, group.index, scales)[panel]
-                for within, step in (divmod(each, ROUND) for each in range(GROUP_STEPS)):
-                    where = builder.add(builder.mul(group.index, _GROUP_ROUNDS), INT64(within)), step, panel
-                    vector = _emit_weights(
-                        builder, element, _place_of(builder, element, strip, *where), multiplier
-                    )
-                    place = _place_of(builder, "int16x2", target, *where)
-                    builder.store(vector, builder.bitcast(place, PAIRS_IR.as_pointer()))
-
-    return types.void(strip_type, count_type, scales_type, target_type), emit
-
-
-multiply_tile, widen_piece = intrinsic(_multiply_tile), intrinsic(_widen_piece)
+multiply_tile = intrinsic(_multiply_tile)
