@@ -154,7 +154,7 @@ class _TileEmitter:
         """A round has as many steps as there are streams. It also fetches its share of the next rows."""
         ahead = self.tile.ahead
         line = emit_move(self.builder, ahead.start, (step % STREAMS, ahead.stride), (index, ahead.step))
-        for offset in range(0, self.round_bytes if self.height < 8 else 1, CACHE_LINE):
+        for offset in range(0, self.round_bytes, CACHE_LINE):
             emit_prefetch(self.builder, emit_move(self.builder, line, (offset, 1)))
         share = 4 * PIECE_FLOATS * self.height * ROUND // PIECE_STEPS
         if self.height >= TALL_ROWS and step * CACHE_LINE < share:
