@@ -20,7 +20,9 @@ from radixserve.engine import SamplingParams
 from radixserve.engine.core.engine import Engine
 from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.types.data import TokenData
+from radixserve.kernels.cpu.backend import CpuBackend
 from radixserve.kernels.cpu.cores import usable_cores
+from radixserve.kernels.cpu.packing import bytes_per_weight
 
 PROMPT_TOKENS = 16
 READ_BYTES = 2**30
@@ -62,13 +64,13 @@ def their_step(model: Any, experts: str, prompts: list[list[int]]) -> Step:
     return step
 
 
-def active_bytes(model: Any, itemsize: int) -> float:
+def active_bytes(model: Any, width: float) -> float:
     """What one token reads: the output head, the layers, and its share of their experts."""
     share = model.config.num_experts_per_tok / model.config.num_local_experts
     layers = sum(
         each.numel() * (share if ".experts." in n else 1) for n, each in model.model.layers.named_parameters()
     )
-    return float(layers + model.lm_head.weight.numel()) * itemsize
+    return float(layers + model.lm_head.weight.numel()) * width
 
 
 @torch.inference_mode()
@@ -105,8 +107,8 @@ def main() -> None:
     prompts = [one.tokenizer.encode(text)[:PROMPT_TOKENS] for text in texts[: options.streams]]
     backend, config = one.runner.forward.model.backend, one.runner.forward.model.config
     # The faster of two readers: torch's sum, and our own product of one row with one large matrix.
-    memory = torch.ones(READ_BYTES // 4096, 1024)
-    product = partial(backend.linear, memory[:1], backend.pack_matrix(memory))
+    memory, reader = torch.ones(READ_BYTES // 4096, 1024), CpuBackend(precision="float32")
+    product = partial(reader.linear, memory[:1], reader.pack_matrix(memory))
     steps = {"sum": (on_every_core(memory.sum), 3), "product": (product, 3)}
     steps |= {"one": (our_step(one, prompts[:1]), 12), "many": (our_step(many, prompts), 4)}
     peers = {}
@@ -119,7 +121,7 @@ def main() -> None:
 
     read_rate = READ_BYTES / min(seconds["sum"], seconds["product"])
     num_bytes, theirs = (
-        active_bytes(model, config.dtype.itemsize),
+        active_bytes(model, bytes_per_weight(config.dtype, backend.precision)),
         min(seconds[each] for each in peers),
     )
     crowd = f"{len(prompts)} streams"

@@ -28,6 +28,7 @@ from radixserve.engine.models.checkpoint import locate
 from radixserve.engine.types.data import TokenData
 from radixserve.handler.cli.bench.client import send_one
 from radixserve.handler.cli.bench.workloads import Request
+from radixserve.kernels.cpu.packing import bytes_per_weight
 
 CONFIG = Qwen3_5TextConfig(
     vocab_size=248_320,
@@ -116,7 +117,9 @@ def measure(folder: str, narrow: Any, llama: tuple[Step, Step] | None, rounds: i
     bytes_a_second, operations_a_second = map(median, zip(*rates, strict=True))
     operations = 2 * sum(each.numel() for each in narrow.model.layers.parameters())
     prefill_limit = operations_a_second / operations
-    decode_limit = bytes_a_second / (2 * narrow.num_parameters())
+    decode_limit = bytes_a_second / (
+        bytes_per_weight(narrow.dtype, backend.precision) * narrow.num_parameters()
+    )
     their_decode = 1 / min(seconds["their float32"], seconds["their bfloat16"])
     figures = {
         "One stream": (1 / seconds["decode"], decode_limit, their_decode),

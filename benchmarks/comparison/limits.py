@@ -10,7 +10,7 @@ from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.runner.head_screen import screen_bytes
 from radixserve.engine.runner.platform import choose_platform
 from radixserve.engine.runner.whole_passes import MAX_SEQUENCES
-from radixserve.engine.types.settings import parse_settings
+from radixserve.engine.types.settings import Settings, parse_settings
 from radixserve.handler.cli.bench.workloads import STANDARD_WORKLOADS
 from radixserve.kernels.formats.quantize import BYTES_PER_WEIGHT
 
@@ -43,14 +43,18 @@ class Costs:
         return (stop - start) * (2 * self.layer_weights + (start + stop + 1) * self.position_products)
 
 
+def cpu_settings(model: Path, assignments: list[str]) -> Settings:
+    return parse_settings(
+        {"model": model, "device": "cpu", **dict(each.split("=", 1) for each in assignments)}
+    )
+
+
 def limit_seconds(
     checkpoint: Path, row: Row, assignments: list[str], shared_file: Path | None = None
 ) -> float:
     """A step takes the longer of its bytes and its operations. Each prefix is computed, and read, once."""
     config, work = ModelConfig.read(checkpoint), STANDARD_WORKLOADS[row.workload]
-    settings = parse_settings(
-        {"model": checkpoint, "device": "cpu", **dict(each.split("=", 1) for each in assignments)}
-    )
+    settings = cpu_settings(checkpoint, assignments)
     platform = choose_platform(settings, config)
     is_quantized = shared_file is not None or settings.quantization != "none"
     in_16_bits = is_quantized or platform.backend.precision != "float32"

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from radixserve.engine.runner.platform import choose_platform
 from radixserve.handler.cli.bench.client import get
 from radixserve.handler.cli.bench.errors import BenchError
 from radixserve.handler.cli.bench.report import format_number
+from radixserve.handler.cli.model_size import ModelSize
 
 from . import contenders
 from .contenders import BareEngine, HttpContender
-from .limits import limit_seconds
+from .limits import cpu_settings, limit_seconds
 from .results import Environment, Memory, MemoryUse, Pairing, Results, Startup, describe_environment
 from .rows import ROWS, Row
 from .workspace import Workspace, find_versions
@@ -42,7 +44,9 @@ class Comparison:
         file = workspace.gguf(row.shared_file) if row.shared_file else None
         with contenders.start_ours(file or workspace.checkpoint, workspace.log_folder, settings) as ours:
             if "memory" in wanted:
-                results.memory[row.name] = _measure_memory(ours, row, describe_environment(settings, {}))
+                weights = _weight_bytes(file or workspace.checkpoint, settings)
+                environment = describe_environment(settings, {})
+                results.memory[row.name] = _measure_memory(ours, row, weights, environment)
                 self.on_result()
             if "peer" in wanted:
                 versions = find_versions(workspace.peers_python, ["llama-cpp-python", "openvino-genai"])
@@ -114,14 +118,20 @@ class Comparison:
         return Pairing.of(environment, runs, limits)
 
 
-def _measure_memory(ours: HttpContender, row: Row, environment: Environment) -> MemoryUse:
-    after_loading = _read_memory(ours)
+def _weight_bytes(model: Path, assignments: list[str]) -> int:
+    """As they are held, which may be less than the checkpoint's size that /stats gives."""
+    size = ModelSize(cpu_settings(model, assignments))
+    return size.weight_bytes(choose_platform(size.settings, size.config))
+
+
+def _measure_memory(ours: HttpContender, row: Row, weights: int, environment: Environment) -> MemoryUse:
+    after_loading = _read_memory(ours, weights)
     if errors := ours.run(row.workload, 1).errors:
         raise ours.processes.failure(f"{row.workload} failed: {errors}")
-    return MemoryUse(environment, after_loading, _read_memory(ours))
+    return MemoryUse(environment, after_loading, _read_memory(ours, weights))
 
 
-def _read_memory(ours: HttpContender) -> Memory:
+def _read_memory(ours: HttpContender, weights: int) -> Memory:
     with ours.processes.running():
         stats = json.loads(get(ours.server, "/stats"))
     workers = [
@@ -135,9 +145,7 @@ def _read_memory(ours: HttpContender) -> Memory:
     )
     resident, peak = (int(status[name].split()[0]) * 1024 for name in ("VmRSS", "VmHWM"))
     kv = stats["kv"]
-    return Memory(
-        resident, peak, stats["weight_bytes"], (kv["total_pages"] - kv["free_pages"]) * kv["page_bytes"]
-    )
+    return Memory(resident, peak, weights, (kv["total_pages"] - kv["free_pages"]) * kv["page_bytes"])
 
 
 def _say(message: str) -> None:

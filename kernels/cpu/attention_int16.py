@@ -189,7 +189,7 @@ def take_integers(jobs: Pointer, rows: int, size: int) -> None:
     cap_and_mask(softmax, rows)
 
     weights, scales, shrinks = Rows(on_stack(_WEIGHT_FLOATS), _VALUE_STEPS), on_stack(LANES), on_stack(LANES)
-    store(shrinks, _raise_highest(softmax, rows))
+    store(shrinks, _raise_all_highest(softmax, rows))
     store(scales, _weigh(softmax, rows, shrinks))
     _round_weights(softmax.scores, rows, scales, weights)
     for first in range(0, block.value_dim, BLOCK):
@@ -199,7 +199,7 @@ def take_integers(jobs: Pointer, rows: int, size: int) -> None:
 
 
 @inlined
-def _raise_highest(softmax: Softmax, rows: int) -> Vector:
+def _raise_all_highest(softmax: Softmax, rows: int) -> Vector:
     """Gives what each row's state must shrink by. It takes all rows at once, to spare them a branch each."""
     square, highest, previous = on_stack(SQUARE), on_stack(LANES), broadcast(0.0)
     for row in range(LANES):

@@ -67,6 +67,7 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
     # A lone tile fetches just ahead of itself. Several take turns to fetch the next piece.
     distance = _NEAR_BYTES if _tile_height(num_rows) == num_rows else PIECE_STEPS // ROUND * round_bytes
     row_step = round_bytes / num_rows
+    # The first tile is then a tall one, which widens the piece for the others.
     widens = vector_bytes(whole.data) < WIDE_BYTES and num_rows > TALL_ROWS
     room = cast(on_stack(_WIDENED_FLOATS), "int16x2")
     widened = Strip(room, PLANES * _PLANE_BYTES, _PLANE_BYTES, PLANE_STEPS * WIDE_BYTES, whole.scales)

@@ -171,8 +171,8 @@ def test_models_lists_the_adapters_and_a_bad_one_gets_its_reason(gguf_file, adap
 
 def test_doctor_sizes_them(gguf_file, adapters, tmp_path):
     def estimate(model, **values):
-        settings = parse_settings({"model": str(model), "device": "cpu", **values})
-        return ModelSize(settings).weight_bytes(choose_platform(settings, None))
+        size = ModelSize(parse_settings({"model": str(model), "device": "cpu", **values}))
+        return size.weight_bytes(choose_platform(size.settings, size.config))
 
     original = save_tiny_model(tmp_path / "original", **SIZES | {"dtype": torch.bfloat16})
     quantize(original, tmp_path / "awq", awq)

@@ -18,6 +18,7 @@ from radixserve.handler.cli import doctor
 from radixserve.handler.cli.doctor_device import examine_compiler, examine_device
 from radixserve.handler.cli.doctor_memory import _FRONT_END_BYTES
 from radixserve.handler.cli.model_size import ModelSize
+from radixserve.kernels.cpu import float12
 from radixserve.kernels.cpu.backend import CpuBackend
 from tests.handler.servers import BIN, STARTUP_SECONDS, free_ports
 
@@ -108,11 +109,25 @@ def test_sizes_agree_with_a_loaded_engine(tiny_model):
     ],
 )
 def test_whether_a_model_fits(real_model, monkeypatch, available, values, verdict, advice):
-    """It has 257 MiB of weights, and 180 MiB of KV for each context."""
+    """It has 257 MiB of weights in 16 bits, and 180 MiB of KV for each context."""
+    monkeypatch.setattr(float12, "CPU_FEATURES", set())
     monkeypatch.setattr(HostMemory, "read", lambda: HostMemory(int(available) + _FRONT_END_BYTES))
     finding = on_device("Memory", real_model, **values)
     assert finding.verdict == verdict
     assert advice in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("features", "dtype", "mebibytes"),
+    [({"avx512bw"}, "int16", 192), ({"avx512bw"}, "float32", 257), ({"avx2"}, "int16", 257)],
+)
+def test_weights_count_at_the_width_that_they_are_held_in(
+    real_model, monkeypatch, features, dtype, mebibytes
+):
+    monkeypatch.setattr(float12, "CPU_FEATURES", features)
+    size = ModelSize(settings_of(real_model, dtype=dtype))
+    platform = choose_platform(size.settings, size.config)
+    assert size.weight_bytes(platform) / 2**20 == pytest.approx(mebibytes, abs=1)
 
 
 def test_converting_weights_in_transformers_counts_toward_the_peak(tiny_model, tmp_path):
