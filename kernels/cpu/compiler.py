@@ -1,5 +1,6 @@
 """Compile kernels on first use, and keep the machine code on disk."""
 
+import ctypes
 import functools
 import hashlib
 import platform
@@ -28,6 +29,7 @@ HAS_AVX512 = "avx512f" in CPU_FEATURES
 # Kernels allocate nothing and raise nothing. There is no fastmath: every sum runs in the order written.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 _compiling = threading.Lock()
+_CKernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
 
 def missing_features() -> list[str]:
@@ -67,6 +69,10 @@ class Kernel:
                         self._variants[stored] = self.compile(stored, cache=False)
         address: int = self._variants[stored].address
         return address
+
+    def for_python(self) -> Callable[[bytes, int, int], None]:
+        """Takes the job's bytes, and runs on the calling thread without the GIL."""
+        return _CKernel(self.address())
 
     def compile(self, stored: str, cache: bool) -> Any:
         # Numba names cache files after the function, and watches only the file that defines it. With all

@@ -4,7 +4,6 @@ A number is a byte times a signed power of two, which a nibble names: the expone
 A vector of 32 has its bytes, and then 8 words of nibbles. Lane i's is nibble i // 8 of word i % 8.
 """
 
-import ctypes
 import functools
 from typing import Any, NamedTuple
 
@@ -80,6 +79,6 @@ def _narrow_vectors(jobs: Pointer, count: int, _: int) -> None:
 def narrow(vectors: Tensor) -> Tensor:
     """Contiguous int16 [..., 32] as bytes [..., 48]. Several threads may call it at once."""
     result = torch.empty(*vectors.shape[:-1], _NARROW_BYTES, dtype=torch.uint8)
-    run = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)(_narrow_vectors.address())
-    run(to_bytes(Narrowing(vectors.data_ptr(), result.data_ptr())), vectors.numel() // _COUNT, 0)
+    job = Narrowing(vectors.data_ptr(), result.data_ptr())
+    _narrow_vectors.for_python()(to_bytes(job), vectors.numel() // _COUNT, 0)
     return result

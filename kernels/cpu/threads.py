@@ -48,9 +48,8 @@ _SPINS = 768  # as each fetches a line of every stream, these fill most of a sec
 _SPINS_PER_YIELD = 256
 _YIELDS = 768  # a few hundred microseconds, which outlasts the gaps within an engine step
 
-# Calls through these release the GIL.
+# Calls through this release the GIL.
 _Lead = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
-_Follow = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
 
 class Planes(NamedTuple):
@@ -182,7 +181,7 @@ class ThreadPool:
     def __init__(self, size: int) -> None:
         self._shared = torch.zeros(_SHARES + size * _SPACING, dtype=torch.int64)
         self.threads = Threads(self._shared.data_ptr(), size, self._shared[_UPCOMING:].data_ptr())
-        self._lead, self._follow = _Lead(_lead.address()), _Follow(_follow.address())
+        self._lead, self._follow = _Lead(_lead.address()), _follow.for_python()
         self._calls = functools.cache(lambda kernel: to_bytes(_Call(self.threads, kernel)))
         self.recording = threading.local()  # a thread that gives it a list `calls` runs nothing
         self._reset()
