@@ -139,7 +139,7 @@ def widen_codes(
         )
         codes = codes << width | (stored.to(tl.int32) >> shift) & ((1 << width) - 1)
     group = tl.minimum(group, shape.num_groups - 1)
-    weights = _levels(codes, layout) * _product(factors, layout.scale, rows, group, shape)
+    weights = _levels(codes, layout) * _product(factors, tl.constexpr(layout.scale), rows, group, shape)
     if len(layout.offset):
-        weights -= _product(factors, layout.offset, rows, group, shape)
+        weights -= _product(factors, tl.constexpr(layout.offset), rows, group, shape)
     return weights

@@ -48,7 +48,7 @@ def test_greedy_text_is_the_cpus(tiny_model, cuda_graphs):
         actual = thread.submit(tokens, engine, jobs(temperature=0)).result()
     assert actual == tokens(start(tiny_model, "cpu", **EXACT), jobs(temperature=0))
     graphs = engine.runner.forward.graphs
-    assert (len(graphs) > 3 and not graphs.failure) if cuda_graphs else graphs is None
+    assert (len(graphs) > 3 and not graphs.failures) if cuda_graphs else graphs is None
 
 
 @needs_gpu
