@@ -273,7 +273,9 @@ def _scan(
         is_checkpoint = column < layout.table_width
         stop = tl.load(table + column, is_checkpoint, start + num_text) - start
         if (stop > 0) & (stop <= num_text):
-            for token in tl.range(done, stop, num_stages=3):
+            # Triton 3.6 stops carrying `done` from column to column if only a loop's bounds use it.
+            for index in tl.range(stop - done, num_stages=3):
+                token = done + index
                 state, output = _advance(state, rows + token * stride, head, values, skip, spec)
                 if result is not None:
                     tl.store(result + outputs + token * output_stride, output, values < spec.value_dim)
