@@ -2,6 +2,7 @@ import os
 from importlib.util import find_spec
 
 import huggingface_hub.constants
+import numpy as np
 import pytest
 import torch
 
@@ -40,11 +41,11 @@ def _seed():
 
 @pytest.fixture
 def ordered_dots(monkeypatch):
-    """Treat every row alike, as a GPU does. The interpreter calls BLAS, whose order varies by row."""
+    """Add a row's terms one by one, as a GPU does. The interpreter calls BLAS, whose order varies by row."""
 
     def dot(_builder, left, right, sums, *_precision):
         terms = left.data.astype("float32").T[:, :, None] * right.data.astype("float32")[:, None, :]
-        return type(sums)(sums.data + terms.sum(0), sums.dtype)
+        return type(sums)(np.concatenate([sums.data[None], terms]).sum(0), sums.dtype)
 
     if INTERPRETED:
         monkeypatch.setattr("triton.runtime.interpreter.InterpreterBuilder.create_dot", dot)

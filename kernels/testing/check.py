@@ -43,7 +43,7 @@ from radixserve.kernels.testing.synthetic import (
 Finding = tuple[str, float, float]
 
 _WIDTH = 256
-TOKEN_COUNTS = (3, 40, 260)  # few, some and many take different tiles
+TOKEN_COUNTS = (3, 9, 40, 70, 130, 260)  # each may take another tile
 _VOCABULARY = 9000
 
 
@@ -239,7 +239,7 @@ class _Checks:
         yield from self._layer("fused layer (norms, biases or activation)", layer, 5)
         if routing:
             mixture = experts.random_mixture(routing, _WIDTH, 48, self.generator, activation)
-            yield from self._layer("experts", experts.alone_in(layer, mixture), *TOKEN_COUNTS[:2])
+            yield from self._layer("experts", experts.alone_in(layer, mixture), *TOKEN_COUNTS[:3])
 
     def _layer(self, name: str, layer: Layer, *token_counts: int) -> Iterator[Finding]:
         fused = stack(self.backend, [pack(layer, self.backend, self.quantization)], [self._cache()])

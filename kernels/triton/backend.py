@@ -11,6 +11,7 @@ from radixserve.kernels import states
 from radixserve.kernels.experts import Experts
 from radixserve.kernels.formats.projections import split_by_format
 from radixserve.kernels.interface import (
+    Activation,
     Adapted,
     AttentionSpec,
     Batch,
@@ -44,11 +45,13 @@ from radixserve.kernels.triton import (
     sampling,
     split_attention,
 )
+from radixserve.kernels.triton.dependent_launch import finish_tables
 from radixserve.kernels.triton.experts import PackedExperts
 from radixserve.kernels.triton.heads import rope_and_store
 from radixserve.kernels.triton.low_rank import AdapterSlots
 from radixserve.kernels.triton.matrices import PackedMatrix
 from radixserve.kernels.triton.pages import LayerPages
+from radixserve.kernels.triton.product_tiles import outruns_cublas
 from radixserve.kernels.triton.products import head_product, product
 from radixserve.kernels.triton.rowwise import add_and_norm, gated_activation
 from radixserve.kernels.triton.tiles import Gpu, attention_tile
@@ -120,16 +123,19 @@ class TritonBackend:
         with self._on_device():
             if isinstance(packed, tuple):
                 result, gate = torch.cat([self._product(x, each) for each in packed], 1), None
+            elif adapters is None:
+                return self._product(x, packed, packed.gate)
             else:
                 result, gate = self._product(x, packed), packed.gate
             if adapters is not None and len(x):
                 matrix.slots.add_to(result, x, adapters)
             return gated_activation(result, gate) if gate else result
 
-    def _product(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
-        if self.deterministic or matrix.scales is not None:
-            return product(x, matrix, self.dtype, self.gpu, self.deterministic)
-        return torch.nn.functional.linear(x, matrix.values, matrix.bias)
+    def _product(self, x: Tensor, matrix: PackedMatrix, gate: Activation | None = None) -> Tensor:
+        if self.deterministic or matrix.scales is not None or outruns_cublas(self.gpu, len(x), self.dtype):
+            return product(x, matrix, self.dtype, self.gpu, self.deterministic, gate)
+        result = torch.nn.functional.linear(x, matrix.values, matrix.bias)
+        return gated_activation(result, gate) if gate else result
 
     def logits(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
         # Our own product, which hands over its float32 sums unrounded.
@@ -194,7 +200,9 @@ class _Operations:
         """The index of each token's sequence. Padding belongs to the one after the last."""
         starts = self._batch.query_starts
         tokens = torch.arange(len(self._batch.positions), dtype=torch.int32, device=starts.device)
-        return torch.searchsorted(starts[1:], tokens, right=True, out_int32=True)
+        sequences = torch.searchsorted(starts[1:], tokens, right=True, out_int32=True)
+        finish_tables()
+        return sequences
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         self._follow_selection(x)
@@ -218,7 +226,7 @@ class _Operations:
         return rowwise.norm_groups(_dense(x), norm, size)
 
     def linear_heads(self, x: Tensor, matrices: Tensor) -> Tensor:
-        return head_product(_dense(x), matrices, self._backend.deterministic)
+        return head_product(_dense(x), matrices, self._backend.gpu, self._backend.deterministic)
 
     def join(self, first: Tensor, second: Tensor) -> Tensor:
         return torch.cat([first, second], 1)
@@ -248,7 +256,8 @@ class _Operations:
 
     def _attend(self, queries: Tensor, output: Tensor, sinks: Tensor | None, kv: LayerPages) -> None:
         batch, gpu, deterministic = self._batch, self._backend.gpu, self._backend.deterministic
-        split, types = split_attention.choose_split(batch, kv.shape), (queries.dtype, kv.elements.dtype)
+        split = split_attention.choose_split(batch, kv.shape, gpu.multiprocessors, deterministic)
+        types = queries.dtype, kv.elements.dtype
         if split.num_tokens:
             only_decodes = split.num_sequences == batch.num_generation and not deterministic
             tile = attention_tile(gpu, kv.shape.padded_dim, *types, "token" if only_decodes else "some")

@@ -14,10 +14,19 @@ from torch import Tensor
 from radixserve.kernels.experts import Experts, Routing
 from radixserve.kernels.interface import Projection, Quantization
 from radixserve.kernels.triton import matrices
+from radixserve.kernels.triton.dependent_launch import early_start, start_next_and_wait, wait_for_inputs
 from radixserve.kernels.triton.matrices import PackedMatrix
-from radixserve.kernels.triton.products import multiplicand, product, sum_products
+from radixserve.kernels.triton.product_tiles import FEW_TOKENS, product_tile
+from radixserve.kernels.triton.products import (
+    fusable,
+    multiplicand,
+    product,
+    store_tile,
+    sum_products,
+    tile_of_rows,
+)
 from radixserve.kernels.triton.rowwise import gated_activation, sigmoid
-from radixserve.kernels.triton.tiles import UNFUSED, Gpu, product_tile
+from radixserve.kernels.triton.tiles import UNFUSED, Gpu
 
 _LOWEST = tl.constexpr(-1e38)  # of an expert that may be chosen, whatever its logit is
 _RULED_OUT = tl.constexpr(float("-inf"))
@@ -74,41 +83,50 @@ def mix(
     routed_by = (x if routed_by is None else routed_by).to(experts.router.values.dtype)
     logits = product(routed_by, experts.router, torch.float32, gpu, deterministic)
     num_choices, padded_experts = num_tokens * routing.top_k, triton.next_power_of_2(routing.num_experts)
-    chosen, listed = (x.new_empty(num_choices, dtype=torch.int32) for _ in range(2))
-    weights, starts = logits.new_empty(num_choices), chosen.new_empty(routing.num_experts + 1)
+    chosen, weights = x.new_empty(num_choices, dtype=torch.int32), logits.new_empty(num_choices)
+    options, listed, starts = UNFUSED | early_start(x.device), None, None
     _route[(num_tokens,)](
-        logits,
-        experts.correction_bias,
-        experts.scales,
-        num_real,
-        chosen,
-        weights,
-        routing,
-        padded_experts,
+        *(
+            logits,
+            experts.correction_bias,
+            experts.scales,
+            num_real,
+            chosen,
+            weights,
+            routing,
+            padded_experts,
+        ),
         num_warps=1,
-        **UNFUSED,
+        **options,
     )
-    _list_choices[(routing.num_experts,)](chosen, num_choices, listed, starts, _BLOCK, **UNFUSED)
+    if num_tokens > FEW_TOKENS:
+        listed, starts = torch.empty_like(chosen), chosen.new_empty(routing.num_experts + 1)
+        _list_choices[(routing.num_experts,)](chosen, num_choices, listed, starts, _BLOCK, **options)
 
     def multiply(rows: Tensor, matrix: PackedMatrix) -> Tensor:
-        outputs = matrix.shape.outputs // routing.num_experts
-        products = rows.new_empty(num_choices, outputs)
-        rows, row_scales = multiplicand(rows, matrix)
-        tile = product_tile(num_tokens, rows.dtype, matrix.shape.bits > 0, deterministic)
-        most_tiles = min(num_choices, num_choices // tile.columns + routing.num_experts)
-        _expert_product[triton.cdiv(outputs, tile.rows), most_tiles](
-            *(rows, row_scales, matrix.values, matrix.scales, matrix.bias, listed, starts, products),
-            *(num_choices // len(rows), routing.num_experts, padded_experts, matrix.shape),
-            *(tile.rows, tile.columns, tile.depth),
-            **tile.options(),
+        outputs, gate = matrix.shape.outputs // routing.num_experts, fusable(matrix.gate)
+        products = rows.new_empty(num_choices, outputs // (2 if gate else 1))
+        rows, row_scales = multiplicand(rows, matrix, num_tokens, deterministic)
+        tile = product_tile(gpu, _tokens_per_tile(num_tokens), matrix.shape, rows.dtype, deterministic)
+        num_tiles = num_choices if listed is None else num_choices // tile.columns + routing.num_experts
+        _expert_product[triton.cdiv(outputs, tile.rows), min(num_tiles, num_choices)](
+            *(rows, row_scales, matrix.values, matrix.scales, matrix.bias, chosen, listed, starts, products),
+            *(num_choices // len(rows), routing, padded_experts, matrix.shape, gate),
+            *(tile.rows, tile.columns, tile.depth, tile.slices),
+            **tile.options() | options,
         )
-        return gated_activation(products, matrix.gate) if matrix.gate else products
+        return gated_activation(products, matrix.gate) if matrix.gate and not gate else products
 
     outputs = multiply(multiply(x, experts.gate_up), experts.down)
     _combine[num_tokens, triton.cdiv(width, _BLOCK)](
-        outputs, chosen, weights, shared, result, routing, width, _BLOCK, **UNFUSED
+        outputs, chosen, weights, shared, result, routing, width, _BLOCK, **options
     )
     return result
+
+
+def _tokens_per_tile(num_tokens: int) -> int:
+    """An expert gets only a share of many tokens, which would leave the widest tiles empty."""
+    return min(num_tokens, 64 if num_tokens <= 256 else 128)
 
 
 @triton.jit
@@ -130,6 +148,7 @@ def _route(
     block: tl.constexpr,
 ) -> None:
     """One program per token. Padding chooses the expert after the last, which doesn't exist."""
+    start_next_and_wait()
     token, experts = tl.program_id(0), tl.arange(0, block)
     inside = experts < routing.num_experts
     x = tl.load(logits + token * routing.num_experts + experts, inside, _RULED_OUT)
@@ -172,6 +191,7 @@ def _list_choices(
     chosen: tl.tensor, num_choices: tl.tensor, listed: tl.tensor, starts: tl.tensor, block: tl.constexpr
 ) -> None:
     """One program per expert, which counts the choices of earlier experts and lists its own after them."""
+    start_next_and_wait()
     expert, lanes = tl.program_id(0), tl.arange(0, block)
     end = expert * 0
     for first in range(0, num_choices, block):
@@ -188,51 +208,85 @@ def _list_choices(
 
 
 @triton.jit
+def _listed_tile(
+    listed: tl.tensor,
+    starts: tl.tensor,
+    routing: tl.constexpr,
+    padded_experts: tl.constexpr,
+    block: tl.constexpr,
+) -> tl.tuple:
+    """This program's expert, its choices, and which of those are real. Programs may outnumber tiles."""
+    tile, experts = tl.program_id(1), tl.arange(0, padded_experts)
+    inside = experts < routing.num_experts
+    firsts, stops = tl.load(starts + experts, inside, 0), tl.load(starts + experts + 1, inside, 0)
+    num_tiles = (stops - firsts + block - 1) // block
+    is_earlier = tl.cumsum(num_tiles, 0) <= tile
+    expert = tl.sum(is_earlier.to(tl.int32))
+    first, stop = (
+        tl.sum(tl.where(experts == expert, firsts, 0)),
+        tl.sum(tl.where(experts == expert, stops, 0)),
+    )
+    places = first + (tile - tl.sum(tl.where(is_earlier, num_tiles, 0))) * block + tl.arange(0, block)
+    return expert, tl.load(listed + places, places < stop, 0), places < stop
+
+
+@triton.jit
+def _unlisted_tile(chosen: tl.tensor, routing: tl.constexpr, block: tl.constexpr) -> tl.tuple:
+    """The same where a tile holds every token. Each choice has a program, and an expert's first works."""
+    own, ranks = tl.program_id(1), tl.arange(0, triton.next_power_of_2(routing.top_k))[None, :]
+    choices, expert = (
+        tl.arange(0, block)[:, None] * routing.top_k + ranks,
+        tl.load(chosen + own),
+    )
+    is_equal = (
+        tl.load(chosen + choices, (ranks < routing.top_k) & (choices < tl.num_programs(1)), -1) == expert
+    )
+    is_first = tl.max((is_equal & (choices < own)).to(tl.int32)) == 0
+    choices = tl.max(tl.where(is_equal, choices, -1), 1)
+    return tl.where(is_first, expert, routing.num_experts), tl.maximum(choices, 0), choices >= 0
+
+
+@triton.jit
 def _expert_product(
     x: tl.tensor,
     token_scales: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
+    chosen: tl.tensor,
     listed: tl.tensor,
     starts: tl.tensor,
     result: tl.tensor,
     choices_per_row: tl.constexpr,
-    num_experts: tl.constexpr,
+    routing: tl.constexpr,
     padded_experts: tl.constexpr,
     shape: tl.constexpr,
+    gate: tl.constexpr,
     block_outputs: tl.constexpr,
     block_choices: tl.constexpr,
     depth: tl.constexpr,
+    slices: tl.constexpr,
 ) -> None:
-    """A row of the result for each choice. There may be more programs than tiles."""
-    tile, experts = tl.program_id(1), tl.arange(0, padded_experts)
-    counts = tl.load(starts + experts + 1, experts < num_experts, 0) - tl.load(
-        starts + experts, experts < num_experts, 0
-    )
-    num_tiles = (counts + block_choices - 1) // block_choices
-    is_earlier = tl.cumsum(num_tiles, 0) <= tile
-    expert = tl.sum(is_earlier.to(tl.int32))
-    if expert >= num_experts:
+    """A row of the result for each choice."""
+    wait_for_inputs()
+    if listed is None:
+        expert, choices, real = _unlisted_tile(chosen, routing, block_choices)
+    else:
+        expert, choices, real = _listed_tile(listed, starts, routing, padded_experts, block_choices)
+    if expert >= routing.num_experts:
         return
 
-    first = tl.load(starts + expert) + (tile - tl.sum(tl.where(is_earlier, num_tiles, 0))) * block_choices
-    places = first + tl.arange(0, block_choices)
-    real = places < tl.load(starts + expert + 1)
-    choices = tl.load(listed + places, real, 0)
-    outputs: tl.constexpr = shape.outputs // num_experts
-    rows = tl.program_id(0) * block_outputs + tl.arange(0, block_outputs)
-    own_rows = expert * outputs + rows % outputs
-    num_steps: tl.constexpr = (shape.inputs + depth - 1) // depth
+    outputs: tl.constexpr = shape.outputs // routing.num_experts
+    rows = expert * outputs + tile_of_rows(tl.program_id(0), block_outputs, outputs, gate)
+    num_steps: tl.constexpr = (shape.inputs - 1) // (depth * slices) + 1
     tokens = (choices // choices_per_row)[:, None]
     inputs = x + tokens.to(tl.int64) * shape.inputs
-    sums = sum_products(inputs, real[:, None], values, scales, own_rows, 0, num_steps, shape, depth)
+    sums = sum_products(inputs, real[:, None], values, scales, rows, 0, num_steps, shape, depth, slices)
     if token_scales is not None:
         sums *= tl.load(token_scales + tokens)
     if bias is not None:
-        sums += tl.load(bias + own_rows).to(tl.float32)[None, :]
-    offsets = choices.to(tl.int64)[:, None] * outputs + rows[None, :]
-    tl.store(result + offsets, sums, real[:, None] & (rows[None, :] < outputs))
+        sums += tl.load(bias + rows).to(tl.float32)[None, :]
+    store_tile(result, choices[:, None], real[:, None], tl.program_id(0), sums, outputs, gate)
 
 
 @triton.jit
@@ -247,6 +301,7 @@ def _combine(
     block: tl.constexpr,
 ) -> None:
     """A token adds up its choices from best to worst."""
+    start_next_and_wait()
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     inside = columns < width
     total = tl.full([block], 0.0, tl.float32)

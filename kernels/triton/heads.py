@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from radixserve.kernels.interface import AttentionSpec, Batch, HeadNorms
+from radixserve.kernels.triton.dependent_launch import early_start, prefetch, start_next, wait_for_inputs
 from radixserve.kernels.triton.pages import BATCH_ARGUMENTS, LayerPages, padded
 from radixserve.kernels.triton.rowwise import to_8_bits
 from radixserve.kernels.triton.tiles import UNFUSED
@@ -33,6 +34,12 @@ def _load_head(
 ) -> tl.tensor:
     """One head of some tokens in float32, after its norm and RoPE. `turns` points to each one's cosine."""
     dims = tl.arange(0, row.padded_dim)[None, :]
+    if norm is not None:
+        prefetch(norm + tl.minimum(dims, norm_dim - 1))
+    if turns is not None:
+        prefetch(turns)
+        prefetch(turns + row.rotary_dim // 2)
+    wait_for_inputs()
     x = tl.load(starts + dims, dims < head_dim, 0.0).to(tl.float32)
     if norm is not None:
         inverse_rms = tl.rsqrt(tl.sum(tl.where(dims < norm_dim, x * x, 0.0), 1) / norm_dim + eps)[:, None]
@@ -86,9 +93,11 @@ def _rope_and_store(
     block_tokens: tl.constexpr,
 ) -> None:
     """One program per block of tokens and head, be it of queries, keys or values."""
+    start_next()
     first_token, head = tl.program_id(0) * block_tokens, tl.program_id(1)
     num_tokens = tl.load(query_starts + num_sequences)
     if first_token >= num_tokens:
+        wait_for_inputs()
         return
 
     real = first_token + tl.arange(0, block_tokens) < num_tokens
@@ -155,5 +164,6 @@ def rope_and_store(
         row=row,
         block_tokens=block_tokens,
         **UNFUSED,
+        **early_start(qkv.device),
     )
     return queries

@@ -39,6 +39,14 @@ def merge(earlier: tl.tuple, later: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def merge_all(states: tl.tuple) -> tl.tuple:
+    """Along their first axis, in any order. One state stays as it is, to the bit."""
+    highest = tl.max(states[1], 0)
+    fading = tl.exp2(states[1] - highest[None, :])
+    return tl.sum(states[0] * fading[:, :, None], 0), highest, tl.sum(states[2] * fading, 0)
+
+
+@triton.jit
 def window_start(position: tl.tensor, shape: tl.constexpr) -> tl.tensor:
     """The first position that a token sees."""
     return tl.maximum(position - shape.window + 1, 0) if shape.window else position * 0

@@ -1,4 +1,4 @@
-"""Our own matrix product: for quantized weights, deterministic mode, float32 logits and heads' matrices."""
+"""Our own matrix product: for a few tokens, quantized weights, deterministic mode and float32 logits."""
 
 import torch
 import triton
@@ -6,32 +6,21 @@ import triton.language as tl
 from torch import Tensor
 
 from radixserve.kernels.formats.quantize import FP8
-from radixserve.kernels.triton.codes import GROUP, widen_codes
-from radixserve.kernels.triton.matrices import MatrixShape, PackedMatrix, load_codes, widen
-from radixserve.kernels.triton.rowwise import to_fp8
-from radixserve.kernels.triton.tiles import UNFUSED, Gpu, count_splits, product_tile
+from radixserve.kernels.interface import PLAIN_ACTIVATIONS, Activation
+from radixserve.kernels.triton.dependent_launch import (
+    early_start,
+    start_next,
+    start_next_and_wait,
+    wait_for_inputs,
+)
+from radixserve.kernels.triton.matrices import MatrixShape, PackedMatrix, load_weights, prefetch_weights
+from radixserve.kernels.triton.product_tiles import count_splits, is_sliced, product_tile
+from radixserve.kernels.triton.rowwise import apply_gate, gated_activation, to_fp8
+from radixserve.kernels.triton.tiles import UNFUSED, Gpu
 
 # Programs that run together share this many tiles of tokens, which then stay in the L2 cache.
 _TILES_PER_BAND = tl.constexpr(8)
 _SUM_BLOCK = 512
-
-
-@triton.jit
-def _add_product(
-    sums: tl.tensor,
-    weights: tl.tensor,
-    starts: tl.tensor,
-    real: tl.tensor,
-    first: tl.tensor,
-    shape: tl.constexpr,
-) -> tl.tensor:
-    """The weights are the left operand: Hopper takes only that one from registers, where they are widened."""
-    depth: tl.constexpr = weights.shape[1]
-    columns = (first + tl.arange(0, depth))[None, :]
-    block = tl.load(starts + columns, real & (columns < shape.inputs), 0.0)
-    # Hopper sums FP8 products with too few bits for a whole row, so each step's sum is added in float32.
-    imprecise: tl.constexpr = depth if block.dtype.is_fp8() else None
-    return tl.dot(weights, tl.trans(block), sums, input_precision="ieee", max_num_imprecise_acc=imprecise)
 
 
 @triton.jit
@@ -45,36 +34,70 @@ def sum_products(
     num_steps: tl.constexpr,
     shape: tl.constexpr,
     depth: tl.constexpr,
+    slices: tl.constexpr,
 ) -> tl.tensor:
-    """A float32 tile [tokens, rows], summed in the order of the inputs. `starts` points to the tokens'."""
+    """A float32 tile [tokens, rows]. `starts` points to the tokens' inputs.
+
+    With one slice it is summed in the order of the inputs. More take the steps in turn, each on its own warp.
+    """
     dtype: tl.constexpr = starts.dtype.element_ty
-    sums = tl.full([rows.shape[0], starts.shape[0]], 0.0, tl.float32)
+    height: tl.constexpr = rows.shape[0]
+    width: tl.constexpr = starts.shape[0]
+    piece: tl.constexpr = depth if shape.codes is None else shape.codes.group
+    # Hopper sums FP8 products with too few bits for a whole row, so each step's sum is added in float32.
+    imprecise: tl.constexpr = depth if dtype.is_fp8() else None
+    sums = tl.full([height, width] if slices == 1 else [slices, height, width], 0.0, tl.float32)
     for index in range(num_steps):
-        step = first_step + index
-        if shape.codes is not None:
-            for own in tl.static_range(depth // GROUP):
-                weights = widen_codes(
-                    values, scales, rows, tl.cast(step, tl.int32), depth // GROUP, own, shape
-                )
-                sums = _add_product(sums, weights.to(dtype), starts, real, step * depth + own * GROUP, shape)
-        elif shape.bits:
-            groups_per_run: tl.constexpr = 8 // shape.bits
-            runs_per_step: tl.constexpr = depth // (GROUP * groups_per_run)
-            for run in tl.static_range(runs_per_step):
-                codes = load_codes(values, rows, step * runs_per_step + run, shape)
-                for half in tl.static_range(groups_per_run):
-                    group = (step * runs_per_step + run) * groups_per_run + half
-                    weights = widen(codes, scales, rows, group, half, shape, dtype)
-                    sums = _add_product(sums, weights, starts, real, group * GROUP, shape)
-        else:
-            columns = (step * depth + tl.arange(0, depth))[None, :]
-            weights = tl.load(
-                values + rows.to(tl.int64)[:, None] * shape.inputs + columns, columns < shape.inputs, 0.0
-            )
-            sums = _add_product(sums, weights, starts, real, step * depth, shape)
-    if dtype.is_fp8():
+        step = tl.cast(first_step + index, tl.int32)
+        if slices > 1:
+            step = step * slices + tl.arange(0, slices)[:, None, None]
+        for own in tl.static_range(0, depth, piece):
+            # The left operand: Hopper takes only that one from registers, where weights are widened.
+            weights = load_weights(values, scales, rows[:, None], step, depth, own, shape, dtype)
+            columns = step * depth + own + tl.arange(0, piece)[:, None]
+            block = tl.load(tl.trans(starts) + columns, tl.trans(real) & (columns < shape.inputs), 0.0)
+            sums = tl.dot(weights, block, sums, input_precision="ieee", max_num_imprecise_acc=imprecise)
+    start_next()
+    if slices > 1:
+        sums = tl.sum(sums, 0)
+    if values.dtype.element_ty.is_fp8():
         sums *= tl.load(scales + rows)[:, None]
     return tl.trans(sums)
+
+
+@triton.jit
+def tile_of_rows(
+    index: tl.tensor, block: tl.constexpr, outputs: tl.constexpr, gate: tl.constexpr
+) -> tl.tensor:
+    """With a gate, a tile has the same rows of both halves. Past the end, rows start again."""
+    rows = tl.arange(0, block)
+    if gate is None:
+        rows = (index * block + rows) % outputs
+    else:
+        rows = (index * (block // 2) + rows % (block // 2)) % (outputs // 2) + rows // (block // 2) * (
+            outputs // 2
+        )
+    return rows
+
+
+@triton.jit
+def store_tile(
+    result: tl.tensor,
+    tokens: tl.tensor,
+    real: tl.tensor,
+    index: tl.tensor,
+    sums: tl.tensor,
+    outputs: tl.constexpr,
+    gate: tl.constexpr,
+) -> None:
+    """The sums for `tile_of_rows`. They are rounded before the gate, as they are when it runs by itself."""
+    width: tl.constexpr = outputs if gate is None else outputs // 2
+    if gate is not None:
+        halves = sums.to(result.dtype.element_ty).to(tl.float32).reshape(sums.shape[0], 2, sums.shape[1] // 2)
+        gates, ups = halves.permute(0, 2, 1).split()
+        sums = apply_gate(ups, gates, gate)
+    columns = (index * sums.shape[1] + tl.arange(0, sums.shape[1]))[None, :]
+    tl.store(result + tokens.to(tl.int64) * width + columns, sums, real & (columns < width))
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -87,35 +110,40 @@ def _product(
     result: tl.tensor,
     num_tokens: tl.tensor,
     shape: tl.constexpr,
+    gate: tl.constexpr,
+    num_steps: tl.constexpr,
     block_outputs: tl.constexpr,
     block_tokens: tl.constexpr,
     depth: tl.constexpr,
-    num_steps: tl.constexpr,
+    slices: tl.constexpr,
 ) -> None:
     """Each split of the inputs has a result of its own."""
-    outputs: tl.constexpr = shape.outputs
-    band_size: tl.constexpr = _TILES_PER_BAND * ((outputs + block_outputs - 1) // block_outputs)
-    band_start, in_band = tl.program_id(0) // band_size * _TILES_PER_BAND, tl.program_id(0) % band_size
+    program, split = tl.program_id(0), tl.program_id(1)
+    num_row_tiles: tl.constexpr = (shape.outputs + block_outputs - 1) // block_outputs
+    band_size: tl.constexpr = _TILES_PER_BAND * num_row_tiles
+    band_start, in_band = program // band_size * _TILES_PER_BAND, program % band_size
     band_tiles = tl.minimum(tl.cdiv(num_tokens, block_tokens) - band_start, _TILES_PER_BAND)
     tokens = ((band_start + in_band % band_tiles) * block_tokens + tl.arange(0, block_tokens))[:, None]
-    rows = in_band // band_tiles * block_outputs + tl.arange(0, block_outputs)
-    real, split = tokens < num_tokens, tl.program_id(1)
+    rows, real = tile_of_rows(in_band // band_tiles, block_outputs, shape.outputs, gate), tokens < num_tokens
     starts = x + tokens.to(tl.int64) * shape.inputs
+    if slices > 1:
+        prefetch_weights(values, rows[:, None], shape)
+    wait_for_inputs()
     sums = sum_products(
-        starts, real, values, scales, rows % outputs, split * num_steps, num_steps, shape, depth
+        starts, real, values, scales, rows, split * num_steps, num_steps, shape, depth, slices
     )
     if token_scales is not None:
         sums *= tl.load(token_scales + tokens, real, 0.0)
     if bias is not None:
-        sums += tl.load(bias + rows % outputs).to(tl.float32)[None, :] * (split == 0)
-    offsets = (split * num_tokens + tokens).to(tl.int64) * outputs + rows[None, :]
-    tl.store(result + offsets, sums, real & (rows[None, :] < outputs))
+        sums += tl.load(bias + rows).to(tl.float32)[None, :] * (split == 0)
+    store_tile(result, split * num_tokens + tokens, real, in_band // band_tiles, sums, shape.outputs, gate)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _sum_splits(
     parts: tl.tensor, result: tl.tensor, count: tl.tensor, num_splits: tl.constexpr, block: tl.constexpr
 ) -> None:
+    start_next_and_wait()
     offsets = tl.program_id(0) * block + tl.arange(0, block)
     total = tl.load(parts + offsets, offsets < count)
     for split in tl.static_range(1, num_splits):
@@ -123,32 +151,50 @@ def _sum_splits(
     tl.store(result + offsets, total, offsets < count)
 
 
-def multiplicand(x: Tensor, matrix: PackedMatrix) -> tuple[Tensor, Tensor | None]:
+def multiplicand(
+    x: Tensor, matrix: PackedMatrix, num_tokens: int, deterministic: bool
+) -> tuple[Tensor, Tensor | None]:
     """x as the matrix's product takes it, with any scales of its tokens."""
     if matrix.order is not None:
         x = x.index_select(1, matrix.order)
-    return to_fp8(x) if matrix.values.dtype == FP8 else (x, None)
+    # The fewest tokens only wait for the weights, so rounding them would just cost a launch.
+    rounds = matrix.values.dtype == FP8 and not is_sliced(num_tokens, deterministic)
+    return to_fp8(x) if rounds else (x, None)
 
 
-def product(x: Tensor, matrix: PackedMatrix, dtype: torch.dtype, gpu: Gpu, deterministic: bool) -> Tensor:
-    """x @ matrix.T, summed in float32 and rounded to `dtype`."""
-    shape, (x, token_scales) = matrix.shape, multiplicand(x, matrix)
-    result = x.new_empty(len(x), shape.outputs, dtype=dtype)
-    tile = product_tile(len(x), x.dtype, shape.bits > 0, deterministic)
-    is_whole = deterministic or len(x) > 16
-    num_splits = 1 if is_whole else count_splits(gpu, tile, shape.outputs, shape.inputs)
+def fusable(gate: Activation | None) -> Activation | None:
+    """The activation, if `store_tile` can apply it."""
+    return None if gate in PLAIN_ACTIVATIONS else gate
+
+
+def product(
+    x: Tensor,
+    matrix: PackedMatrix,
+    dtype: torch.dtype,
+    gpu: Gpu,
+    deterministic: bool,
+    gate: Activation | None = None,
+) -> Tensor:
+    """x @ matrix.T, summed in float32 and rounded to `dtype`, and then its gated activation."""
+    shape, (x, token_scales) = matrix.shape, multiplicand(x, matrix, len(x), deterministic)
+    tile, options = product_tile(gpu, len(x), shape, x.dtype, deterministic), early_start(x.device)
+    num_splits = 1 if deterministic else count_splits(gpu, tile, len(x), shape)
+    fused_gate = fusable(gate) if num_splits == 1 else None
+    result = x.new_empty(len(x), shape.outputs // (2 if fused_gate else 1), dtype=dtype)
     parts = result if num_splits == 1 else x.new_empty(num_splits, *result.shape, dtype=torch.float32)
     _product[triton.cdiv(shape.outputs, tile.rows) * triton.cdiv(len(x), tile.columns), num_splits](
-        *(x, token_scales, matrix.values, matrix.scales, matrix.bias, parts, len(x), shape),
-        *(tile.rows, tile.columns, tile.depth, triton.cdiv(shape.inputs, tile.depth * num_splits)),
+        *(x, token_scales, matrix.values, matrix.scales, matrix.bias, parts, len(x), shape, fused_gate),
+        triton.cdiv(shape.inputs, tile.depth * tile.slices * num_splits),
+        *(tile.rows, tile.columns, tile.depth, tile.slices),
         **tile.options(),
+        **options,
     )
     if num_splits > 1:
         count = result.numel()
         _sum_splits[(triton.cdiv(count, _SUM_BLOCK),)](
-            parts, result, count, num_splits, _SUM_BLOCK, **UNFUSED
+            parts, result, count, num_splits, _SUM_BLOCK, **UNFUSED, **options
         )
-    return result
+    return gated_activation(result, gate) if gate and not fused_gate else result
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -162,13 +208,23 @@ def _head_product(
     block_outputs: tl.constexpr,
     block_tokens: tl.constexpr,
     depth: tl.constexpr,
+    slices: tl.constexpr,
 ) -> None:
     tokens = (tl.program_id(0) * block_tokens + tl.arange(0, block_tokens))[:, None]
     head, rows = tl.program_id(1), tl.program_id(2) * block_outputs + tl.arange(0, block_outputs)
     heads, real = tokens.to(tl.int64) * tl.num_programs(1) + head, tokens < num_tokens
     starts, own_rows = x + heads * (shape.inputs + num_kept), head * shape.outputs + rows % shape.outputs
     sums = sum_products(
-        starts, real, values, None, own_rows, 0, (shape.inputs + depth - 1) // depth, shape, depth
+        starts,
+        real,
+        values,
+        None,
+        own_rows,
+        0,
+        (shape.inputs - 1) // (depth * slices) + 1,
+        shape,
+        depth,
+        slices,
     )
     columns, width = rows[None, :], shape.outputs + num_kept
     is_kept = (columns >= shape.outputs) & (columns < width)
@@ -180,23 +236,14 @@ def _head_product(
     )
 
 
-def head_product(x: Tensor, weight: Tensor, deterministic: bool) -> Tensor:
+def head_product(x: Tensor, weight: Tensor, gpu: Gpu, deterministic: bool) -> Tensor:
     """As `Operations.linear_heads`."""
     num_heads, outputs, inputs = weight.shape
-    num_kept, tile = x.shape[1] // num_heads - inputs, product_tile(len(x), x.dtype, False, deterministic)
+    shape, num_kept = MatrixShape(outputs, inputs, 8 * weight.itemsize), x.shape[1] // num_heads - inputs
+    tile = product_tile(gpu, len(x), shape, x.dtype, deterministic)
     result = x.new_empty(len(x), num_heads * (outputs + num_kept))
     _head_product[triton.cdiv(len(x), tile.columns), num_heads, triton.cdiv(outputs + num_kept, tile.rows)](
-        *(
-            x,
-            weight,
-            result,
-            len(x),
-            MatrixShape(outputs, inputs, 0, 0),
-            num_kept,
-            tile.rows,
-            tile.columns,
-            tile.depth,
-        ),
+        *(x, weight, result, len(x), shape, num_kept, tile.rows, tile.columns, tile.depth, tile.slices),
         **tile.options(),
     )
     return result

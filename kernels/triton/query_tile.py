@@ -11,9 +11,9 @@ from radixserve.kernels.interface import Batch
 from radixserve.kernels.triton.online_softmax import absorb, load_elements, window_start
 
 NO_TREE = tl.constexpr(2**30)
-# The first segments have `_SEGMENT` positions each. From `_EVEN` of those on, the size doubles with the
-# position, so that a long history has few segments, of which none is over an eighth of it.
-_SEGMENT, _EVEN = tl.constexpr(256), tl.constexpr(8)
+# The first segments have one size: in deterministic mode always `SEGMENT`. From `_EVEN` of those on, the size
+# doubles with the position, so that a long history has few segments, of which none is over an eighth of it.
+SEGMENT, _EVEN = tl.constexpr(256), tl.constexpr(16)
 VISIBILITY_ARGUMENTS = ["positions", "last_visible", "visible_stride", "tree_starts", "paths", "path_stride"]
 
 
@@ -29,16 +29,16 @@ def visibility_arguments(batch: Batch, bidirectional: bool) -> dict[str, object]
     }
 
 
-def count_segments(length: int) -> int:
-    count, even = -(-length // int(_SEGMENT.value)), int(_EVEN.value)
-    return count if count <= even else even // 2 + count_segments(-(-length // 2))
+def count_segments(length: int, first_size: int) -> int:
+    count, even = -(-length // first_size), int(_EVEN.value)
+    return count if count <= even else even // 2 + count_segments(length, 2 * first_size)
 
 
 @triton.jit
-def segment_start(index: tl.tensor) -> tl.tensor:
+def segment_start(index: tl.tensor, first_size: tl.tensor = SEGMENT) -> tl.tensor:
     half: tl.constexpr = _EVEN // 2
     doublings = tl.maximum(index // half - 1, 0)
-    return (index - doublings * half) * _SEGMENT << doublings
+    return (index - doublings * half) * first_size << doublings
 
 
 @triton.jit

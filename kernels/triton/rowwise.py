@@ -1,6 +1,7 @@
 """The kernels between a layer's matrix products: residual add, norms, gates and rounding."""
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -9,6 +10,13 @@ from torch import Tensor
 
 from radixserve.kernels.formats.quantize import FP8, FP8_LIMIT
 from radixserve.kernels.interface import PLAIN_ACTIVATIONS, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Gate, Norm
+from radixserve.kernels.triton.dependent_launch import (
+    early_start,
+    prefetch,
+    start_next,
+    start_next_and_wait,
+    wait_for_inputs,
+)
 from radixserve.kernels.triton.tiles import UNFUSED
 
 _GELU_FACTOR = tl.constexpr(2 * math.sqrt(2 / math.pi))
@@ -16,14 +24,20 @@ _FP8_LIMIT = tl.constexpr(FP8_LIMIT)
 _ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
+def _row_options(x: Tensor, block: int) -> dict[str, Any]:
+    """For a program that takes `block` elements at once."""
+    return {"num_warps": min(max(block // 512, 1), 16), **UNFUSED, **early_start(x.device)}
+
+
 @triton.jit
 def _normalized(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: tl.tensor, width: tl.constexpr
 ) -> tl.tensor:
     columns = tl.arange(0, x.shape[0])
+    weights = tl.load(weight + columns, columns < width, 0.0)  # on their way while the sums are made
     if bias is not None:
         x = tl.where(columns < width, x - tl.sum(x) / width, 0.0)
-    x = x * tl.rsqrt(tl.sum(x * x) / width + eps) * tl.load(weight + columns, columns < width, 0.0)
+    x = x * tl.rsqrt(tl.sum(x * x) / width + eps) * weights
     if bias is not None:
         x += tl.load(bias + columns, columns < width, 0.0)
     return x
@@ -45,8 +59,12 @@ def _add_and_norm(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    start_next()
     columns = tl.arange(0, block)
     inside = columns < width
+    if norm is not None:
+        prefetch(norm + tl.minimum(tl.arange(0, (block + 7) // 8) * 8, width - 1))
+    wait_for_inputs()
     offsets = tl.program_id(0).to(tl.int64) * width + columns
     x = tl.load(hidden + offsets, inside, 0.0).to(tl.float32)
     if update is not None:
@@ -69,14 +87,13 @@ def add_and_norm(
     normed = summed if norm is None else hidden.new_empty(hidden.shape)
     width = hidden.shape[1]
     block = triton.next_power_of_2(width)
-    num_warps = min(max(block // 512, 1), 16)
     norms = [
         part
         for each in (update_norm, norm)
         for part in ((each.weight, each.bias, float(each.eps)) if each else (None, None, 0.0))
     ]
     _add_and_norm[(len(hidden),)](
-        hidden, update, float(scale), *norms, summed, normed, width, block, num_warps=num_warps, **UNFUSED
+        hidden, update, float(scale), *norms, summed, normed, width, block, **_row_options(hidden, block)
     )
     return summed, normed
 
@@ -90,6 +107,7 @@ def _norm_groups(
     size: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    start_next_and_wait()
     group, columns = tl.program_id(1), tl.arange(0, block)
     offsets = (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + group) * size + columns
     own = tl.load(x + offsets, columns < size, 0.0).to(tl.float32)
@@ -99,14 +117,7 @@ def _norm_groups(
 def norm_groups(x: Tensor, norm: Norm, size: int) -> Tensor:
     result, block = torch.empty_like(x), triton.next_power_of_2(size)
     _norm_groups[len(x), x.shape[1] // size](
-        x,
-        norm.weight,
-        float(norm.eps),
-        result,
-        size,
-        block,
-        num_warps=min(max(block // 512, 1), 16),
-        **UNFUSED,
+        x, norm.weight, float(norm.eps), result, size, block, **_row_options(x, block)
     )
     return result
 
@@ -123,22 +134,8 @@ def _normal_cdf(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gate(
-    values: tl.tensor,
-    value_stride: tl.constexpr,
-    gates: tl.tensor,
-    gate_stride: tl.constexpr,
-    result: tl.tensor,
-    width: tl.constexpr,
-    num_gates: tl.constexpr,
-    activation: tl.constexpr,
-    block: tl.constexpr,
-) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * block + tl.arange(0, block)
-    inside = columns < width
-    x = tl.load(values + token * value_stride + columns, inside, 0.0).to(tl.float32)
-    gate = tl.load(gates + token * gate_stride + columns * (num_gates > 1), inside, 0.0).to(tl.float32)
+def apply_gate(x: tl.tensor, gate: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+    """x * activation(gate), in float32."""
     if activation == "relu2":
         gate = tl.maximum(gate, 0.0)
     elif activation == "relu":  # in a plain activation, x is its own gate
@@ -158,14 +155,36 @@ def _gate(
     elif activation == "clamped_swiglu":
         gate, x = tl.minimum(gate, _LIMIT), tl.maximum(tl.minimum(x, _LIMIT), -_LIMIT) + 1
         gate *= sigmoid(gate * _ALPHA)
-    tl.store(result + token * width + columns, gate * x, inside)
+    return gate * x
+
+
+@triton.jit
+def _gate(
+    values: tl.tensor,
+    value_stride: tl.constexpr,
+    gates: tl.tensor,
+    gate_stride: tl.constexpr,
+    result: tl.tensor,
+    width: tl.constexpr,
+    num_gates: tl.constexpr,
+    activation: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    start_next_and_wait()
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * block + tl.arange(0, block)
+    inside = columns < width
+    x = tl.load(values + token * value_stride + columns, inside, 0.0).to(tl.float32)
+    gate = tl.load(gates + token * gate_stride + columns * (num_gates > 1), inside, 0.0).to(tl.float32)
+    tl.store(result + token * width + columns, apply_gate(x, gate, activation), inside)
 
 
 def gate(x: Tensor, gates: Tensor, activation: Activation | Gate) -> Tensor:
     """x * activation(gates), of rows that may be parts of longer ones."""
     result, width, block = x.new_empty(x.shape), x.shape[1], 1024
     _gate[len(x), triton.cdiv(width, block)](
-        x, x.stride(0), gates, gates.stride(0), result, width, gates.shape[1], activation, block, **UNFUSED
+        *(x, x.stride(0), gates, gates.stride(0), result, width, gates.shape[1], activation, block),
+        **_row_options(x, block),
     )
     return result
 
@@ -195,6 +214,7 @@ def to_8_bits(x: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
 def _to_fp8(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, width: tl.constexpr, block: tl.constexpr
 ) -> None:
+    start_next_and_wait()
     token, columns = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, block)[None, :]
     offsets = token.to(tl.int64)[:, None] * width + columns
     rounded, scale = to_8_bits(tl.load(x + offsets, columns < width, 0.0).to(tl.float32), tl.float8e4nv)
@@ -206,7 +226,5 @@ def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """The codes, and a scale for each token."""
     codes, scales = torch.empty_like(x, dtype=FP8), x.new_empty(len(x), dtype=torch.float32)
     block = triton.next_power_of_2(x.shape[1])
-    _to_fp8[(len(x),)](
-        x, codes, scales, x.shape[1], block, num_warps=min(max(block // 512, 1), 16), **UNFUSED
-    )
+    _to_fp8[(len(x),)](x, codes, scales, x.shape[1], block, **_row_options(x, block))
     return codes, scales

@@ -13,9 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from radixserve.kernels.interface import Batch
-from radixserve.kernels.triton.online_softmax import LOWEST_SCORE, first_state, merge, window_start
+from radixserve.kernels.triton.dependent_launch import early_start, finish_tables, start_next, wait_for_inputs
+from radixserve.kernels.triton.online_softmax import LOWEST_SCORE, first_state, merge, merge_all, window_start
 from radixserve.kernels.triton.pages import BATCH_ARGUMENTS, HeadShape, LayerPages
 from radixserve.kernels.triton.query_tile import (
+    SEGMENT,
     VISIBILITY_ARGUMENTS,
     absorb_range,
     count_segments,
@@ -31,7 +33,8 @@ from radixserve.kernels.triton.tiles import UNFUSED, Tile
 _MAX_CONTEXT_TOKENS = 256  # more than these fill the device without a split
 _MAX_PART_BYTES = 2**29
 # Enough waves of programs that the last, partly filled one costs little.
-_PROGRAMS_PER_MULTIPROCESSOR = 16
+_PROGRAMS_PER_MULTIPROCESSOR = 64
+_SHORT_SEGMENT, _MERGED_SHORT_SEGMENTS = 64, 32
 _PLAN_BLOCK = 64
 _MERGED_ELEMENTS = 512
 _UNSEEN = tl.constexpr(2**31 - 1)
@@ -43,6 +46,7 @@ class Split(NamedTuple):
     num_sequences: int
     num_tokens: int
     num_segments: int
+    segment_size: int  # of the first ones
 
 
 class Bundles(NamedTuple):
@@ -52,27 +56,34 @@ class Bundles(NamedTuple):
     entries: Tensor  # the number of bundles, and then for each where its members start and how many they are
 
 
-def choose_split(batch: Batch, shape: HeadShape) -> Split:
-    num_tokens, num_segments = len(batch.positions), count_segments(batch.max_kv_len)
-    split = Split(batch.num_generation, min(batch.num_generation, num_tokens), num_segments)
-    if num_tokens - batch.num_generation <= _MAX_CONTEXT_TOKENS:
-        split = Split(len(batch.kv_lens), num_tokens, num_segments)
-    fits = 4 * split.num_tokens * shape.num_heads * num_segments * shape.value_dim <= _MAX_PART_BYTES
-    return split if fits else Split(0, 0, 0)
+def choose_split(batch: Batch, shape: HeadShape, multiprocessors: int, deterministic: bool) -> Split:
+    num_sequences, num_tokens = len(batch.kv_lens), len(batch.positions)
+    if num_tokens - batch.num_generation > _MAX_CONTEXT_TOKENS:
+        num_sequences, num_tokens = batch.num_generation, min(batch.num_generation, num_tokens)
+    # A program reads its blocks of keys one after another, while most of the device would have none.
+    has_room = num_tokens * shape.num_kv_heads * (SEGMENT.value // _SHORT_SEGMENT) <= multiprocessors
+    segment_size = _SHORT_SEGMENT if has_room and not deterministic else SEGMENT.value
+    num_segments = count_segments(batch.max_kv_len, segment_size)
+    fits = 4 * num_tokens * shape.num_heads * num_segments * shape.value_dim <= _MAX_PART_BYTES
+    return Split(num_sequences, num_tokens, num_segments, segment_size) if fits else Split(0, 0, 0, 0)
 
 
 @triton.jit
-def _sees_segment(position: tl.tensor, last: tl.tensor, segment: tl.tensor, shape: tl.constexpr) -> tl.tensor:
-    return (segment_start(segment) <= last) & (window_start(position, shape) < segment_start(segment + 1))
+def _sees_segment(
+    position: tl.tensor, last: tl.tensor, segment: tl.tensor, segment_size: tl.tensor, shape: tl.constexpr
+) -> tl.tensor:
+    return (segment_start(segment, segment_size) <= last) & (
+        window_start(position, shape) < segment_start(segment + 1, segment_size)
+    )
 
 
 @triton.jit
 def _bundle_keys(tokens: tl.tensor, segment: tl.tensor, batch: tl.tuple, shape: tl.constexpr) -> tl.tensor:
     """Equal for tokens that may read the segment together: its last page, or else their sequence."""
     sequences, num_sequences, num_tokens, positions, last_visible, visible_stride, tree_starts = batch[:7]
-    block_tables, table_stride, slots = batch[7:]
+    block_tables, table_stride, slots, segment_size = batch[7:]
     sequence = tl.load(sequences + tokens, tokens < num_tokens, _UNSEEN)
-    real, stop = sequence < num_sequences, segment_start(segment + 1)
+    real, stop = sequence < num_sequences, segment_start(segment + 1, segment_size)
     position = tl.load(positions + tokens, real, 0)
     last = position
     if last_visible is not None:
@@ -81,8 +92,8 @@ def _bundle_keys(tokens: tl.tensor, segment: tl.tensor, batch: tl.tuple, shape: 
     if tree_starts is not None:
         sees_all &= stop <= tl.load(tree_starts + sequence, real, 0)
     tables = block_tables + tl.load(slots + sequence, real, 0) * table_stride
-    keys = tl.where(sees_all, tl.load(tables + stop // shape.page_size - 1, sees_all, 0), -1 - sequence)
-    return tl.where(real & _sees_segment(position, last, segment, shape), keys, _UNSEEN)
+    keys = tl.where(sees_all, tl.load(tables + (stop - 1) // shape.page_size, sees_all, 0), -1 - sequence)
+    return tl.where(real & _sees_segment(position, last, segment, segment_size, shape), keys, _UNSEEN)
 
 
 @triton.jit(do_not_specialize=[*BATCH_ARGUMENTS, *VISIBILITY_ARGUMENTS[:4], "num_sequences", "num_tokens"])
@@ -92,6 +103,7 @@ def _bundle(
     sequences: tl.tensor,
     num_sequences: tl.tensor,
     num_tokens: tl.tensor,
+    segment_size: tl.tensor,
     block_tables: tl.tensor,
     table_stride: tl.tensor,
     slots: tl.tensor,
@@ -107,7 +119,7 @@ def _bundle(
     segment = tl.num_programs(1) - 1 - tl.program_id(1)  # the largest first
     batch = (
         sequences, num_sequences, num_tokens, positions, last_visible, visible_stride, tree_starts,
-        block_tables, table_stride, slots,
+        block_tables, table_stride, slots, segment_size,
     )  # fmt: skip
     tokens = tl.program_id(0) * block + tl.arange(0, block)
     keys = _bundle_keys(tokens, segment, batch, shape)
@@ -136,6 +148,7 @@ def _attend_segments(
     entries: tl.tensor,
     sequences: tl.tensor,
     num_tokens: tl.tensor,
+    segment_size: tl.tensor,
     positions: tl.tensor,
     last_visible: tl.tensor,
     visible_stride: tl.tensor,
@@ -154,6 +167,7 @@ def _attend_segments(
     head_tiles: tl.constexpr,
 ) -> None:
     """Only the device knows how many bundles there are, so a fixed number of programs share them out."""
+    start_next()
     for item in range(tl.program_id(0), tl.load(entries) * head_tiles, tl.num_programs(0)):
         entry = entries + 2 * (item // head_tiles)
         first, num_members = tl.load(entry + 1), tl.load(entry + 2)
@@ -164,8 +178,13 @@ def _attend_segments(
         table = block_tables + tl.load(slots + sequence) * table_stride
         history = elements, scales, page_stride, table, kv_head
         view = find_view(tokens, sequence, positions, last_visible, visible_stride, tree_starts, shape)
+        wait_for_inputs()
         query = load_queries(queries, rows, position_bias, view[1], shape)
-        low, high, part = segment_start(segment), segment_start(segment + 1), first_state(None, heads, shape)
+        low, high, part = (
+            segment_start(segment, segment_size),
+            segment_start(segment + 1, segment_size),
+            first_state(None, heads, shape),
+        )
         part = absorb_range(
             part, query, history, view, paths, path_stride, low, high, shape, block_keys, True
         )
@@ -177,6 +196,7 @@ def _attend_segments(
         )
         tl.store(part_scores + 2 * rows, part[1], real)
         tl.store(part_scores + 2 * rows + 1, part[2], real)
+    wait_for_inputs()
 
 
 @triton.jit(do_not_specialize=[*VISIBILITY_ARGUMENTS[:3], "num_sequences", "num_segments"])
@@ -188,14 +208,18 @@ def _merge_segments(
     sequences: tl.tensor,
     num_sequences: tl.tensor,
     num_segments: tl.tensor,
+    segment_size: tl.tensor,
     positions: tl.tensor,
     last_visible: tl.tensor,
     visible_stride: tl.tensor,
     shape: tl.constexpr,
+    block_segments: tl.constexpr,
     block_heads: tl.constexpr,
 ) -> None:
+    start_next()
     token, heads = tl.program_id(0), tl.program_id(1) * block_heads + tl.arange(0, block_heads)
     if tl.load(sequences + token) >= num_sequences:
+        wait_for_inputs()
         return
 
     real, dims = heads < shape.num_heads, tl.arange(0, shape.padded_dim)[None, :]
@@ -203,17 +227,26 @@ def _merge_segments(
     last = position
     if last_visible is not None:
         last = tl.load(last_visible + token * visible_stride)
+    wait_for_inputs()
     state = first_state(sinks, tl.minimum(heads, shape.num_heads - 1), shape)
-    for segment in tl.range(num_segments, loop_unroll_factor=4):
-        rows = (segment * tl.num_programs(0) + token).to(tl.int64) * shape.num_heads + heads
-        seen = real & _sees_segment(position + heads * 0, last + heads * 0, segment, shape)
+    for first in tl.range(
+        0, num_segments, block_segments, loop_unroll_factor=4 if block_segments == 1 else 1
+    ):
+        segments = (first + tl.arange(0, block_segments))[:, None]
+        rows = (segments * tl.num_programs(0) + token).to(tl.int64) * shape.num_heads + heads[None, :]
+        seen = (
+            real[None, :]
+            & (segments < num_segments)
+            & _sees_segment(position, last, segments, segment_size, shape)
+        )
         weighted = tl.load(
-            parts + rows[:, None] * shape.value_dim + dims, seen[:, None] & (dims < shape.value_dim), 0.0
+            parts + rows[:, :, None] * shape.value_dim + dims,
+            seen[:, :, None] & (dims < shape.value_dim),
+            0.0,
         )
         highest = tl.load(part_scores + 2 * rows, seen, LOWEST_SCORE)
-        state = merge(
-            state, (weighted, highest, tl.load(part_scores + 2 * rows + 1, seen, 1 - real.to(tl.float32)))
-        )
+        totals = tl.load(part_scores + 2 * rows + 1, seen, 1 - real[None, :].to(tl.float32))
+        state = merge(state, merge_all((weighted, highest, totals)))
     store_results(output, token.to(tl.int64) * shape.num_heads + heads, real, state, shape)
 
 
@@ -228,6 +261,7 @@ def bundle(pages: LayerPages, batch: Batch, sequences: Tensor, split: Split, til
             sequences,
             split.num_sequences,
             split.num_tokens,
+            split.segment_size,
             tables,
             tables.stride(0),
             batch.slots,
@@ -236,6 +270,7 @@ def bundle(pages: LayerPages, batch: Batch, sequences: Tensor, split: Split, til
         *(pages.shape, pages.shape.tiling(tile.rows)[0], _PLAN_BLOCK),
         **UNFUSED,
     )
+    finish_tables()
     return Bundles(members, entries)
 
 
@@ -259,17 +294,41 @@ def attend(
     )
     num_programs = min(bundles.members.numel() * head_tiles, multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR)
     _attend_segments[(num_programs,)](
-        *(queries, pages.position_bias, parts, scores, *bundles, sequences, split.num_tokens),
+        *(
+            queries,
+            pages.position_bias,
+            parts,
+            scores,
+            *bundles,
+            sequences,
+            split.num_tokens,
+            split.segment_size,
+        ),
         **visibility,
         **pages.arguments(batch),
         block_rows=tile.rows,
         block_keys=tile.columns,
         head_tiles=head_tiles,
         **tile.options(fused=not deterministic),
+        **early_start(queries.device),
     )
-    block_heads = max(1, _MERGED_ELEMENTS // shape.padded_dim)
+    block_segments, block_heads = 1, max(1, _MERGED_ELEMENTS // shape.padded_dim)
+    if (
+        split.segment_size == _SHORT_SEGMENT
+    ):  # they are many, and one after another each would wait for memory
+        block_segments, block_heads = _MERGED_SHORT_SEGMENTS, 1
     _merge_segments[split.num_tokens, triton.cdiv(shape.num_heads, block_heads)](
-        *(parts, scores, output, sinks, sequences, split.num_sequences, split.num_segments),
-        *(*list(visibility.values())[:3], shape, block_heads),
+        *(
+            parts,
+            scores,
+            output,
+            sinks,
+            sequences,
+            split.num_sequences,
+            split.num_segments,
+            split.segment_size,
+        ),
+        *(*list(visibility.values())[:3], shape, block_segments, block_heads),
         **UNFUSED,
+        **early_start(queries.device),
     )

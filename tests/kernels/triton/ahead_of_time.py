@@ -113,9 +113,9 @@ def run_edits(backend):
     backend.edit_logits(empty(4, 128256).float(), tables, EditedRows(indices(4, 0), indices(4, 1)))
 
 
-def run_products(backend, quantization, token_counts):
+def run_products(backend, quantization, token_counts, outputs=6144):
     matrix = backend.pack_matrix(
-        Projection((empty(6144, 4096),), empty(6144) if quantization else None), quantization
+        Projection((empty(outputs, 4096),), empty(outputs) if quantization else None), quantization
     )
     backend.embed(indices(4, 0), matrix)
     for count in token_counts:
@@ -208,12 +208,13 @@ def scenarios(capability):
     images = attention_spec(16, 4, 256, 64, rope_axes=axes, bidirectional=True, gated=True)
     with_fp8 = {
         "fp8 KV": lambda: run_attention(fast, llama, "fp8"),
-        "fp8 products": lambda: run_products(fast, "fp8", [1, 2000]),
+        "fp8 products": lambda: run_products(fast, "fp8", [9, 2000]),
+        "widened fp8 products": lambda: run_products(fast, "fp8", [1]),
     }
     return (with_fp8 if capability >= 89 else {}) | {
         "llama": lambda: (run_model(fast, **LLAMA_8B), run_edits(fast)),
         "llama, other batches": lambda: run_model(
-            fast, **LLAMA_8B, steps=[(2, 1), (16, 16), (7, 4089), (1, 0)]
+            fast, **LLAMA_8B, steps=[(2, 1), (3, 13), (2, 30), (3, 4093), (1, 0)]
         ),
         "deterministic tree": lambda: run_attention(exact, llama, "bfloat16", True, [(1, 8), (1, 300)]),
         "int8 KV": lambda: run_attention(fast, llama, "int8", steps=[(1, 0)]),
@@ -228,13 +229,14 @@ def scenarios(capability):
         "convolution": lambda: run_recurrent(fast, RecurrentSpec(3, 2048)),
         "int8 KV, odd heads": lambda: run_attention(fast, attention_spec(28, 4, 80, rotary_dim=0), "int8"),
         "gemma": lambda: run_model(fast, **GEMMA_2B, activation="gelu_tanh", every_part=True),
-        "deterministic products": lambda: run_products(exact, None, [1, 100, 2000]),
+        "deterministic products": lambda: run_products(exact, None, [1, 40, 256, 2000], outputs=4096),
         "int8 products": lambda: run_products(fast, "int8", [2000]),
-        "int4 products": lambda: run_products(fast, "int4", [1, 2000]),
+        "int4 products": lambda: run_products(fast, "int4", [1, 9, 2000]),
         "codes": lambda: (
             run_codes(fast, "Q4_K", [1, 2000]),
             *(run_codes(fast, name, [1]) for name in ("Q6_K", "IQ4_XS", "FP8")),
         ),
+        "largest codes": lambda: run_codes(fast, "Q5_K", [1, 2000]),
         "adapters": lambda: run_adapters(fast),
         "deterministic experts": lambda: run_experts(
             exact, **QWEN3_30B, quantization=None, token_counts=[1, 2000]
@@ -243,7 +245,7 @@ def scenarios(capability):
             exact, **QWEN3_30B, quantization=None, token_counts=[2, 16, 999]
         ),
         "int4 experts": lambda: run_experts(
-            fast, **GROUPED, quantization="int4", token_counts=[1], router_dtype=torch.float32
+            fast, **GROUPED, quantization="int4", token_counts=[1, 40], router_dtype=torch.float32
         ),
         "float32": lambda: (
             run_attention(single, attention_spec(9, 3, 64), "float32"),
@@ -272,6 +274,7 @@ def inner_loops(sass):
             "in_flight": min(
                 (int(each, 16) for each in re.findall(r"DEPBAR.LE SB0, (0x\w+)", text)), default=0
             ),
+            "shared_stores": len(re.findall(r"\bSTS", text)),
             "spills": len(re.findall(r"\b(?:STL|LDL)", text)),
         }
         for (start, stop), body in sorted(bodies.items())
@@ -295,6 +298,8 @@ def resources(kernel):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tf32": ".tf32" in kernel.asm["ptx"],
+        "starts_early": kernel.metadata.launch_pdl,
+        "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
         "loops": inner_loops(sass) if sass else [],
     }
 

@@ -57,13 +57,27 @@ def test_the_main_path_spills_nothing(reports, capability):
 
 @pytest.mark.parametrize("scenario", ["llama", "int8 KV", "int4 products", "codes", "sinks"])
 def test_inner_loops_use_tensor_cores_while_later_loads_are_in_flight(reports, scenario):
-    for report in of(reports, scenario):
-        if report["kernel"] in ("_attend", "_attend_segments", "_product"):
-            # A second loop takes the last few blocks, which need a mask.
-            main_loop = report["loops"][0]
-            assert main_loop["copies_ahead"], report
-            assert main_loop["in_flight"] > 0, report
-            assert main_loop["spills"] == 0, report
+    # A second loop takes the last few blocks, which need a mask. A product of few steps may be unrolled.
+    main_loops = [
+        (report["kernel"], loop) for report in of(reports, scenario) for loop in report["loops"][:1]
+    ]
+    assert main_loops
+    for kernel, loop in main_loops:
+        assert loop["copies_ahead"], kernel
+        assert loop["in_flight"] > 0 or kernel == "_attend_segments", kernel  # where other programs' are
+        assert loop["spills"] == 0, kernel
+
+
+@pytest.mark.parametrize("scenario", ["int8 products", "int4 products", "codes"])
+def test_codes_are_widened_where_the_tensor_cores_want_them(reports, scenario):
+    loops = [loop for report in of(reports, scenario) for loop in report["loops"]]
+    assert loops
+    assert [loop for loop in loops if loop["shared_stores"]] == []
+
+
+def test_kernels_that_start_early_wait_for_their_inputs(reports, capability):
+    assert any(report["starts_early"] for report in reports) == (capability >= 90)
+    assert [report for report in reports if report["starts_early"] and not report["waits"]] == []
 
 
 def test_other_batches_compile_nothing_new(reports):

@@ -1,19 +1,20 @@
-"""How much the kernels read and how they share it out, and what only a GPU has: FP8 and split-K."""
+"""How much the kernels read and how they share it out, and what only a GPU has: FP8."""
 
 import pytest
 import torch
 
-from radixserve.kernels.interface import LayerCache, Projection
+from radixserve.kernels.experts import Routing
+from radixserve.kernels.interface import LayerCache
 from radixserve.kernels.testing import reference
 from radixserve.kernels.testing.check import check_backend
 from radixserve.kernels.testing.synthetic import Chunk, batch_of, indices, poisoned_pool, sampling_state
 from tests.conftest import INTERPRETED
 from tests.kernels.conftest import MAIN, build
-from tests.kernels.harness import activations, assert_close, attention_spec
+from tests.kernels.harness import attention_spec
 
 pytest.importorskip("triton")
 from radixserve.kernels.triton import pages, split_attention
-from radixserve.kernels.triton.tiles import Gpu, Tile, count_splits, product_tile
+from radixserve.kernels.triton.tiles import Tile
 
 
 @pytest.fixture
@@ -21,14 +22,14 @@ def backend():
     return build(MAIN[-1])
 
 
-def find_bundles(backend, chunks, num_generation, shared_tokens=0):
+def find_bundles(backend, chunks, num_generation, shared_tokens=0, multiprocessors=1):
     """Each as its segment and its number of tokens."""
     spec, batch = attention_spec(4, 1, 16), batch_of(chunks, backend.device, num_generation)
     pool = poisoned_pool(backend, spec.pool_spec(1, 256, "int8"), len(chunks), batch.max_kv_len)
     pool.block_tables[1:, : shared_tokens // 256] = pool.block_tables[0, : shared_tokens // 256]
     kv = pages.layer_pages(LayerCache(pool, 0), spec)
     sequences = indices([chunk.slot for chunk in chunks for _ in range(*chunk[1:])], backend.device)
-    split = split_attention.choose_split(batch, kv.shape)
+    split = split_attention.choose_split(batch, kv.shape, multiprocessors, deterministic=False)
     count, *entries = split_attention.bundle(kv, batch, sequences, split, Tile(64, 64, 4, 1)).entries.tolist()
     return sorted(
         (first // len(sequences), size) for first, size in zip(*[iter(entries[: 2 * count])] * 2, strict=True)
@@ -36,12 +37,24 @@ def find_bundles(backend, chunks, num_generation, shared_tokens=0):
 
 
 def test_a_draft_splits_its_history_and_reads_it_once(backend):
-    assert find_bundles(backend, [Chunk(0, 4000, 4008)], 0) == [(segment, 8) for segment in range(12)]
+    assert find_bundles(backend, [Chunk(0, 4000, 4008)], 0) == [(segment, 8) for segment in range(16)]
 
 
 def test_each_sequence_is_split_by_its_own_length(backend):
     bundles = find_bundles(backend, [Chunk(0, 99, 100), Chunk(1, 131071, 131072)], 2)
-    assert bundles == [(0, 1), *((segment, 1) for segment in range(32))]
+    assert bundles == [(0, 1), *((segment, 1) for segment in range(56))]
+
+
+def test_a_lone_token_splits_its_history_finely(backend):
+    assert find_bundles(backend, [Chunk(0, 299, 300)], 1, multiprocessors=132) == [
+        (each, 1) for each in range(5)
+    ]
+
+
+def test_short_segments_are_shared_only_as_far_as_their_pages(backend):
+    chunks = [Chunk(slot, 330, 331) for slot in range(2)]
+    bundles = find_bundles(backend, chunks, 2, shared_tokens=256, multiprocessors=132)
+    assert bundles == [*((each, 2) for each in range(4)), (4, 1), (4, 1), (5, 1), (5, 1)]
 
 
 def test_sequences_read_a_shared_prefix_once(backend):
@@ -49,26 +62,12 @@ def test_sequences_read_a_shared_prefix_once(backend):
     assert bundles == [(0, 16), (1, 16), *[(2, 1)] * 16]
 
 
-@pytest.mark.parametrize("quantization", [None, "int8", "int4", "fp8"])
-def test_split_k(backend, quantization):
-    backend.gpu, weight, x = (
-        Gpu(90, 132),
-        Projection((torch.randn(24, 1100),), torch.randn(24)),
-        activations(backend, 3, 1100),
-    )
-    actual = backend.logits(x.to(backend.device), backend.pack_matrix(weight, quantization))
-    assert_close(backend, actual, reference.linear(x, weight, quantization), quantization=quantization)
-
-
-def test_one_token_of_int4_fills_an_h100():
-    tile = product_tile(1, torch.bfloat16, quantized=True, deterministic=False)
-    assert 4096 // tile.rows * count_splits(Gpu(90, 132), tile, 4096, 4096) >= 3 * 132
-
-
 def test_fp8_kv_and_products(backend):
     if backend.device.type == "cuda" and backend.gpu.capability < 89:
         pytest.skip("this GPU has no FP8")
-    errors = check_backend(backend, attention_spec(2, 1, 24), "fp8", 16, "fp8", trees=True)
+    errors = check_backend(
+        backend, attention_spec(2, 1, 24), "fp8", 16, "fp8", routing=Routing(24, 2), trees=True
+    )
     assert errors["embedding"] < reference.tolerance(backend.precision)
     assert errors["decode attention"] < reference.tolerance(backend.precision, "int8")
 
