@@ -18,10 +18,15 @@ Result = TypeVar("Result")
 Replay = Callable[[], Any]
 Capture = Callable[[Replay], Replay]
 
-# A larger step keeps the device busy for longer than Python takes to launch it.
-MAX_GRAPH_TOKENS = 1024
 _MAX_GRAPHS = 96
 _MAX_FAILURES_IN_A_ROW = 4  # after which the fault is taken to be no shape's
+
+
+def max_graph_tokens(hidden_size: int, device: torch.device) -> int:
+    """A larger step keeps the device busy for longer than Python takes to launch it."""
+    if device.type == "cpu":
+        return 1024
+    return min(max(1024 * 4096**2 // hidden_size**2, 1024), 4096)
 
 
 def cuda_capture() -> Capture:
