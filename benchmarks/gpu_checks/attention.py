@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from radixserve.engine.runner.graphs import cuda_capture
 from radixserve.kernels.interface import AttentionSpec, Batch, LayerCache, PoolSpec
 from radixserve.kernels.testing import reference
 from radixserve.kernels.testing.synthetic import Chunk, batch_of, poisoned_pool
@@ -45,7 +46,8 @@ def decode(rig: Rig) -> Iterator[Figure]:
         return layer.backend.attend(qkv, layer.spec, layer.cache, batch)
 
     yield layer.error("Decode attention, error", attend()[-1:], _flash(*layer.split_heads(history))[-1:])
-    (seconds,) = rig.time_kernels(attend)
+    # Its launches would take Python longer than the device.
+    (seconds,) = rig.time_kernels(attend if rig.tiny else cuda_capture()(attend))
     rate = count * length * 2 * layer.spec.num_kv_heads * layer.spec.head_dim * rig.dtype.itemsize / seconds
     note = f"{count} sequences of {length} in {seconds * 1e6:.0f} microseconds, the KV write included"
     share = 100 * rate / (rig.earlier(COPY_BANDWIDTH) * 1e9)

@@ -1,5 +1,6 @@
 """Runs sections in another process, which is replaced after a fault: CUDA doesn't recover from one."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -101,9 +102,9 @@ def _serve(connection: Connection, tiny: bool, scratch: Path) -> None:
             name, rig.known = connection.recv()
             section = SECTIONS[name]
             module, function = section.function.split(".")
-            for figure in getattr(import_module(f".{module}", __package__), function)(
-                rig, *section.arguments
-            ):
+            measure = getattr(import_module(f".{module}", __package__), function)
+            gc.freeze()  # as a server does, since walking the libraries stalls a step for 0.3 s
+            for figure in measure(rig, *section.arguments):
                 connection.send(figure)
             connection.send(rig.clean_up() and (tiny or not section.disturbs_timing))
     except Exception as error:
