@@ -8,7 +8,7 @@ from torch import Tensor
 
 from radixserve.engine.models.interface import LanguageModel
 from radixserve.engine.requests.choice import Choice
-from radixserve.engine.runner.graphs import Capture, GraphCache, max_graph_tokens
+from radixserve.engine.runner.graphs import MAX_GRAPH_TOKENS, Capture, GraphCache, max_unpadded_graph_tokens
 from radixserve.engine.runner.inputs import pack_increments, pack_inputs, unpack_inputs
 from radixserve.engine.runner.kv_store import KVStore
 from radixserve.engine.scheduler.batch import BatchState, ScheduledRequests, kv_bucket
@@ -35,7 +35,7 @@ class ForwardPass:
         if capture and model.can_be_captured:
             self.graphs = GraphCache(self.compute, capture)
         self._device = model.backend.device
-        self._max_graph_tokens = max_graph_tokens(model.config.pretrained.hidden_size, self._device)
+        self._max_unpadded_tokens = max_unpadded_graph_tokens(model.config, self._device)
         self._last_tokens = last_tokens
 
     def run(
@@ -98,7 +98,10 @@ class ForwardPass:
     def _has_graph_for(self, shape: BatchState) -> bool:
         # A graph gives every token's state. On CPU that costs a prompt more than Python does.
         is_worth_it = not shape.num_context or self._last_tokens is not None or self._device.type != "cpu"
-        return self.graphs is not None and is_worth_it and shape.num_tokens <= self._max_graph_tokens
+        is_short = shape.num_tokens <= MAX_GRAPH_TOKENS or (
+            shape.num_tokens <= self._max_unpadded_tokens and shape.padded().num_tokens == shape.num_tokens
+        )
+        return self.graphs is not None and is_worth_it and is_short
 
     def compute(
         self,

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.types.gc_pause import without_garbage_collection
 
 logger = logging.getLogger(__name__)
@@ -18,15 +19,18 @@ Result = TypeVar("Result")
 Replay = Callable[[], Any]
 Capture = Callable[[Replay], Replay]
 
+# With a hidden size of 4,096, a larger step keeps the device busy for longer than Python takes to launch it.
+MAX_GRAPH_TOKENS = 1024
 _MAX_GRAPHS = 96
 _MAX_FAILURES_IN_A_ROW = 4  # after which the fault is taken to be no shape's
 
 
-def max_graph_tokens(hidden_size: int, device: torch.device) -> int:
-    """A larger step keeps the device busy for longer than Python takes to launch it."""
-    if device.type == "cpu":
-        return 1024
-    return min(max(1024 * 4096**2 // hidden_size**2, 1024), 4096)
+def max_unpadded_graph_tokens(config: ModelConfig, device: torch.device) -> int:
+    """A narrow model's larger steps are over sooner, so they gain from a graph too, unless it adds work."""
+    skips_layers = getattr(config.pretrained, "num_kv_shared_layers", 0)  # for a prompt, without a graph
+    if device.type == "cpu" or skips_layers:
+        return 0
+    return min(MAX_GRAPH_TOKENS * 4096**2 // int(config.pretrained.hidden_size) ** 2, 4 * MAX_GRAPH_TOKENS)
 
 
 def cuda_capture() -> Capture:

@@ -89,7 +89,7 @@ def _refusing_to_serve() -> Iterator[None]:
 def compile_tiles(forward: ForwardPass, context_length: int) -> None:
     """Run a step of each size that has kernels of its own, or serving would stall to compile them."""
     longest = min(context_length, forward.kv_store.capacity_tokens)
-    for length in {min(count, longest) for count in TOKEN_COUNTS}:
+    for length in {min(count, longest) for count in (1, *TOKEN_COUNTS)}:
         scheduler: Scheduler[Sequence] = Scheduler(forward.kv_store.new_cache(), length, 1)
         scheduler.add(Sequence([0] * length, longest))
         hidden = forward.run(scheduler.schedule(), range(length), eager=True)

@@ -123,7 +123,7 @@ class TritonBackend:
         with self._on_device():
             if isinstance(packed, tuple):
                 result, gate = torch.cat([self._product(x, each) for each in packed], 1), None
-            elif adapters is None:
+            elif packed is matrix:  # one that may have adapters runs the same kernels with or without them
                 return self._product(x, packed, packed.gate)
             else:
                 result, gate = self._product(x, packed), packed.gate

@@ -109,7 +109,7 @@ def pack_codes(
 
 @triton.jit
 def _bits(words: tl.tensor, first: tl.tensor, count: tl.constexpr, target: tl.constexpr) -> tl.tensor:
-    """`count` bits of each 16-bit word from `first` on, moved to `target`."""
+    """`count` bits of each 16-bit word from `first` on, moved to `target`. A row has one `first`."""
     mask: tl.constexpr = (1 << count) - 1 << target
     if _INTERPRETED:
         moved = ((words.to(tl.int32) >> first << target) & mask).to(tl.int16)

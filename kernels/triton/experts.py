@@ -232,7 +232,7 @@ def _listed_tile(
 
 @triton.jit
 def _unlisted_tile(chosen: tl.tensor, routing: tl.constexpr, block: tl.constexpr) -> tl.tuple:
-    """The same where a tile holds every token. Each choice has a program, and an expert's first works."""
+    """The same where a tile holds every token. An expert's first choice has the program for them all."""
     own, ranks = tl.program_id(1), tl.arange(0, triton.next_power_of_2(routing.top_k))[None, :]
     choices, expert = (
         tl.arange(0, block)[:, None] * routing.top_k + ranks,

@@ -63,9 +63,12 @@ def choose_split(batch: Batch, shape: HeadShape, multiprocessors: int, determini
     # A program reads its blocks of keys one after another, while most of the device would have none.
     has_room = num_tokens * shape.num_kv_heads * (SEGMENT.value // _SHORT_SEGMENT) <= multiprocessors
     segment_size = _SHORT_SEGMENT if has_room and not deterministic else SEGMENT.value
-    num_segments = count_segments(batch.max_kv_len, segment_size)
-    fits = 4 * num_tokens * shape.num_heads * num_segments * shape.value_dim <= _MAX_PART_BYTES
-    return Split(num_sequences, num_tokens, num_segments, segment_size) if fits else Split(0, 0, 0, 0)
+    most_segments = _MAX_PART_BYTES // max(4 * num_tokens * shape.num_heads * shape.value_dim, 1)
+    while (num_segments := count_segments(batch.max_kv_len, segment_size)) > most_segments:
+        if deterministic or num_segments == 1:
+            return Split(0, 0, 0, 0)
+        segment_size *= 2
+    return Split(num_sequences, num_tokens, num_segments, segment_size)
 
 
 @triton.jit
@@ -313,9 +316,8 @@ def attend(
         **early_start(queries.device),
     )
     block_segments, block_heads = 1, max(1, _MERGED_ELEMENTS // shape.padded_dim)
-    if (
-        split.segment_size == _SHORT_SEGMENT
-    ):  # they are many, and one after another each would wait for memory
+    # Short segments are many, and one after another each would wait for memory.
+    if split.segment_size == _SHORT_SEGMENT:
         block_segments, block_heads = _MERGED_SHORT_SEGMENTS, 1
     _merge_segments[split.num_tokens, triton.cdiv(shape.num_heads, block_heads)](
         *(

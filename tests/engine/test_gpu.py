@@ -13,7 +13,19 @@ from radixserve.engine.runner.self_check import compile_tiles
 from radixserve.engine.scheduler.batch import BatchState
 from radixserve.engine.types.settings import OffloadSettings, Settings, SpeculativeSettings
 from radixserve.kernels.testing.check import TOKEN_COUNTS
-from tests.engine.helpers import generate, gpu_style_platform, random_prompt, record_logits, run, submit
+from tests.engine.helpers import (
+    assert_logits_match,
+    generate,
+    gpu_style_platform,
+    load_reference,
+    random_prompt,
+    record_logits,
+    run,
+    submit,
+)
+from tests.engine.models.recent import RECENT, save_recent_model
+from tests.engine.models.test_families import FAMILIES
+from tests.tiny_models import save_tiny_model
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 EXACT = {"dtype": "float32", "kv_dtype": "float32"}
@@ -52,6 +64,20 @@ def test_greedy_text_is_the_cpus(tiny_model, cuda_graphs):
 
 
 @needs_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES | RECENT)
+def test_each_family_has_transformers_logits_in_graphs(tmp_path, family):
+    if family in RECENT:
+        save_recent_model(tmp_path, family)
+    else:
+        save_tiny_model(tmp_path, family, **FAMILIES[family])
+    engine = start(str(tmp_path), dtype="float16")
+    assert_logits_match(engine, load_reference(tmp_path), random_prompt(41), tolerance=0.05, num_new=6)
+    assert len(engine.runner.forward.graphs) > 0
+    assert not engine.runner.forward.graphs.failures
+
+
+@needs_gpu
 def test_deterministic_text_survives_batching_chunking_and_preemption(tiny_model):
     sampled = jobs(temperature=1.0, top_k=50, top_p=0.9)
     alone = start(tiny_model, deterministic=True, cuda_graphs=False, prefix_cache=False)
@@ -83,6 +109,19 @@ def test_a_prefix_comes_back_from_the_host_unchanged(tiny_model):
     again = generate(engine, random_prompt(150))
     assert again.usage.cached_tokens >= 144
     assert again.token_ids == first.token_ids
+
+
+@needs_gpu
+def test_a_small_models_long_steps_are_recorded_unless_they_need_padding(tiny_model):
+    recorded = start(tiny_model, deterministic=True, max_batch_tokens=1536, kv_cache_tokens=8192)
+    prompts = [(random_prompt(256, seed), SamplingParams(max_tokens=1, temperature=0)) for seed in range(18)]
+    assert tokens(recorded, prompts) == tokens(
+        start(tiny_model, deterministic=True, cuda_graphs=False), prompts
+    )
+    graphs = recorded.runner.forward.graphs
+    assert [shape.num_tokens for shape in graphs._graphs if shape.num_tokens > 1024] == [1536]
+    tokens(recorded, [(random_prompt(220, seed), prompts[0][1]) for seed in range(30, 35)])
+    assert {shape.num_tokens for shape in graphs._seen if shape.num_tokens > 1024} == {1536}
 
 
 @needs_gpu
@@ -133,7 +172,7 @@ def test_a_recording_that_fails_while_serving_costs_no_request_and_no_other_grap
     assert "no room" in caplog.text
 
 
-@pytest.mark.parametrize(("context", "num_rows"), [(512, sum(TOKEN_COUNTS)), (2, 2)])
+@pytest.mark.parametrize(("context", "num_rows"), [(512, 1 + sum(TOKEN_COUNTS)), (2, 3)])
 def test_every_tile_that_fits_the_context_runs_at_start(tiny_model, context, num_rows):
     engine = start(tiny_model, "cpu", gpu_style_platform(), max_model_len=context)
     rows = record_logits(engine)

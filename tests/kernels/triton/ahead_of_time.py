@@ -292,6 +292,7 @@ def resources(kernel):
         command = [tools.cuobjdump.path, "-sass", cubin.name]
         tool_path = {"PATH": str(Path(tools.nvdisasm.path).parent)}
         sass = subprocess.check_output(command, text=True, env=tool_path) if multiplies else ""
+    before_writing = re.split(r"tt\.store|tt\.atomic", kernel.asm["ttgir"])[0]
     return {
         "kernel": kernel.name,
         "shared": kernel.metadata.shared,
@@ -299,7 +300,7 @@ def resources(kernel):
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tf32": ".tf32" in kernel.asm["ptx"],
         "starts_early": kernel.metadata.launch_pdl,
-        "waits": "griddepcontrol.wait" in kernel.asm["ptx"],
+        "waits_before_writing": bool(re.search(r"griddepcontrol\.wait|grid_dependency_wait", before_writing)),
         "loops": inner_loops(sass) if sass else [],
     }
 

@@ -56,7 +56,7 @@ def test_the_main_path_spills_nothing(reports, capability):
 
 
 @pytest.mark.parametrize("scenario", ["llama", "int8 KV", "int4 products", "codes", "sinks"])
-def test_inner_loops_use_tensor_cores_while_later_loads_are_in_flight(reports, scenario):
+def test_inner_loops_use_tensor_cores_while_later_loads_are_in_flight(reports, capability, scenario):
     # A second loop takes the last few blocks, which need a mask. A product of few steps may be unrolled.
     main_loops = [
         (report["kernel"], loop) for report in of(reports, scenario) for loop in report["loops"][:1]
@@ -64,7 +64,8 @@ def test_inner_loops_use_tensor_cores_while_later_loads_are_in_flight(reports, s
     assert main_loops
     for kernel, loop in main_loops:
         assert loop["copies_ahead"], kernel
-        assert loop["in_flight"] > 0 or kernel == "_attend_segments", kernel  # where other programs' are
+        is_shallow = kernel == "_attend_segments" and scenario != "int8 KV" and capability in (90, 100)
+        assert loop["in_flight"] > 0 or is_shallow, kernel
         assert loop["spills"] == 0, kernel
 
 
@@ -77,7 +78,9 @@ def test_codes_are_widened_where_the_tensor_cores_want_them(reports, scenario):
 
 def test_kernels_that_start_early_wait_for_their_inputs(reports, capability):
     assert any(report["starts_early"] for report in reports) == (capability >= 90)
-    assert [report for report in reports if report["starts_early"] and not report["waits"]] == []
+    assert [
+        report for report in reports if report["starts_early"] and not report["waits_before_writing"]
+    ] == []
 
 
 def test_other_batches_compile_nothing_new(reports):

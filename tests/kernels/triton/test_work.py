@@ -57,6 +57,17 @@ def test_short_segments_are_shared_only_as_far_as_their_pages(backend):
     assert bundles == [*((each, 2) for each in range(4)), (4, 1), (4, 1), (5, 1), (5, 1)]
 
 
+def test_segments_grow_until_their_parts_fit(backend):
+    spec = attention_spec(128, 1, 576, 64, latent_dim=512)
+    pool = poisoned_pool(backend, spec.pool_spec(1, 16, "float16"), 1, 16)
+    shape, batch = (
+        pages.layer_pages(LayerCache(pool, 0), spec).shape,
+        batch_of([Chunk(0, 16383, 16384)] * 128, backend.device, 128),
+    )
+    assert split_attention.choose_split(batch, shape, 132, deterministic=False) == (128, 128, 16, 1024)
+    assert split_attention.choose_split(batch, shape, 132, deterministic=True).num_tokens == 0
+
+
 def test_sequences_read_a_shared_prefix_once(backend):
     bundles = find_bundles(backend, [Chunk(slot, 600, 601) for slot in range(16)], 16, shared_tokens=512)
     assert bundles == [(0, 16), (1, 16), *[(2, 1)] * 16]
