@@ -27,7 +27,10 @@ class VisionTower:
     @torch.inference_mode()
     def embed(self, tile: Tensor) -> Tensor:
         """A row, in host memory, for each placeholder. A tile goes alone, so no neighbour can change it."""
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+        with (
+            torch.cuda.stream(self._stream) if self._stream else nullcontext(),
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),  # or float32 patches are cut to tf32
+        ):
             return self._features(tile.to(self.device, self._model.dtype)[None]).cpu()
 
     def _features(self, pixels: Tensor) -> Tensor:
