@@ -12,7 +12,7 @@ from typing import Any, Literal, Protocol, get_args
 import torch
 from torch import Tensor
 
-Quantization = Literal["int8", "int4", "fp8"]  # "fp8" rounds each product's inputs too
+Quantization = Literal["int8", "int4", "fp8"]  # "fp8" may round a product's inputs too
 KVDtype = Literal["float32", "float16", "bfloat16", "int16", "int8", "fp8"]
 Precision = Literal["float32", "float16", "bfloat16", "int16"]
 Gate = Literal["silu", "gelu_tanh", "sigmoid", None]

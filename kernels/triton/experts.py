@@ -86,16 +86,8 @@ def mix(
     chosen, weights = x.new_empty(num_choices, dtype=torch.int32), logits.new_empty(num_choices)
     options, listed, starts = UNFUSED | early_start(x.device), None, None
     _route[(num_tokens,)](
-        *(
-            logits,
-            experts.correction_bias,
-            experts.scales,
-            num_real,
-            chosen,
-            weights,
-            routing,
-            padded_experts,
-        ),
+        *(logits, experts.correction_bias, experts.scales, num_real, chosen, weights),
+        *(routing, padded_experts),
         num_warps=1,
         **options,
     )
@@ -222,10 +214,8 @@ def _listed_tile(
     num_tiles = (stops - firsts + block - 1) // block
     is_earlier = tl.cumsum(num_tiles, 0) <= tile
     expert = tl.sum(is_earlier.to(tl.int32))
-    first, stop = (
-        tl.sum(tl.where(experts == expert, firsts, 0)),
-        tl.sum(tl.where(experts == expert, stops, 0)),
-    )
+    first = tl.sum(tl.where(experts == expert, firsts, 0))
+    stop = tl.sum(tl.where(experts == expert, stops, 0))
     places = first + (tile - tl.sum(tl.where(is_earlier, num_tiles, 0))) * block + tl.arange(0, block)
     return expert, tl.load(listed + places, places < stop, 0), places < stop
 
@@ -234,13 +224,9 @@ def _listed_tile(
 def _unlisted_tile(chosen: tl.tensor, routing: tl.constexpr, block: tl.constexpr) -> tl.tuple:
     """The same where a tile holds every token. An expert's first choice has the program for them all."""
     own, ranks = tl.program_id(1), tl.arange(0, triton.next_power_of_2(routing.top_k))[None, :]
-    choices, expert = (
-        tl.arange(0, block)[:, None] * routing.top_k + ranks,
-        tl.load(chosen + own),
-    )
-    is_equal = (
-        tl.load(chosen + choices, (ranks < routing.top_k) & (choices < tl.num_programs(1)), -1) == expert
-    )
+    choices, expert = tl.arange(0, block)[:, None] * routing.top_k + ranks, tl.load(chosen + own)
+    inside = (ranks < routing.top_k) & (choices < tl.num_programs(1))
+    is_equal = tl.load(chosen + choices, inside, -1) == expert
     is_first = tl.max((is_equal & (choices < own)).to(tl.int32)) == 0
     choices = tl.max(tl.where(is_equal, choices, -1), 1)
     return tl.where(is_first, expert, routing.num_experts), tl.maximum(choices, 0), choices >= 0

@@ -36,9 +36,6 @@ def _load_head(
     dims = tl.arange(0, row.padded_dim)[None, :]
     if norm is not None:
         prefetch(norm + tl.minimum(dims, norm_dim - 1))
-    if turns is not None:
-        prefetch(turns)
-        prefetch(turns + row.rotary_dim // 2)
     wait_for_inputs()
     x = tl.load(starts + dims, dims < head_dim, 0.0).to(tl.float32)
     if norm is not None:

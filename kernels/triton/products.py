@@ -74,9 +74,8 @@ def tile_of_rows(
     if gate is None:
         rows = (index * block + rows) % outputs
     else:
-        rows = (index * (block // 2) + rows % (block // 2)) % (outputs // 2) + rows // (block // 2) * (
-            outputs // 2
-        )
+        half: tl.constexpr = block // 2
+        rows = (index * half + rows % half) % (outputs // 2) + rows // half * (outputs // 2)
     return rows
 
 

@@ -60,7 +60,7 @@ def choose_split(batch: Batch, shape: HeadShape, multiprocessors: int, determini
     num_sequences, num_tokens = len(batch.kv_lens), len(batch.positions)
     if num_tokens - batch.num_generation > _MAX_CONTEXT_TOKENS:
         num_sequences, num_tokens = batch.num_generation, min(batch.num_generation, num_tokens)
-    # A program reads its blocks of keys one after another, while most of the device would have none.
+    # A program reads its blocks of keys one after another, so idle multiprocessors are better given some.
     has_room = num_tokens * shape.num_kv_heads * (SEGMENT.value // _SHORT_SEGMENT) <= multiprocessors
     segment_size = _SHORT_SEGMENT if has_room and not deterministic else SEGMENT.value
     most_segments = _MAX_PART_BYTES // max(4 * num_tokens * shape.num_heads * shape.value_dim, 1)
@@ -75,9 +75,8 @@ def choose_split(batch: Batch, shape: HeadShape, multiprocessors: int, determini
 def _sees_segment(
     position: tl.tensor, last: tl.tensor, segment: tl.tensor, segment_size: tl.tensor, shape: tl.constexpr
 ) -> tl.tensor:
-    return (segment_start(segment, segment_size) <= last) & (
-        window_start(position, shape) < segment_start(segment + 1, segment_size)
-    )
+    start, stop = segment_start(segment, segment_size), segment_start(segment + 1, segment_size)
+    return (start <= last) & (window_start(position, shape) < stop)
 
 
 @triton.jit
@@ -183,11 +182,8 @@ def _attend_segments(
         view = find_view(tokens, sequence, positions, last_visible, visible_stride, tree_starts, shape)
         wait_for_inputs()
         query = load_queries(queries, rows, position_bias, view[1], shape)
-        low, high, part = (
-            segment_start(segment, segment_size),
-            segment_start(segment + 1, segment_size),
-            first_state(None, heads, shape),
-        )
+        low, high = segment_start(segment, segment_size), segment_start(segment + 1, segment_size)
+        part = first_state(None, heads, shape)
         part = absorb_range(
             part, query, history, view, paths, path_stride, low, high, shape, block_keys, True
         )
@@ -219,7 +215,6 @@ def _merge_segments(
     block_segments: tl.constexpr,
     block_heads: tl.constexpr,
 ) -> None:
-    start_next()
     token, heads = tl.program_id(0), tl.program_id(1) * block_heads + tl.arange(0, block_heads)
     if tl.load(sequences + token) >= num_sequences:
         wait_for_inputs()
@@ -231,6 +226,7 @@ def _merge_segments(
     if last_visible is not None:
         last = tl.load(last_visible + token * visible_stride)
     wait_for_inputs()
+    start_next()  # the next product is slower if it starts beside attention
     state = first_state(sinks, tl.minimum(heads, shape.num_heads - 1), shape)
     for first in tl.range(
         0, num_segments, block_segments, loop_unroll_factor=4 if block_segments == 1 else 1
@@ -258,17 +254,8 @@ def bundle(pages: LayerPages, batch: Batch, sequences: Tensor, split: Split, til
     members = sequences.new_empty(split.num_segments, split.num_tokens)
     entries, tables = sequences.new_zeros(1 + 2 * members.numel()), pages.block_tables
     _bundle[triton.cdiv(split.num_tokens, _PLAN_BLOCK), split.num_segments](
-        *(
-            members,
-            entries,
-            sequences,
-            split.num_sequences,
-            split.num_tokens,
-            split.segment_size,
-            tables,
-            tables.stride(0),
-            batch.slots,
-        ),
+        *(members, entries, sequences, split.num_sequences, split.num_tokens, split.segment_size),
+        *(tables, tables.stride(0), batch.slots),
         *list(visibility_arguments(batch, pages.bidirectional).values())[:4],
         *(pages.shape, pages.shape.tiling(tile.rows)[0], _PLAN_BLOCK),
         **UNFUSED,
@@ -297,16 +284,8 @@ def attend(
     )
     num_programs = min(bundles.members.numel() * head_tiles, multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR)
     _attend_segments[(num_programs,)](
-        *(
-            queries,
-            pages.position_bias,
-            parts,
-            scores,
-            *bundles,
-            sequences,
-            split.num_tokens,
-            split.segment_size,
-        ),
+        *(queries, pages.position_bias, parts, scores, *bundles, sequences),
+        *(split.num_tokens, split.segment_size),
         **visibility,
         **pages.arguments(batch),
         block_rows=tile.rows,
@@ -320,16 +299,8 @@ def attend(
     if split.segment_size == _SHORT_SEGMENT:
         block_segments, block_heads = _MERGED_SHORT_SEGMENTS, 1
     _merge_segments[split.num_tokens, triton.cdiv(shape.num_heads, block_heads)](
-        *(
-            parts,
-            scores,
-            output,
-            sinks,
-            sequences,
-            split.num_sequences,
-            split.num_segments,
-            split.segment_size,
-        ),
+        *(parts, scores, output, sinks, sequences),
+        *(split.num_sequences, split.num_segments, split.segment_size),
         *(*list(visibility.values())[:3], shape, block_segments, block_heads),
         **UNFUSED,
         **early_start(queries.device),

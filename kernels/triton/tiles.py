@@ -47,9 +47,12 @@ def attention_tile(
     if dtype == torch.float32:
         return Tile(32, keys, num_warps=8, num_stages=2)
     if queries == "token":
-        # An H100 does better with more programs at once, each with one block of 16-bit KV in flight.
-        is_shallow = gpu.has_room_for_large_tiles and kv_dtype.itemsize == 2
-        return Tile(16, keys, num_warps=4, num_stages=3 if is_shallow else _PIPELINED)
+        # An H100 does better with more programs at once, each with one block of KV in flight.
+        if gpu.capability == 90 and kv_dtype.itemsize == 2:
+            return Tile(16, keys, num_warps=4, num_stages=3)
+        if gpu.capability == 90 and kv_dtype.itemsize == 1 and padded_dim <= 128:
+            return Tile(16, 32, num_warps=1, num_stages=3)  # 8 bits are bound by instructions, not memory
+        return Tile(16, keys, num_warps=4, num_stages=_PIPELINED)
     if not gpu.has_room_for_large_tiles:
         keys = max(16, keys // 2)
     # 64 rows are the fewest that Hopper's tensor cores take at full speed.

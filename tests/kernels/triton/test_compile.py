@@ -64,7 +64,7 @@ def test_inner_loops_use_tensor_cores_while_later_loads_are_in_flight(reports, c
     assert main_loops
     for kernel, loop in main_loops:
         assert loop["copies_ahead"], kernel
-        is_shallow = kernel == "_attend_segments" and scenario != "int8 KV" and capability in (90, 100)
+        is_shallow = kernel == "_attend_segments" and capability == 90
         assert loop["in_flight"] > 0 or is_shallow, kernel
         assert loop["spills"] == 0, kernel
 
@@ -118,4 +118,4 @@ def test_narrow_kv_does_not_double_the_instructions_of_decode(reports, capabilit
         next(each["loops"][0] for each in of(reports, name) if each["kernel"] == "_attend_segments")
         for name in (scenario, "llama")
     )
-    assert narrow["instructions"] < 1.85 * wide["instructions"]
+    assert narrow["instructions"] / len(narrow["mmas"]) < 1.85 * wide["instructions"] / len(wide["mmas"])
