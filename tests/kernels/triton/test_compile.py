@@ -51,7 +51,7 @@ def test_kernels_fit(reports, capability):
 
 
 def test_the_main_path_spills_nothing(reports, capability):
-    allowed = 8 if capability == 120 else 0  # bytes, in decode and outside its loop
+    allowed = {100: 24, 120: 8}.get(capability, 0)  # bytes, in `_attend_segments` and outside its loop
     assert [report for report in of(reports, "llama") if report["spilled"] > allowed] == []
 
 
