@@ -264,10 +264,9 @@ def _expert_product(
 
     outputs: tl.constexpr = shape.outputs // routing.num_experts
     rows = expert * outputs + tile_of_rows(tl.program_id(0), block_outputs, outputs, gate)
-    num_steps: tl.constexpr = (shape.inputs - 1) // (depth * slices) + 1
     tokens = (choices // choices_per_row)[:, None]
     inputs = x + tokens.to(tl.int64) * shape.inputs
-    sums = sum_products(inputs, real[:, None], values, scales, rows, 0, num_steps, shape, depth, slices)
+    sums = sum_products(inputs, real[:, None], values, scales, rows, 0, 1, shape, depth, slices)
     if token_scales is not None:
         sums *= tl.load(token_scales + tokens)
     if bias is not None:

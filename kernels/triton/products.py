@@ -30,13 +30,13 @@ def sum_products(
     values: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
-    first_step: tl.tensor,
-    num_steps: tl.constexpr,
+    split: tl.tensor,
+    num_splits: tl.constexpr,
     shape: tl.constexpr,
     depth: tl.constexpr,
     slices: tl.constexpr,
 ) -> tl.tensor:
-    """A float32 tile [tokens, rows]. `starts` points to the tokens' inputs.
+    """A float32 tile [tokens, rows], over one split of the inputs. `starts` points to the tokens'.
 
     With one slice it is summed in the order of the inputs. More take the steps in turn, each on its own warp.
     """
@@ -44,6 +44,8 @@ def sum_products(
     height: tl.constexpr = rows.shape[0]
     width: tl.constexpr = starts.shape[0]
     piece: tl.constexpr = depth if shape.codes is None else shape.codes.group
+    num_steps: tl.constexpr = (shape.inputs - 1) // (depth * slices * num_splits) + 1
+    first_step = split * num_steps
     # Hopper sums FP8 products with too few bits for a whole row, so each step's sum is added in float32.
     imprecise: tl.constexpr = depth if dtype.is_fp8() else None
     sums = tl.full([height, width] if slices == 1 else [slices, height, width], 0.0, tl.float32)
@@ -110,7 +112,7 @@ def _product(
     num_tokens: tl.tensor,
     shape: tl.constexpr,
     gate: tl.constexpr,
-    num_steps: tl.constexpr,
+    num_splits: tl.constexpr,
     block_outputs: tl.constexpr,
     block_tokens: tl.constexpr,
     depth: tl.constexpr,
@@ -128,9 +130,7 @@ def _product(
     if slices > 1:
         prefetch_weights(values, rows[:, None], shape)
     wait_for_inputs()
-    sums = sum_products(
-        starts, real, values, scales, rows, split * num_steps, num_steps, shape, depth, slices
-    )
+    sums = sum_products(starts, real, values, scales, rows, split, num_splits, shape, depth, slices)
     if token_scales is not None:
         sums *= tl.load(token_scales + tokens, real, 0.0)
     if bias is not None:
@@ -183,8 +183,7 @@ def product(
     parts = result if num_splits == 1 else x.new_empty(num_splits, *result.shape, dtype=torch.float32)
     _product[triton.cdiv(shape.outputs, tile.rows) * triton.cdiv(len(x), tile.columns), num_splits](
         *(x, token_scales, matrix.values, matrix.scales, matrix.bias, parts, len(x), shape, fused_gate),
-        triton.cdiv(shape.inputs, tile.depth * tile.slices * num_splits),
-        *(tile.rows, tile.columns, tile.depth, tile.slices),
+        *(num_splits, tile.rows, tile.columns, tile.depth, tile.slices),
         **tile.options(),
         **options,
     )
@@ -213,18 +212,7 @@ def _head_product(
     head, rows = tl.program_id(1), tl.program_id(2) * block_outputs + tl.arange(0, block_outputs)
     heads, real = tokens.to(tl.int64) * tl.num_programs(1) + head, tokens < num_tokens
     starts, own_rows = x + heads * (shape.inputs + num_kept), head * shape.outputs + rows % shape.outputs
-    sums = sum_products(
-        starts,
-        real,
-        values,
-        None,
-        own_rows,
-        0,
-        (shape.inputs - 1) // (depth * slices) + 1,
-        shape,
-        depth,
-        slices,
-    )
+    sums = sum_products(starts, real, values, None, own_rows, 0, 1, shape, depth, slices)
     columns, width = rows[None, :], shape.outputs + num_kept
     is_kept = (columns >= shape.outputs) & (columns < width)
     kept = tl.load(starts + shape.inputs + columns - shape.outputs, real & is_kept, 0.0)
