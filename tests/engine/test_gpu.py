@@ -72,8 +72,8 @@ def test_each_family_has_transformers_logits_in_graphs(tmp_path, family):
     else:
         save_tiny_model(tmp_path, family, **FAMILIES[family])
     engine = start(str(tmp_path), dtype="float16")
-    # float16 explains 0.01, and 0.08 for Qwen3-Next, in the interpreter too. The logits' deviation is 1.2.
-    assert_logits_match(engine, load_reference(tmp_path), random_prompt(41), tolerance=0.12, num_new=6)
+    tolerance = 0.12 if family == "qwen3_next" else 0.05  # float16 costs it 0.08, in the interpreter too
+    assert_logits_match(engine, load_reference(tmp_path), random_prompt(41), tolerance, num_new=6)
     assert len(engine.runner.forward.graphs) > 0
     assert not engine.runner.forward.graphs.failures
 

@@ -57,16 +57,18 @@ def test_the_main_path_spills_nothing(reports, capability):
 
 @pytest.mark.parametrize("scenario", ["llama", "int8 KV", "int4 products", "codes", "sinks"])
 def test_inner_loops_use_tensor_cores_while_later_loads_are_in_flight(reports, capability, scenario):
-    # A second loop takes the last few blocks, which need a mask. A product of few steps may be unrolled.
-    main_loops = [
-        (report["kernel"], loop) for report in of(reports, scenario) for loop in report["loops"][:1]
-    ]
-    assert main_loops
-    for kernel, loop in main_loops:
-        assert loop["copies_ahead"], kernel
-        is_shallow = kernel == "_attend_segments" and capability == 90
-        assert loop["in_flight"] > 0 or is_shallow, kernel
-        assert loop["spills"] == 0, kernel
+    for report in of(reports, scenario):
+        # Off sm_90 the compiler may unroll the few steps of Llama's logits.
+        may_unroll = (scenario, report["kernel"]) == ("llama", "_product") and capability != 90
+        if report["kernel"] in ("_attend", "_attend_segments", "_product") and (
+            report["loops"] or not may_unroll
+        ):
+            # A second loop takes the last few blocks, which need a mask.
+            main_loop = report["loops"][0]
+            is_shallow = report["kernel"] == "_attend_segments" and capability == 90
+            assert main_loop["copies_ahead"], report
+            assert main_loop["in_flight"] > 0 or is_shallow, report
+            assert main_loop["spills"] == 0, report
 
 
 @pytest.mark.parametrize("scenario", ["int8 products", "int4 products", "codes"])

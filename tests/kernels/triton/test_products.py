@@ -10,7 +10,7 @@ from radixserve.kernels.interface import Projection
 from radixserve.kernels.testing import reference
 from radixserve.kernels.testing.check import TOKEN_COUNTS
 from radixserve.kernels.testing.synthetic import random_codes
-from tests.kernels.conftest import TRITON_DTYPES, build
+from tests.kernels.conftest import MAIN, TRITON_DTYPES, build
 from tests.kernels.harness import activations, assert_close
 
 pytest.importorskip("triton")
@@ -52,6 +52,14 @@ def test_each_tile_and_split_of_triton_is_right(form):
         assert_close(
             backend, backend.linear(x.to(backend.device), matrix), expected, quantization=quantization
         )
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "int4", "fp8"])
+def test_split_k(quantization):
+    backend, weight = build(MAIN[-1]), Projection((torch.randn(24, 1100),), torch.randn(24))
+    backend.gpu, x = backend.gpu._replace(multiprocessors=132), activations(backend, 9, 1100)
+    actual = backend.logits(x.to(backend.device), backend.pack_matrix(weight, quantization))
+    assert_close(backend, actual, reference.linear(x, weight, quantization), quantization=quantization)
 
 
 @pytest.mark.parametrize("form", [None, "int4", "fp8", "Q4_K"])
