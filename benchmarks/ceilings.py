@@ -10,12 +10,13 @@ from numba.core import cgutils
 
 from radixserve.kernels.cpu.compiler import HAS_AVX512, Kernel, kernel
 from radixserve.kernels.cpu.elements import emit_load, load, store
-from radixserve.kernels.cpu.instructions import INT32, instruction
-from radixserve.kernels.cpu.integers import PAIRS_IR, emit_multiply_add_pairs
+from radixserve.kernels.cpu.instructions import INT32, Emit, instruction
+from radixserve.kernels.cpu.integers import PAIRS_IR, emit_multiply_add_pairs, emit_multiply_add_quads
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Floats, Pointer, prefetch
 from radixserve.kernels.cpu.tensors import prefer_huge_pages
 from radixserve.kernels.cpu.threads import shared_pool
 from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, broadcast, emit_multiply_add
+from radixserve.kernels.interface import Precision
 
 _READ_BYTES = 2**30
 _TASKS = 64
@@ -44,15 +45,14 @@ def read(spans: Pointer, task: int, _: int) -> None:
     store(start, total)
 
 
-def _bare_loop(in_pairs: bool) -> Any:
+def _bare_loop(add: Emit) -> Any:
     def emit(builder: Any, start: Any) -> None:
         factor = emit_load(builder, "float32", start)
-        add = emit_multiply_add_pairs if in_pairs else emit_multiply_add
         firsts = [emit_load(builder, "float32", start, index) for index in range(_CHAINS)]
         sums = [cgutils.alloca_once_value(builder, first) for first in firsts]
         with cgutils.for_range(builder, INT32(_LOOPS)):
             for held in sums:
-                other = builder.bitcast(builder.load(held), PAIRS_IR) if in_pairs else factor
+                other = factor if add is emit_multiply_add else builder.bitcast(builder.load(held), PAIRS_IR)
                 builder.store(add(builder, factor, other, builder.load(held)), held)
         for index, held in enumerate(sums):
             place = builder.gep(builder.bitcast(start, FLOATS_IR.as_pointer()), [INT32(index)])
@@ -61,7 +61,9 @@ def _bare_loop(in_pairs: bool) -> Any:
     return instruction(types.void, None)(emit)
 
 
-_LOOP_FLOATS, _LOOP_PAIRS = _bare_loop(in_pairs=False), _bare_loop(in_pairs=True)
+_LOOP_FLOATS, _LOOP_PAIRS, _LOOP_QUADS = map(
+    _bare_loop, (emit_multiply_add, emit_multiply_add_pairs, emit_multiply_add_quads)
+)
 
 
 @kernel(Span)
@@ -72,6 +74,11 @@ def multiply_floats(spans: Pointer, task: int, _: int) -> None:
 @kernel(Span)
 def multiply_pairs(spans: Pointer, task: int, _: int) -> None:
     _LOOP_PAIRS(spans[0].start + task * spans[0].task_floats)
+
+
+@kernel(Span)
+def multiply_quads(spans: Pointer, task: int, _: int) -> None:
+    _LOOP_QUADS(spans[0].start + task * spans[0].task_floats)
 
 
 @functools.cache
@@ -95,13 +102,14 @@ def read_rate() -> float:
     return _READ_BYTES / _best_seconds(read)
 
 
-def operation_rate(in_16_bits: bool) -> float:
+def operation_rate(precision: Precision) -> float:
     """Operations per second, two to a multiply-add, on every usable core."""
-    count = _TASKS * _LOOPS * _CHAINS * LANES * (4 if in_16_bits else 2)
-    return count / _best_seconds(multiply_pairs if in_16_bits else multiply_floats)
+    loops = {"float32": (multiply_floats, 1), "int8": (multiply_quads, 4)}
+    loop, per_lane = loops.get(precision, (multiply_pairs, 2))
+    return 2 * _TASKS * _LOOPS * _CHAINS * LANES * per_lane / _best_seconds(loop)
 
 
 if __name__ == "__main__":
     print(f"Reading memory: {read_rate() / 1e9:.1f} GB/s")
-    print(f"float32: {operation_rate(False) / 1e9:.0f} G operations/s")
-    print(f"int16: {operation_rate(True) / 1e9:.0f} G operations/s")
+    for each in ("float32", "int16", "int8"):
+        print(f"{each}: {operation_rate(each) / 1e9:.0f} G operations/s")

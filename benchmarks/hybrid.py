@@ -111,7 +111,7 @@ def measure(folder: str, narrow: Any, llama: tuple[Step, Step] | None, rounds: i
         steps["llama prefill"], steps["llama decode"] = ((each, 1) for each in llama)
     rates: list[tuple[float, float]] = []
     backend: Any = reader.runner.forward.model.backend
-    steps["ceilings"] = lambda: rates.append((read_rate(), operation_rate(backend.precision != "float32"))), 1
+    steps["ceilings"] = lambda: rates.append((read_rate(), operation_rate(backend.precision))), 1
     seconds = seconds_each(steps, rounds)
 
     bytes_a_second, operations_a_second = map(median, zip(*rates, strict=True))

@@ -82,7 +82,7 @@ def main() -> None:
     engine = start_engine(options.model, device="cpu", dtype=options.dtype, quantization=options.quantization)
     model = engine.runner.forward.model
     params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=options.output_tokens)
-    costs, rate = Costs.of(model.config), operation_rate(model.backend.precision != "float32")
+    costs, rate = Costs.of(model.config), operation_rate(model.backend.precision)
     for length in options.prompt_tokens:
         jobs = [([TokenData(random.choices(range(1000), k=length))], params) for _ in range(options.clients)]
         time_jobs(engine, jobs, options.clients)  # commits the memory

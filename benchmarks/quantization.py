@@ -28,6 +28,7 @@ from radixserve.engine.scheduler.sequence import Sequence
 FORMATS = [
     *({"dtype": each} for each in ("float32", "int16", "bfloat16")),
     *({"kv_dtype": each} for each in ("bfloat16", "int8")),
+    {"quantization": "int8", "dtype": "int8"},
     *({"quantization": each} for each in ("int8", "int4", "int4_k")),
 ]
 TOPICS = ["execmodel", "objects", "import", "function", "class", "exceptions", "assignment", "comparisons"]

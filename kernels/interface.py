@@ -14,7 +14,7 @@ from torch import Tensor
 
 Quantization = Literal["int8", "int4", "fp8"]  # "fp8" may round a product's inputs too
 KVDtype = Literal["float32", "float16", "bfloat16", "int16", "int8", "fp8"]
-Precision = Literal["float32", "float16", "bfloat16", "int16"]
+Precision = Literal["float32", "float16", "bfloat16", "int16", "int8"]
 Gate = Literal["silu", "gelu_tanh", "sigmoid", None]
 # "clamped_swiglu" is gpt-oss's. With gate and up cut off at the limit, it gives
 # gate * sigmoid(alpha * gate) * (up + 1). "geglu" gates with the exact GELU, and "relu2" is a ReLU's square.

@@ -7,17 +7,14 @@ import torch
 from ceilings import operation_rate, read_rate
 
 from radixserve.engine.models.config import ModelConfig
+from radixserve.engine.models.loading import quantization_of
 from radixserve.engine.runner.head_screen import screen_bytes
 from radixserve.engine.runner.platform import choose_platform
 from radixserve.engine.runner.whole_passes import MAX_SEQUENCES
 from radixserve.engine.types.settings import Settings, parse_settings
 from radixserve.handler.cli.bench.workloads import STANDARD_WORKLOADS
-from radixserve.kernels.formats.quantize import BYTES_PER_WEIGHT
 
 from .rows import Row
-
-# `int4_k` takes somewhat more than `int4`, so its share of the limit is understated.
-_WEIGHT_BYTES = {"int4_k": BYTES_PER_WEIGHT["int4"], **BYTES_PER_WEIGHT}
 
 
 @dataclass(frozen=True)
@@ -57,10 +54,13 @@ def limit_seconds(
     settings = cpu_settings(checkpoint, assignments)
     platform = choose_platform(settings, config)
     is_quantized = shared_file is not None or settings.quantization != "none"
-    in_16_bits = is_quantized or platform.backend.precision != "float32"
-    costs, reading, computing = Costs.of(config), read_rate(), operation_rate(in_16_bits)
+    precision = platform.backend.precision
+    precision = "int16" if is_quantized and precision == "float32" else precision
+    costs, reading, computing = Costs.of(config), read_rate(), operation_rate(precision)
     weights, shared = costs.layer_weights + costs.head_weights, work.num_prefixes * work.prefix_tokens
-    width = _WEIGHT_BYTES.get(settings.quantization) or platform.bytes_per_weight(config.dtype)
+    # `int4_k` takes somewhat more than `int4`, so its share of the limit is understated.
+    quantization = "int4" if settings.quantization == "int4_k" else quantization_of(settings)
+    width = platform.bytes_per_weight(config.dtype, quantization)
     weight_bytes = shared_file.stat().st_size if shared_file else weights * width
     if (
         not is_quantized

@@ -14,7 +14,8 @@ from radixserve.engine.runner.precision import choose_cpu_precision
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
 from radixserve.kernels.backends import create_backend
-from radixserve.kernels.interface import Backend, GreedyLogits, KVDtype, Matrix
+from radixserve.kernels.formats.quantize import BYTES_PER_WEIGHT
+from radixserve.kernels.interface import Backend, GreedyLogits, KVDtype, Matrix, Quantization
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,13 @@ class Platform:
     # Screens an output head with a smaller copy of it.
     make_greedy_logits: Callable[[Matrix], GreedyLogits | None] | None = None
 
-    def bytes_per_weight(self, stored: torch.dtype) -> float:
-        """Of an unquantized matrix of the built-in models."""
+    def bytes_per_weight(self, stored: torch.dtype, quantization: Quantization | None = None) -> float:
+        """Of a matrix of the built-in models that is stored unquantized."""
         if self.backend.device.type != "cpu":
-            return self.backend.dtype.itemsize
+            return BYTES_PER_WEIGHT[quantization] if quantization else self.backend.dtype.itemsize
         from radixserve.kernels.cpu.packing import bytes_per_weight
 
-        return bytes_per_weight(stored, self.backend.precision)
+        return bytes_per_weight(stored, self.backend.precision, quantization)
 
 
 def choose_platform(
@@ -63,7 +64,7 @@ def choose_platform(
         backend: Any = create_backend(
             device, getattr(torch, precision), True, num_processes=local_size, rank=local_rank
         )
-        kv_dtype: KVDtype = "int16" if precision == "int16" else "float16"
+        kv_dtype: KVDtype = "int16" if precision in ("int16", "int8") else "float16"
         if config and config.is_encoder_only:
             kv_dtype = "float32"
         return Platform(
@@ -74,8 +75,10 @@ def choose_platform(
             make_greedy_logits=backend.make_greedy_logits if settings.tensor_parallel == 1 else None,
         )
 
-    if settings.dtype == "int16":
-        raise StartupError("setting dtype: must be float32, float16 or bfloat16 on a GPU, not int16")
+    if settings.dtype in ("int16", "int8"):
+        raise StartupError(
+            f"setting dtype: must be float32, float16 or bfloat16 on a GPU, not {settings.dtype}"
+        )
     torch.cuda.set_device(device)
     checkpoint_dtype = config.dtype if config else torch.bfloat16
     dtype = checkpoint_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)

@@ -20,8 +20,10 @@ _WIDEST_AS_ACCURATE = 1024  # of the models measured
 
 def choose_cpu_precision(settings: Settings, config: ModelConfig | None, local_size: int) -> Precision:
     if settings.dtype == "float16":
-        raise StartupError("setting dtype: must be float32, bfloat16 or int16 on CPU, not float16")
-    if settings.dtype in ("bfloat16", "int16") and config and not config.family:
+        raise StartupError("setting dtype: must be float32, bfloat16, int16 or int8 on CPU, not float16")
+    if settings.dtype == "int8" and settings.quantization != "int8":
+        raise StartupError(f"setting dtype: int8 needs quantization=int8, not {settings.quantization}")
+    if settings.dtype not in ("auto", "float32") and config and not config.family:
         raise StartupError(
             f"setting dtype: {settings.dtype} on CPU needs the built-in decoder, "
             f"but {config.pretrained.model_type} runs on transformers' modelling code"
@@ -32,14 +34,17 @@ def choose_cpu_precision(settings: Settings, config: ModelConfig | None, local_s
     spans_machines = settings.ray_address is not None or local_size < settings.tensor_parallel
     if spans_machines or not _int16_pays(settings, config):
         return "float32"
+    # int8's accuracy has been measured only on decoders of attention layers.
+    precision: Precision = "int8" if settings.quantization == "int8" and _only_attends(config) else "int16"
     if settings.offload.disk_path and (folder := _released_cache(Path(settings.offload.disk_path))):
         logger.warning(
             "dtype is float32, to restore the KV that release 0.1.0 left in %s. For faster products, "
-            "delete that folder while the server is stopped, or set dtype=int16",
+            "delete that folder while the server is stopped, or set dtype=%s",
             folder,
+            precision,
         )
         return "float32"
-    return "int16"
+    return precision
 
 
 def _int16_pays(settings: Settings, config: ModelConfig | None) -> bool:
@@ -62,9 +67,13 @@ def _is_as_accurate(settings: Settings, config: ModelConfig | None) -> bool:
     return (
         config is not None
         and settings.kv_dtype == "auto"
-        and not (config.is_hybrid or config.has_encoder)
+        and _only_attends(config)
         and config.pretrained.hidden_size <= _WIDEST_AS_ACCURATE
     )
+
+
+def _only_attends(config: ModelConfig | None) -> bool:
+    return config is None or not (config.is_hybrid or config.has_encoder)
 
 
 def _released_cache(disk_path: Path) -> Path | None:

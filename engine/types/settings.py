@@ -81,7 +81,7 @@ class Settings:
 
     model: str
     device: str = "auto"
-    dtype: Literal["auto", "float32", "float16", "bfloat16", "int16"] = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16", "int16", "int8"] = "auto"
     kv_dtype: Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8"] = "auto"
     quantization: Literal["none", "int8", "int4", "int4_k", "fp8"] = "none"
     max_model_len: int | None = None

@@ -101,7 +101,7 @@ def _name_instructions(backend: Any) -> str:
     from radixserve.kernels.cpu.compiler import CPU_FEATURES
 
     names = {"avx512f": "AVX-512", "avx2": "AVX2"}
-    if backend.precision == "int16":
+    if backend.precision in ("int16", "int8"):
         names = {"avx512vnni": "AVX-512 VNNI"} | names
     elif backend.precision == "bfloat16":
         names = {"avx512bf16": "AVX-512 BF16"} | names

@@ -24,7 +24,7 @@ from radixserve.engine.models.gguf.blocks import BLOCK_TYPES
 from radixserve.engine.models.gguf.folder import INDEX as GGUF_INDEX
 from radixserve.engine.models.gguf.weights import read_entries
 from radixserve.engine.models.hub import cached_folder
-from radixserve.engine.models.loading import adapter_room
+from radixserve.engine.models.loading import adapter_room, quantization_of
 from radixserve.engine.models.quantized.rounding import choose_bits, rounded_format
 from radixserve.engine.models.shard import Shard
 from radixserve.engine.models.tensor_files import FLOAT_TYPES, Header, read_headers
@@ -33,7 +33,6 @@ from radixserve.engine.runner.kv_layout import KVLayout
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
-from radixserve.kernels.formats.quantize import BYTES_PER_WEIGHT
 from radixserve.kernels.interface import AttentionSpec, MixerSpec
 
 _TABLES = (
@@ -114,7 +113,7 @@ class ModelSize:
         return sum(sorted(sizes)[-room.num_slots :])
 
     def _tensor_bytes(self, platform: Platform) -> Iterator[float]:
-        backend, quantization = platform.backend, self.settings.quantization
+        backend, quantization = platform.backend, quantization_of(self.settings)
         has_embeddings = any(header.name.endswith(_TABLES[:2]) for header in self._headers)
         has_tower = self.config.multimodal and find_vision(self.config.multimodal.to_dict())
         for header in self._headers:
@@ -136,15 +135,14 @@ class ModelSize:
             )
             if dtype in BLOCK_TYPES or is_coded:  # it runs as it is stored
                 is_packed, width = True, _stored_bytes([header]) / max(1, math.prod(shape))
-            elif is_packed and quantization == "int4_k":
+            elif is_packed and self.settings.quantization == "int4_k":
                 text = self.config.pretrained
                 width = rounded_format(
                     choose_bits(name, text.num_hidden_layers, text.hidden_size)
                 ).bytes_per_weight
-            elif is_packed and quantization != "none":
-                width = BYTES_PER_WEIGHT["int8" if is_table else quantization]
             elif is_packed:
-                width = platform.bytes_per_weight(self.config.dtype)
+                own = "int8" if quantization and is_table else quantization
+                width = platform.bytes_per_weight(self.config.dtype, own)
             num_shards = self.settings.tensor_parallel if is_packed and not is_table else 1
             yield math.prod(shape) * width / num_shards
 

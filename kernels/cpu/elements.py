@@ -39,6 +39,7 @@ VECTOR_BYTES = {
     "int8": 16,
     "int8_pairs": 32,
     "int4_pairs": 16,
+    "uint8x4": 64,
 }
 
 

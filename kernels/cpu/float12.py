@@ -30,7 +30,7 @@ _POWERS = _NUMBERS([(-1 if index & 8 else 1) << (index & 7) for index in range(_
 
 def applies(dtype: torch.dtype, precision: Precision) -> bool:
     """With AVX-512, a vector widens in four instructions."""
-    return dtype == torch.bfloat16 and precision == "int16" and "avx512bw" in CPU_FEATURES
+    return dtype == torch.bfloat16 and precision.startswith("int") and "avx512bw" in CPU_FEATURES
 
 
 def _place(builder: Any, pointer: Any, offset: int, vector: Any) -> Any:

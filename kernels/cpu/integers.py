@@ -1,7 +1,8 @@
-"""Products of int16, whose sums are exact.
+"""Products of int16 and of int8, whose sums are exact.
 
 Processors multiply such numbers two pairs to a lane, so a step of the depth covers two inputs: a vector of
-weights is [16 columns, 2], and in `int4_pairs` columns i and i + 8 share bytes.
+weights is [16 columns, 2], and in `int4_pairs` columns i and i + 8 share bytes. In `uint8x4`, a step
+covers four inputs.
 """
 
 from collections.abc import Sequence
@@ -27,7 +28,7 @@ binding.initialize_native_asmparser()
 
 def emit_load_pairs(builder: Any, element: str, pointer: Any, index: int = 0) -> Any:
     """Emit the load of the vector of pairs `index` vectors past a pointer, widened to 16 bits."""
-    if element in ("int16x2", "bfloat16x2"):
+    if element in ("int16x2", "bfloat16x2", "uint8x4"):
         return builder.load(
             builder.gep(builder.bitcast(pointer, PAIRS_IR.as_pointer()), [INT32(index)]), align=1
         )
@@ -60,6 +61,18 @@ def emit_multiply_add_pairs(builder: Any, factors: Any, pairs: Any, sums: Any) -
             a, b = (shuffle(builder, both, both, range(member, 2 * LANES, 2)) for both in (factors, pairs))
             sums = builder.add(sums, builder.mul(builder.sext(a, WORDS_IR), builder.sext(b, WORDS_IR)))
     return builder.bitcast(sums, FLOATS_IR)
+
+
+def emit_multiply_add_quads(builder: Any, factors: Any, quads: Any, sums: Any) -> Any:
+    """As for pairs, with four int8 in each lane of `factors` and four uint8 in each of `quads`."""
+    factors = builder.bitcast(factors, PAIRS_IR)
+    if "avx512vnni" in CPU_FEATURES:
+        signature = ir.FunctionType(FLOATS_IR, [FLOATS_IR, PAIRS_IR, PAIRS_IR])
+        return builder.asm(signature, "vpdpbusd $3, $2, $0", "=v,0,v,v", [sums, quads, factors], True)
+    byte = PAIRS_IR(8)
+    for own, other in ((factors, quads), (builder.shl(factors, byte), builder.shl(quads, byte))):
+        sums = emit_multiply_add_pairs(builder, builder.ashr(own, byte), builder.lshr(other, byte), sums)
+    return sums
 
 
 def emit_multiply_high(builder: Any, a: Any, b: Any) -> Any:

@@ -44,6 +44,7 @@ _CARRIERS = {
     "float12_pairs": "int8",
     "int8_pairs": "int8",
     "int4_pairs": "int8",
+    "uint8x4": "uint8",
 }
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from radixserve.kernels.cpu import code_matmul, float12, matmul, pair_matmul, rounding
+from radixserve.kernels.cpu import code_matmul, float12, hadamard, matmul, pair_matmul, rounding
 from radixserve.kernels.cpu.code_packing import write_codes, write_factors
 from radixserve.kernels.cpu.code_tiles import element_of, factor_offsets
 from radixserve.kernels.cpu.elements import VECTOR_BYTES
@@ -22,11 +22,12 @@ from radixserve.kernels.cpu.numa import interleave
 from radixserve.kernels.cpu.tensors import address, prefer_huge_pages
 from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, multiply_strip
 from radixserve.kernels.cpu.vector import LANES
-from radixserve.kernels.formats.quantize import BITS, GROUP_SIZE, quantize
+from radixserve.kernels.formats.quantize import BITS, BYTES_PER_WEIGHT, GROUP_SIZE, quantize
 from radixserve.kernels.formats.rows import Quantized, concatenate
 from radixserve.kernels.interface import Precision, Projection, Quantization
 
 _ELEMENTS = {torch.bfloat16: "bfloat16_pairs", torch.float16: "float16", torch.float32: "float32"}
+_QUADS = "uint8x4"
 _SLICE_WEIGHTS = 2**17  # packed at a time, so temporaries are small and stay in the cache
 _SLICE_CODES = 2**19
 _CACHE_WAY = 4096  # planes start at different places within this, so they fall in different cache sets
@@ -67,6 +68,8 @@ class PackedMatrix:
         return _read_rows([rows], 0, self.weights.num_strips * STRIP)
 
     def look_up_kernel(self) -> int:
+        if self.element == _QUADS:
+            return hadamard.look_up_rotated.address(self.element)
         has_codes = self.element.startswith("codes")
         return (code_matmul.look_up_codes if has_codes else matmul.look_up).address(self.element)
 
@@ -150,7 +153,7 @@ class Packer:
     ) -> _Layout:
         in_16_bits = self._precision != "float32"
         padding = -inputs % rounding.SPAN_SIZE if in_16_bits else 0
-        num_groups = ceil_divide(inputs + padding, GROUP_SIZE)
+        num_groups = ceil_divide(inputs + padding, rounding.SPAN_SIZE if element == _QUADS else GROUP_SIZE)
         depth = num_groups * GROUP_STEPS if quantization or in_16_bits else inputs
         round_bytes = PLANE_STEPS * VECTOR_BYTES[element]
         planes, strips = self._allocate_planes(num_strips, ceil_divide(depth, ROUND) * round_bytes)
@@ -162,7 +165,11 @@ class Packer:
             rows = read(start * STRIP, stop * STRIP)
             if padding:
                 rows = torch.nn.functional.pad(rows, (0, padding))
-            if quantization:
+            if element == _QUADS:
+                codes, row_scales = quantize(hadamard.rotated(rows), "int8", rounding.SPAN_SIZE)
+                scales[start:stop], column_scales[start:stop] = row_scales.unflatten(0, (-1, STRIP)).mT, 1
+                rows = (codes.view(torch.uint8) + hadamard.WEIGHT_OFFSET).flatten(1)
+            elif quantization:
                 codes, row_scales = quantize(rows, quantization)
                 scales[start:stop] = row_scales.unflatten(0, (-1, STRIP)).mT
                 rows = codes.flatten(1)
@@ -225,15 +232,25 @@ def _element(parts: Sequence[Tensor], quantization: Quantization | None, precisi
         if part.dtype not in _ELEMENTS:
             raise ValueError(f"weights must be bfloat16, float16 or float32, not {part.dtype}")
     if quantization:
-        return f"{quantization}_pairs"
+        return _QUADS if quantization == precision == "int8" else f"{quantization}_pairs"
     dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
     if float12.applies(dtype, precision):
         return "float12_pairs"
-    return _ELEMENTS[dtype] if precision == "float32" else f"{precision}x2"
+    if precision == "float32":
+        return _ELEMENTS[dtype]
+    return "bfloat16x2" if precision == "bfloat16" else "int16x2"
 
 
-def bytes_per_weight(dtype: torch.dtype, precision: Precision) -> float:
-    """Of an unquantized matrix, once it is packed."""
+def bytes_per_weight(
+    dtype: torch.dtype, precision: Precision, quantization: Quantization | None = None
+) -> float:
+    """Of a matrix of floats, once it is packed."""
+    if quantization:
+        return (
+            1 + 2 / rounding.SPAN_SIZE
+            if quantization == precision == "int8"
+            else BYTES_PER_WEIGHT[quantization]
+        )
     if float12.applies(dtype, precision):
         return VECTOR_BYTES["float12_pairs"] / (2 * LANES)
     return dtype.itemsize if precision == "float32" else 2
@@ -242,13 +259,16 @@ def bytes_per_weight(dtype: torch.dtype, precision: Precision) -> float:
 def _kernels(element: str, inputs: int, in_16_bits: bool) -> dict[str, int]:
     """The fields of `Weights` that say how to multiply by them."""
     if in_16_bits:
-        rounded = "bfloat16" if element == "bfloat16x2" else "int16"
+        rounded, stride = "bfloat16" if element == "bfloat16x2" else "int16", rounding.PIECE_FLOATS
+        round_kernel = rounding.round_pieces
+        if element == _QUADS:
+            round_kernel, rounded, stride = hadamard.round_rotated, "int8", rounding.GROUPED_PIECE_FLOATS
         return {
             "block_rows": pair_matmul.BLOCK_ROWS,
             "strip_kernel": 0,
             "task_kernel": pair_matmul.multiply_pairs.address(element),
-            "round_kernel": rounding.round_pieces.address(rounded),
-            "rounded_stride": rounding.PIECE_FLOATS,
+            "round_kernel": round_kernel.address(rounded),
+            "rounded_stride": stride,
         }
     return {
         "block_rows": matmul.BLOCK_ROWS,
@@ -299,7 +319,7 @@ def _write_strips(rows: Tensor, element: str, strips: Tensor) -> None:
     low, high = panels.chunk(2, 2)
     if element == "int8_pairs":
         panels = panels.view(torch.int16)
-    elif element.endswith("x2") or element == "float12_pairs":
+    elif element.endswith(("x2", "x4")) or element == "float12_pairs":
         panels = panels.view(torch.int32)
     elif element == "int4_pairs":
         panels = ((low & 15) | (high << 4)).view(torch.int16)

@@ -17,7 +17,7 @@ from radixserve.kernels.cpu.matmul import (
 )
 from radixserve.kernels.cpu.memory import Floats, Pointer, add_bytes, cast, on_stack, prefetch
 from radixserve.kernels.cpu.pair_tiles import HEIGHTS, TALL_ROWS, WIDE_BYTES, Tile, multiply_tile
-from radixserve.kernels.cpu.rounding import PIECE_STEPS, SPAN_STEPS, next_piece
+from radixserve.kernels.cpu.rounding import PIECE_STEPS, next_piece
 from radixserve.kernels.cpu.tiles import (
     PLANE_STEPS,
     PLANES,
@@ -89,11 +89,11 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
                 prefetch_destination(destination_of(rows_from(result, row), index, job.finish), height)
             first = cast(data, "uint8") + distance + int(row * row_step * (steps // ROUND))
             ahead = Prefetch(first, strip.plane_stride, int(height * row_step + 0.99))
-            factors, spans = rows_from(x, row).data, steps // SPAN_STEPS
+            factors = rows_from(x, row).data
             if widens and row:
-                multiply_tile(Tile(factors, height, widened, spans, column_scales, own, ahead, widened))
+                multiply_tile(Tile(factors, height, widened, steps, column_scales, own, ahead, widened))
             else:
-                multiply_tile(Tile(factors, height, strip, spans, column_scales, own, ahead, widened))
+                multiply_tile(Tile(factors, height, strip, steps, column_scales, own, ahead, widened))
             if is_last:
                 _scale_columns(own, height, load(column_scales), load(column_scales + LANES))
                 finish_rows(

@@ -22,10 +22,19 @@ from radixserve.kernels.cpu.integers import (
     PAIRS_IR,
     emit_load_pairs,
     emit_multiply_add_pairs,
+    emit_multiply_add_quads,
     emit_multiply_high,
 )
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Floats, emit_move, emit_prefetch
-from radixserve.kernels.cpu.rounding import PIECE_FLOATS, PIECE_STEPS, SPAN_SCALES, SPAN_STEPS
+from radixserve.kernels.cpu.rounding import (
+    GROUP_SCALES,
+    GROUP_SUMS,
+    GROUPED_PIECE_FLOATS,
+    PIECE_FLOATS,
+    PIECE_STEPS,
+    SPAN_SCALES,
+    SPAN_STEPS,
+)
 from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, Prefetch, Strip
 from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, WORDS_IR, emit_multiply_add, shuffle, splat
 
@@ -42,10 +51,10 @@ _ByPanel = dict[int, Any]
 class Tile(NamedTuple):
     """sums += x @ strip, for the spans of one piece."""
 
-    x: Floats  # [height, PIECE_FLOATS]
+    x: Floats  # [height, the floats of a piece]
     height: int  # one of `HEIGHTS`
     strip: Strip  # from the piece's first step on
-    num_spans: int
+    num_steps: int  # in whole spans
     column_scales: Floats  # [STRIP]
     sums: Floats  # [height, STRIP], in units of the columns' scales
     ahead: Prefetch
@@ -63,13 +72,21 @@ def _emit_bfloat16_step(builder: Any, factors: Any, pairs: Any, sums: Any) -> An
     return sums
 
 
+_STEPS = {"bfloat16x2": _emit_bfloat16_step, "uint8x4": emit_multiply_add_quads}
+
+
+def _emit_scales_of(builder: Any, strip: Strip, group: Any) -> Any:
+    """Where they are. Those of the next piece are fetched."""
+    scales = emit_move(builder, strip.scales, (group, 2 * STRIP))
+    emit_prefetch(builder, emit_move(builder, scales, (PIECE_STEPS // GROUP_STEPS, 2 * STRIP)))
+    return scales
+
+
 def _emit_multipliers(
     builder: Any, element: str, strip: Strip, group: Any, column_scales: _ByPanel
 ) -> _ByPanel:
     """For each panel, the int16 that the lowest code of this group stands for, negated, in pairs."""
-    scales = emit_move(builder, strip.scales, (group, 2 * STRIP))
-    emit_prefetch(builder, emit_move(builder, scales, (PIECE_STEPS // GROUP_STEPS, 2 * STRIP)))
-    multipliers = {}
+    scales, multipliers = _emit_scales_of(builder, strip, group), {}
     for panel, own_scales in column_scales.items():
         ratio = builder.fdiv(FLOATS_IR(2.0 ** (_CODE_BITS[element] - 1)), own_scales)
         exact = builder.fmul(emit_load(builder, "float16", scales, panel), ratio)
@@ -96,6 +113,8 @@ def _emit_weights(builder: Any, element: str, place: Any, multiplier: Any) -> An
 class _TileEmitter:
     """Unrolls a round, which LLVM wouldn't by itself. A whole span would overflow the micro-op cache."""
 
+    row_bytes = 4 * PIECE_FLOATS
+
     def __init__(self, builder: Any, element: str, tile: Tile, height: int, panels: Sequence[int]) -> None:
         self.builder, self.element, self.tile, self.height = builder, element, tile, height
         self.panels, self.round_bytes = panels, PLANE_STEPS * VECTOR_BYTES[element]
@@ -109,14 +128,12 @@ class _TileEmitter:
 
     def emit(self) -> None:
         builder, strip, has_codes = self.builder, self.tile.strip, self.element in _CODE_BITS
-        turns = SPAN_STEPS // (GROUP_STEPS if has_codes else ROUND)  # of the loop, in a span
-        with cgutils.for_range(builder, builder.mul(self.tile.num_spans, INT64(turns))) as turn:
+        turn_steps = GROUP_STEPS if has_codes else ROUND
+        turns = SPAN_STEPS // turn_steps  # of the loop, in a span
+        with cgutils.for_range(builder, builder.udiv(self.tile.num_steps, INT64(turn_steps))) as turn:
             if has_codes:
                 multipliers = _emit_multipliers(builder, self.element, strip, turn.index, self.column_scales)
-                with cgutils.for_range(builder, _GROUP_ROUNDS) as within:
-                    self._round(
-                        builder.add(builder.mul(turn.index, _GROUP_ROUNDS), within.index), multipliers
-                    )
+                self._group(turn.index, multipliers)
             else:
                 self._round(turn.index, {})
             is_last = builder.icmp_signed("==", builder.urem(turn.index, INT64(turns)), INT64(turns - 1))
@@ -126,12 +143,17 @@ class _TileEmitter:
     def _factor(self, row: int, *terms: tuple[Any, Any]) -> Any:
         return splat(
             self.builder,
-            self.builder.load(emit_move(self.builder, self.tile.x, (row, 4 * PIECE_FLOATS), *terms)),
+            self.builder.load(emit_move(self.builder, self.tile.x, (row, self.row_bytes), *terms)),
         )
+
+    def _group(self, index: Any, multipliers: _ByPanel) -> None:
+        builder = self.builder
+        with cgutils.for_range(builder, _GROUP_ROUNDS) as within:
+            self._round(builder.add(builder.mul(index, _GROUP_ROUNDS), within.index), multipliers)
 
     def _round(self, index: Any, multipliers: _ByPanel) -> None:
         builder = self.builder
-        add = _emit_bfloat16_step if self.element == "bfloat16x2" else emit_multiply_add_pairs
+        add = _STEPS.get(self.element, emit_multiply_add_pairs)
         sums = {place: builder.load(held) for place, held in self.sums.items()}
         for step in range(ROUND):
             if step // PLANES in self.panels:  # each panel fetches its own planes
@@ -156,30 +178,54 @@ class _TileEmitter:
         line = emit_move(self.builder, ahead.start, (step % STREAMS, ahead.stride), (index, ahead.step))
         for offset in range(0, self.round_bytes, CACHE_LINE):
             emit_prefetch(self.builder, emit_move(self.builder, line, (offset, 1)))
-        share = 4 * PIECE_FLOATS * self.height * ROUND // PIECE_STEPS
+        share = self.row_bytes * self.height * ROUND // PIECE_STEPS
         if self.height >= TALL_ROWS and step * CACHE_LINE < share:
             rows = emit_move(
-                self.builder, self.tile.x, (self.height, 4 * PIECE_FLOATS), (index, share), (step, CACHE_LINE)
+                self.builder, self.tile.x, (self.height, self.row_bytes), (index, share), (step, CACHE_LINE)
             )
             emit_prefetch(self.builder, rows)
 
     def _end_span(self, span: Any) -> None:
         builder = self.builder
-        totals = builder.bitcast(self.tile.sums, FLOATS_IR.as_pointer())
         for (row, panel), held in self.sums.items():
-            partial, total = builder.load(held), builder.gep(totals, [INT32(2 * row + panel)])
-            if self.element == "bfloat16x2":
-                partial = builder.fadd(partial, builder.load(total))
-            else:
+            partial, scale = builder.load(held), FLOATS_IR(1.0)
+            if self.element != "bfloat16x2":
                 partial = builder.sitofp(builder.bitcast(partial, WORDS_IR), FLOATS_IR)
-                row_scale = self._factor(row, (SPAN_SCALES, 4), (span, 4))
-                partial = emit_multiply_add(builder, partial, row_scale, builder.load(total))
-            builder.store(partial, total)
+                scale = self._factor(row, (SPAN_SCALES, 4), (span, 4))
+            self._add_to_total(row, panel, partial, scale)
             builder.store(FLOATS_IR(0.0), held)
+
+    def _add_to_total(self, row: int, panel: int, partial: Any, scale: Any) -> None:
+        builder = self.builder
+        total = builder.gep(builder.bitcast(self.tile.sums, FLOATS_IR.as_pointer()), [INT32(2 * row + panel)])
+        builder.store(emit_multiply_add(builder, partial, scale, builder.load(total)), total)
+
+
+class _QuadEmitter(_TileEmitter):
+    """For int8 activations, as `hadamard` rounds them. A span is one group of steps."""
+
+    row_bytes = 4 * GROUPED_PIECE_FLOATS
+
+    def emit(self) -> None:
+        builder = self.builder
+        with cgutils.for_range(builder, builder.udiv(self.tile.num_steps, INT64(GROUP_STEPS))) as span:
+            for (row, _), held in self.sums.items():
+                builder.store(self._factor(row, (GROUP_SUMS, 4), (span.index, 4)), held)
+            self._group(span.index, {})
+            self._end_span(span.index)
+
+    def _end_span(self, span: Any) -> None:
+        builder, place = self.builder, _emit_scales_of(self.builder, self.tile.strip, span)
+        scales = {panel: emit_load(builder, "float16", place, panel) for panel in self.panels}
+        for (row, panel), held in self.sums.items():
+            partial = builder.sitofp(builder.bitcast(builder.load(held), WORDS_IR), FLOATS_IR)
+            row_scale = self._factor(row, (GROUP_SCALES, 4), (span, 4))
+            self._add_to_total(row, panel, builder.fmul(partial, scales[panel]), row_scale)
 
 
 def _multiply_tile(_: Any, tile_type: Any) -> Any:
     element = tile_type[Tile._fields.index("strip")][0].element
+    emitter = _QuadEmitter if element == "uint8x4" else _TileEmitter
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
         tile = Tile._make(cgutils.unpack_tuple(builder, values[0]))
@@ -190,7 +236,7 @@ def _multiply_tile(_: Any, tile_type: Any) -> Any:
         for height in HEIGHTS:
             with builder.if_then(builder.icmp_signed("==", tile.height, INT64(height))):
                 for panels in [(0, 1)] if height <= _WIDE_ROWS else [(0,), (1,)]:
-                    _TileEmitter(builder, element, tile, height, panels).emit()
+                    emitter(builder, element, tile, height, panels).emit()
 
     return types.void(tile_type), emit
 

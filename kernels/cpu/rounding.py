@@ -82,11 +82,16 @@ def count_tasks(job: Rounding) -> int:
     return ceil_divide(job.num_rows, _TASK_ROWS)
 
 
+@inlined
+def rows_of_task(num_rows: int, task: int) -> range:
+    return range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, num_rows))
+
+
 @kernel(Rounding)
 def round_groups(jobs: Pointer, task: int, _: int) -> None:
     x, num_rows, size, result, _ = jobs[0]
     num_groups = ceil_divide(size, GROUP_SIZE)
-    for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, num_rows)):
+    for row in rows_of_task(num_rows, task):
         source, target = (
             x.data + row * x.stride,
             cast(result, "float32") + row * num_groups * (GROUP_STEPS + 1),
@@ -114,7 +119,7 @@ def round_grouped_pieces(jobs: Pointer, task: int, _: int) -> None:
     """The size is a whole number of groups."""
     x, num_rows, size, result, order = jobs[0]
     gathered = on_stack(GROUP_SIZE)
-    for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, num_rows)):
+    for row in rows_of_task(num_rows, task):
         for start in range(0, size, GROUP_SIZE):
             index, group = divmod(start // GROUP_SIZE, PIECE_GROUPS)
             piece = cast(result, "float32") + (index * num_rows + row) * GROUPED_PIECE_FLOATS
@@ -137,7 +142,7 @@ def round_grouped_pieces(jobs: Pointer, task: int, _: int) -> None:
 def round_pieces(jobs: Pointer, task: int, _: int) -> None:
     """To the element that it was compiled for: int16 or bfloat16."""
     (x, num_rows, size, result, _), inverses = jobs[0], on_stack(LANES)
-    for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, num_rows)):
+    for row in rows_of_task(num_rows, task):
         piece = cast(result, "float32") + row * PIECE_FLOATS
         for start in range(0, size, PIECE_SIZE):
             source, count = x.data + row * x.stride + start, min(PIECE_SIZE, size - start)

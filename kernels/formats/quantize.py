@@ -12,14 +12,16 @@ BYTES_PER_WEIGHT = {"int8": 1 + 2 / GROUP_SIZE, "int4": 0.5 + 2 / GROUP_SIZE, "f
 FP8, FP8_LIMIT = torch.float8_e4m3fn, 448.0
 
 
-def quantize(weight: Tensor, quantization: Quantization) -> tuple[Tensor, Tensor]:
-    """Return signed int8 codes [outputs, groups, GROUP_SIZE] and float16 scales [outputs, groups].
+def quantize(
+    weight: Tensor, quantization: Quantization, group_size: int = GROUP_SIZE
+) -> tuple[Tensor, Tensor]:
+    """Return signed int8 codes [outputs, groups, group_size] and float16 scales [outputs, groups].
 
     A weight is its code times its group's scale. The inputs are padded with zeros to whole groups.
     """
     lowest = -(2 ** (BITS[quantization] - 1))
-    padded = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % GROUP_SIZE))
-    groups = padded.unflatten(1, (-1, GROUP_SIZE))
+    padded = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % group_size))
+    groups = padded.unflatten(1, (-1, group_size))
     # The sign of the scale puts each group's extreme on the lowest code, which has no positive twin.
     extremes = groups.gather(2, groups.abs().argmax(2, keepdim=True))
     scales = (extremes / lowest).half()

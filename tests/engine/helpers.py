@@ -36,7 +36,7 @@ def triton_platform(max_batch_tokens=64, kv_dtype="float32", deterministic=True,
 def gpu_style_platform(max_batch_tokens=64, dtype="float32"):
     """CPU kernels under a GPU's control flow: padding, replayed graphs and tokens read a step late."""
     backend = create_backend(torch.device("cpu"), getattr(torch, dtype), deterministic=True)
-    kv_dtype = "int16" if dtype == "int16" else "float16"
+    kv_dtype = "int16" if dtype.startswith("int") else "float16"
     return Platform(backend, kv_dtype, max_batch_tokens, overlap=True, capture=poisoning_capture(backend))
 
 

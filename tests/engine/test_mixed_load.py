@@ -22,7 +22,7 @@ from tests.engine.speculation.heads import formats
 from tests.engine.speculation.test_methods import Oracle
 from tests.tiny_models import save_tiny_model
 
-NUM_DRAWS = int(os.environ.get("FUZZ_DRAWS", 42))
+NUM_DRAWS = int(os.environ.get("FUZZ_DRAWS", 49))
 NUM_REQUESTS = int(os.environ.get("FUZZ_REQUESTS", 60))  # in each draw
 NUM_JOBS = NUM_REQUESTS  # different ones, for each model
 MODELS = {
@@ -32,8 +32,12 @@ MODELS = {
     "recurrent states": ("qwen3_5_moe_text", HYBRIDS["qwen3_5_moe_text"]),
     "states of one page": ("lfm2", HYBRIDS["lfm2"]),
     "int16": ("gemma2", {"head_dim": 16, "sliding_window": 9}),
+    "int8": ("llama", {}),
 }
-DTYPES = dict.fromkeys(MODELS, "float32") | {"int16": "int16"}
+PRECISIONS = {name: {"dtype": "float32"} for name in MODELS} | {
+    "int16": {"dtype": "int16"},
+    "int8": {"dtype": "int8", "quantization": "int8"},
+}
 METHODS = ["none", "ngram", "lookahead", "draft", "eagle", "oracle", "oracle with KV"]
 CONTEXT = 192
 REPLY_LENGTHS = [0, 1, 2, 4, 4, 4, 8, 8, 20, 20, 40, 90]
@@ -76,9 +80,9 @@ def with_guess(generator, params, expected):
     return replace(params, **generator.choice(guesses))
 
 
-def random_settings(generator, folder, dtype):
+def random_settings(generator, folder, precision):
     settings = {
-        "dtype": dtype,
+        **precision,
         "max_model_len": CONTEXT,
         "kv_cache_tokens": generator.choice([CONTEXT, 256, 512]),
         "page_size": generator.choice([16, 16, 32, 64]),
@@ -87,7 +91,7 @@ def random_settings(generator, folder, dtype):
         "pinning": {"share": generator.choice([0.25, 1])},
     }
     if generator.random() < 0.4:
-        settings["platform"] = gpu_style_platform(settings["max_batch_tokens"], dtype)
+        settings["platform"] = gpu_style_platform(settings["max_batch_tokens"], precision["dtype"])
     host, disk = {"host_bytes": generator.choice([30_000, 10**7, 10**7])}, {"disk_path": folder / "kv"}
     if generator.random() < 0.1:
         return settings | {"prefix_cache": False}
@@ -104,7 +108,7 @@ def solved_job(tmp_path_factory):
         model_type, config = MODELS[name]
         folder = save_tiny_model(tmp_path_factory.mktemp(model_type), model_type, **config)
         settings = {"max_model_len": CONTEXT, "prefix_cache": False, "kv_cache_tokens": 2048}
-        return folder, make_engine(folder, dtype=DTYPES[name], **settings)
+        return folder, make_engine(folder, **PRECISIONS[name], **settings)
 
     @functools.cache
     def solve(name, number):
@@ -159,7 +163,7 @@ def test_a_random_crowd_changes_no_reply_and_leaks_nothing(
     folders, jobs = zip(
         *(solved_job(model, generator.randrange(NUM_JOBS)) for _ in range(NUM_REQUESTS)), strict=True
     )
-    settings = random_settings(generator, tmp_path, DTYPES[model])
+    settings = random_settings(generator, tmp_path, PRECISIONS[model])
     settings["speculative"] = speculative_settings(
         method, folders[0], [expected for _, _, expected in jobs], tmp_path, monkeypatch
     )

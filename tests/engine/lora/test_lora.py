@@ -118,12 +118,13 @@ def test_over_a_quantized_base(tmp_path, dtype):
     [
         {"max_batch_tokens": 23},
         {"dtype": "int16"},
+        {"dtype": "int8", "quantization": "int8"},
         {"quantization": "int4_k"},
         {"kv_cache_tokens": 160, "lora": {"max_loaded": 2}},
         {"speculative": {"method": "lookahead", "adaptive": False}},
         {"platform": gpu_style_platform, "lora": {"max_loaded": 3}},
     ],
-    ids=["chunked", "int16", "int4_k", "preempted and evicted", "drafted", "graphs"],
+    ids=["chunked", "int16", "int8", "int4_k", "preempted and evicted", "drafted", "graphs"],
 )
 def test_a_reply_has_the_same_bits_in_a_crowd_of_other_adapters(tiny_model, library, settings):
     names = [*OPTIONS, None] * 3

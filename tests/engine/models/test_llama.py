@@ -44,9 +44,10 @@ def test_tiny_logits_match_transformers(tmp_path, variant, backend):
     assert_logits_match(engine, load_reference(tmp_path), random_prompt(41), TINY_TOLERANCE, num_new=2)
 
 
-def test_int16_is_closer_to_transformers_than_float32_with_its_float16_kv(real_model):
-    def divergence(dtype):
-        engine = make_engine(real_model, dtype=dtype, kv_cache_tokens=1024)
+@pytest.fixture
+def divergence(real_model):
+    def divergence(**settings):
+        engine = make_engine(real_model, kv_cache_tokens=1024, **settings)
         rows = record_logits(engine)
         completion = generate(
             engine, " ".join(topics["execmodel"].split())[:2000], max_tokens=1, prompt_logprobs=0
@@ -56,7 +57,19 @@ def test_int16_is_closer_to_transformers_than_float32_with_its_float16_kv(real_m
         return torch.kl_div(ours, expected, log_target=True).sum(1).mean()
 
     reference = load_reference(real_model)
-    assert divergence("int16") < divergence("float32") < 1e-6
+    return divergence
+
+
+def test_int16_is_closer_to_transformers_than_float32_with_its_float16_kv(divergence):
+    assert divergence(dtype="int16") < divergence(dtype="float32") < 1e-6
+
+
+def test_int8_activations_add_less_error_than_int8_weights_have(divergence):
+    assert (
+        divergence(dtype="int8", quantization="int8")
+        < 2 * divergence(dtype="int16", quantization="int8")
+        < 0.004
+    )
 
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"])

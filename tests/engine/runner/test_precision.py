@@ -68,6 +68,22 @@ def test_the_model_and_the_settings_come_first(tmp_path, pretend, config, settin
     assert choice(save_tiny_model(tmp_path, **{"hidden_size": 256} | config), **settings) == expected
 
 
+@pytest.mark.parametrize(
+    ("config", "settings", "expected"),
+    [
+        ({}, {}, ("int8", "int16")),
+        ({}, {"quantization": "int4"}, INT16),
+        ({}, {"dtype": "int16"}, INT16),
+        ({"hidden_size": 128}, {}, FLOAT32),
+        ({"model_type": "lfm2", **HYBRIDS["lfm2"]}, {}, INT16),
+    ],
+)
+def test_vnni_multiplies_int8_weights_in_int8(tmp_path, pretend, config, settings, expected):
+    pretend("icelake-server", "avx512f", "avx512vnni")
+    model = save_tiny_model(tmp_path, **{"hidden_size": 256} | config)
+    assert choice(model, **{"quantization": "int8"} | settings) == expected
+
+
 def test_float32_kv_keeps_float32_products_on_any_processor(tmp_path, pretend):
     pretend("icelake-server", "avx512f", "avx512vnni")
     assert choice(save_tiny_model(tmp_path, hidden_size=256), kv_dtype="float32") == ("float32", "float32")

@@ -39,7 +39,9 @@ def test_a_bad_setting_is_named(values, message):
     ("settings", "message"),
     [
         ({"device": "cuda:99"}, "setting device: cuda:99 was asked for"),
-        ({"dtype": "float16"}, "must be float32, bfloat16 or int16 on CPU"),
+        ({"dtype": "float16"}, "must be float32, bfloat16, int16 or int8 on CPU"),
+        ({"dtype": "int8"}, "int8 needs quantization=int8, not none"),
+        ({"dtype": "int8", "quantization": "int4"}, "int8 needs quantization=int8, not int4"),
         ({"max_model_len": 5000}, "the model's limit is 2048"),
         ({"max_model_len": 100, "kv_cache_tokens": 64}, "the KV cache holds only 64 tokens"),
     ],

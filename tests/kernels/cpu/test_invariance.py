@@ -26,7 +26,7 @@ HIDDEN_SIZE, LENGTH, PREFIX, NUM_SLOTS = 77, 230, 144, 5
 WHOLE = [Chunk(slot, 0, LENGTH) for slot in range(NUM_SLOTS)]
 
 
-@pytest.fixture(params=["float32", "int16"])
+@pytest.fixture(params=["float32", "int16", "int8"])
 def precision(request):
     return request.param
 
@@ -35,10 +35,13 @@ class Model:
     """A full layer and a windowed one. Even slots begin with one prefix, and odd slots with another."""
 
     def __init__(self, precision, threads=2, page_size=16):
-        self.precision, kv_dtype = precision, "int16" if precision == "int16" else "float16"
+        self.precision, kv_dtype = precision, "float16" if precision == "float32" else "int16"
         backend, generator = CpuBackend(ThreadPool(threads), precision), torch.Generator().manual_seed(0)
         specs = [attention_spec(6, 2, 40), attention_spec(6, 2, 40, window=90, soft_cap=5.0)]
-        layers = [pack(random_layer(spec, HIDDEN_SIZE, 150, generator), backend) for spec in specs]
+        quantization = "int8" if precision == "int8" else None
+        layers = [
+            pack(random_layer(spec, HIDDEN_SIZE, 150, generator), backend, quantization) for spec in specs
+        ]
         self.pool = poisoned_pool(backend, PoolSpec(2, 2, 40, page_size, kv_dtype), NUM_SLOTS, LENGTH)
         self.stack = stack(backend, layers, [LayerCache(self.pool, layer) for layer in range(2)])
         self.inputs = torch.randn(NUM_SLOTS, LENGTH, HIDDEN_SIZE, generator=generator)
