@@ -15,6 +15,7 @@ from radixserve.kernels.cpu.integers import PAIRS_IR, emit_multiply_add_pairs, e
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Floats, Pointer, prefetch
 from radixserve.kernels.cpu.tensors import prefer_huge_pages
 from radixserve.kernels.cpu.threads import shared_pool
+from radixserve.kernels.cpu.tiles import ONE_STREAM_AHEAD
 from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, broadcast, emit_multiply_add
 from radixserve.kernels.interface import Precision
 
@@ -31,7 +32,7 @@ class Span(NamedTuple):
 
 
 @kernel(Span)
-def read(spans: Pointer, task: int, _: int) -> None:
+def read_streams(spans: Pointer, task: int, _: int) -> None:
     start, task_floats = spans[0]
     start, stride = start + task * task_floats, task_floats // STREAMS - LANES * STREAMS
     total = broadcast(0.0)
@@ -42,6 +43,16 @@ def read(spans: Pointer, task: int, _: int) -> None:
         for stream in range(1, STREAMS):
             part += load(start + stream * stride + offset)
         total += part
+    store(start, total)
+
+
+@kernel(Span)
+def read_one_stream(spans: Pointer, task: int, _: int) -> None:
+    start, task_floats = spans[0]
+    start, total = start + task * task_floats, broadcast(0.0)
+    for offset in range(0, task_floats, LANES):
+        prefetch(start + offset + ONE_STREAM_AHEAD // 4)
+        total += load(start + offset)
     store(start, total)
 
 
@@ -98,8 +109,8 @@ def _best_seconds(tasks: Kernel) -> float:
 
 
 def read_rate() -> float:
-    """Bytes per second, on every usable core."""
-    return _READ_BYTES / _best_seconds(read)
+    """Bytes per second, on every usable core, in the pattern that suits this processor."""
+    return _READ_BYTES / min(map(_best_seconds, (read_streams, read_one_stream)))
 
 
 def operation_rate(precision: Precision) -> float:

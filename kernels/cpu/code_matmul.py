@@ -34,9 +34,9 @@ _BLOCK_FLOATS = BLOCK_ROWS * STRIP
 def _piece_of(weights: Weights, strip: int, start: int, unpacked: Floats) -> Piece:
     num_groups, first = weights.inputs // GROUP_SIZE, start // GROUP_SIZE
     number = strip * ceil_divide(weights.inputs, PIECE_SIZE) + start // PIECE_SIZE
-    factors = cast(weights.scales, "uint8") + number * weights.round_stride
+    factors = cast(weights.scales, "uint8") + number * weights.round_bytes
     count = min(PIECE_GROUPS, num_groups - first)
-    return Piece(weights.data, weights.plane_stride, strip * num_groups + first, count, factors, unpacked)
+    return Piece(weights.data, weights.plane_bytes, strip * num_groups + first, count, factors, unpacked)
 
 
 @kernel(Multiplication)

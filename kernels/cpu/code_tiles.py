@@ -20,10 +20,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from radixserve.kernels.cpu.compiler import READS_ONE_STREAM
 from radixserve.kernels.cpu.elements import emit_load
 from radixserve.kernels.cpu.instructions import INT64
 from radixserve.kernels.cpu.integers import GROUP_STEPS, PAIRS_IR, emit_look_up, emit_multiply_add_pairs
-from radixserve.kernels.cpu.memory import CACHE_LINE, Bytes, Floats, Stored, emit_move, emit_prefetch
+from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Bytes, Floats, Stored, emit_move, emit_prefetch
 from radixserve.kernels.cpu.rounding import (
     GROUP_SCALES,
     GROUP_SUMS,
@@ -32,7 +33,7 @@ from radixserve.kernels.cpu.rounding import (
     PIECE_GROUPS,
     PIECE_SIZE,
 )
-from radixserve.kernels.cpu.tiles import PLANES, STRIP, WIDE_ROWS
+from radixserve.kernels.cpu.tiles import ONE_STREAM_AHEAD, PLANES, STRIP, WIDE_ROWS, plane_strides
 from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, WORDS_IR, emit_multiply_add, shuffle, splat
 from radixserve.kernels.formats.codes import LEVEL_TABLES, CodeFormat
 from radixserve.kernels.formats.quantize import GROUP_SIZE
@@ -52,7 +53,7 @@ _FORMATS: dict[str, CodeFormat] = {}
 
 class Piece(NamedTuple):
     data: Stored
-    plane_stride: int
+    plane_bytes: int
     first_group: int
     num_groups: int
     factors: Bytes
@@ -158,14 +159,19 @@ class _Emitter:
                 total = emit_multiply_add(builder, builder.fneg(offset), x_sum, total)
             builder.store(total, place)
 
+    def _move(self, place: tuple[Any, Any, Any], round_bytes: int) -> Any:
+        """To a panel, a plane and a round of so many bytes."""
+        strides: tuple[Any, ...] = plane_strides(0, round_bytes)
+        if not READS_ONE_STREAM:
+            plane_bytes = self.piece.plane_bytes
+            strides = self.builder.mul(plane_bytes, INT64(PLANES)), plane_bytes, round_bytes
+        return emit_move(self.builder, self.piece.data, *zip(place, strides, strict=True))
+
     def _words(self, group: Any, panel: int) -> Any:
         builder, piece = self.builder, self.piece
         number = builder.add(piece.first_group, group)
-        plane = builder.add(builder.urem(number, INT64(PLANES)), INT64(panel * PLANES))
-        turn = builder.udiv(number, INT64(PLANES))
-        words = emit_move(
-            builder, piece.data, (plane, piece.plane_stride), (turn, self.form.bits * _VECTOR_BYTES)
-        )
+        place = panel, builder.urem(number, INT64(PLANES)), builder.udiv(number, INT64(PLANES))
+        words = self._move(place, self.form.bits * _VECTOR_BYTES)
         return builder.bitcast(words, PAIRS_IR.as_pointer())
 
     def _levels(self, group: Any, panel: int, step: int) -> Any:
@@ -226,10 +232,10 @@ class _Emitter:
         share = self.form.bits * _VECTOR_BYTES // PLANES  # of each plane, for a group
         turn, rest = divmod(step * PLANES * -(-share // CACHE_LINE), GROUP_STEPS)
         if not rest:
-            plane, number = panel * PLANES + turn % PLANES, builder.add(piece.first_group, group)
-            ahead = _GROUPS_AHEAD * share + turn // PLANES * CACHE_LINE
-            terms = (plane, piece.plane_stride), (number, share), (ahead, 1)
-            emit_prefetch(builder, emit_move(builder, piece.data, *terms))
+            line = self._move((panel, turn % PLANES, builder.add(piece.first_group, group)), share)
+            a_piece = PIECE_GROUPS * STREAMS * share
+            ahead = max(ONE_STREAM_AHEAD, a_piece) if READS_ONE_STREAM else _GROUPS_AHEAD * share
+            emit_prefetch(builder, emit_move(builder, line, (ahead + turn // PLANES * CACHE_LINE, 1)))
 
     def _prefetch_factors(self, group: Any) -> None:
         """The group's share of the next piece's."""

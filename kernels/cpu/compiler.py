@@ -25,6 +25,8 @@ _FEATURES = get_host_cpu_features() if numba.config.CPU_FEATURES is None else nu
 CPU_FEATURES = frozenset(feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+"))
 CPU_NAME: str = numba.config.CPU_NAME or binding.get_host_cpu_name()
 HAS_AVX512 = "avx512f" in CPU_FEATURES
+# Zen 5 reads memory fastest as one stream that is fetched far ahead, and the others timed as several.
+READS_ONE_STREAM = CPU_NAME == "znver5"
 
 # Kernels allocate nothing and raise nothing. There is no fastmath: every sum runs in the order written.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from radixserve.kernels.cpu.atomics import call_kernel
-from radixserve.kernels.cpu.compiler import HAS_AVX512, compiled, inlined, kernel
+from radixserve.kernels.cpu.compiler import HAS_AVX512, READS_ONE_STREAM, compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import load, load_first, store, store_first
 from radixserve.kernels.cpu.functions import ceil_divide, gelu, sigmoid, tanh
 from radixserve.kernels.cpu.integers import GROUP_STEPS, load_member
@@ -20,14 +20,15 @@ from radixserve.kernels.cpu.memory import (
     on_stack,
 )
 from radixserve.kernels.cpu.tiles import (
-    PLANES,
+    ONE_STREAM_AHEAD,
     ROUND,
     STRIP,
     TILE_ROWS,
-    Prefetch,
     Product,
     Rows,
     Strip,
+    plane_strides,
+    prefetch_from,
     rows_from,
     step_offset,
 )
@@ -40,16 +41,19 @@ ASSIGN, ADD, RELU2, RELU, GELU, TANH, SILU_GATED, GELU_GATED, GEGLU, CLAMPED_GAT
 
 BLOCK_ROWS = 96  # this many rows of activations stay in the cache while the strips pass by
 _BLOCK_FLOATS = BLOCK_ROWS * STRIP
-_NEAR_BYTES = 512 if HAS_AVX512 else 256
+_NEAR_BYTES = ONE_STREAM_AHEAD if READS_ONE_STREAM else 512 if HAS_AVX512 else 256
 GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 class Weights(NamedTuple):
-    """A matrix as [panel of a strip, plane, strip, round, step, lane], or as `code_tiles` has it."""
+    """A matrix as [panel of a strip, plane, strip, round, step, lane], or as `code_tiles` has it.
+
+    With `READS_ONE_STREAM`, it is [strip, round, plane, panel, step, lane].
+    """
 
     data: Stored
-    plane_stride: int  # in bytes, like the next
-    round_stride: int  # or for codes, that of a piece's factors
+    plane_bytes: int
+    round_bytes: int  # in a plane, or for codes those of a piece's factors
     scales: Halves  # [strips, groups, STRIP], if quantized, or the factors of codes
     column_scales: Floats  # for products in 16 bits
     num_strips: int
@@ -98,9 +102,10 @@ def block_of(job: Multiplication, task: int, multiple: int) -> tuple[int, int, i
 
 @inlined
 def strip_of(weights: Weights, index: int) -> Strip:
-    data = add_bytes(weights.data, index * ceil_divide(weights.depth, ROUND) * weights.round_stride)
+    panel_stride, plane_stride, round_stride = plane_strides(weights.plane_bytes, weights.round_bytes)
+    data = add_bytes(weights.data, index * ceil_divide(weights.depth, ROUND) * round_stride)
     scales = weights.scales + index * (weights.depth // GROUP_STEPS) * STRIP
-    return Strip(data, PLANES * weights.plane_stride, weights.plane_stride, weights.round_stride, scales)
+    return Strip(data, panel_stride, plane_stride, round_stride, scales)
 
 
 @kernel(Multiplication)
@@ -113,7 +118,7 @@ def multiply(jobs: Pointer, task: int, worker: int) -> None:
     # A lone tile fetches just ahead of itself. Several take turns to fetch the next strip.
     strip, num_tiles = strip_of(weights, index), ceil_divide(height, TILE_ROWS)
     start = strip.data + _NEAR_BYTES if num_tiles == 1 else strip_of(weights, index + 1).data
-    ahead = Prefetch(start, strip.plane_stride, ceil_divide(strip.round_stride, num_tiles))
+    ahead = prefetch_from(start, strip, ceil_divide(strip.round_stride, num_tiles))
     destination = destination_of(result, index, job.finish)
     product = Product(x, strip, weights.depth, Rows(sums, STRIP), ahead, destination)
     call_kernel(weights.strip_kernel, address_of(product), height, worker)

@@ -32,7 +32,7 @@ Bytes = Annotated[Any, "uint8"]
 Stored = Annotated[Any, None]  # points to the element that the kernel was compiled for
 
 CACHE_LINE = 64
-STREAMS = 8  # a core reads memory fastest from several places at once
+STREAMS = 8  # most cores read memory fastest from several places at once
 
 # Numba has no scalars for these elements, so indexing gives their bits. Vectors decode them.
 _CARRIERS = {

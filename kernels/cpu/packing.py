@@ -20,7 +20,7 @@ from radixserve.kernels.cpu.matmul import Weights
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS
 from radixserve.kernels.cpu.numa import interleave
 from radixserve.kernels.cpu.tensors import address, prefer_huge_pages
-from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, multiply_strip
+from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, multiply_strip, plane_strides
 from radixserve.kernels.cpu.vector import LANES
 from radixserve.kernels.formats.quantize import BITS, BYTES_PER_WEIGHT, GROUP_SIZE, quantize
 from radixserve.kernels.formats.rows import Quantized, concatenate
@@ -117,10 +117,10 @@ class Packer:
         form, inputs, num_strips = matrix.format, matrix.shape[1], len(matrix) // STRIP
         assert form is not None
         element, num_groups, piece_bytes = element_of(form), inputs // GROUP_SIZE, factor_offsets(form)[-1]
-        planes, words = self._allocate_planes(
+        planes, plane_bytes = self._allocate_planes(
             ceil_divide(num_strips * num_groups, PLANES), form.bits * CACHE_LINE
         )
-        words = words.view(torch.int16).unflatten(3, (form.bits, -1))
+        words = planes.view(torch.int16).unflatten(3, (form.bits, -1))
         factors = self._allocate_if(
             True, torch.uint8, num_strips, ceil_divide(inputs, rounding.PIECE_SIZE), piece_bytes
         )
@@ -134,8 +134,8 @@ class Packer:
         self._for_each_slice(pack_slice, num_strips, ceil_divide(_SLICE_CODES, inputs * STRIP))
         fields = {
             "data": planes.data_ptr(),
-            "plane_stride": planes.stride(1),
-            "round_stride": piece_bytes,
+            "plane_bytes": plane_bytes,
+            "round_bytes": piece_bytes,
             "scales": factors.data_ptr(),
             "column_scales": 0,
             "depth": num_groups * GROUP_STEPS,
@@ -156,8 +156,8 @@ class Packer:
         num_groups = ceil_divide(inputs + padding, rounding.SPAN_SIZE if element == _QUADS else GROUP_SIZE)
         depth = num_groups * GROUP_STEPS if quantization or in_16_bits else inputs
         round_bytes = PLANE_STEPS * VECTOR_BYTES[element]
-        planes, strips = self._allocate_planes(num_strips, ceil_divide(depth, ROUND) * round_bytes)
-        strips = strips.unflatten(3, (-1, round_bytes))
+        planes, plane_bytes = self._allocate_planes(num_strips * ceil_divide(depth, ROUND), round_bytes)
+        strips = planes.unflatten(2, (num_strips, -1))
         scales = self._allocate_if(bool(quantization), torch.float16, num_strips, num_groups, STRIP)
         column_scales = self._allocate_if(in_16_bits, torch.float32, num_strips, STRIP)
 
@@ -186,8 +186,8 @@ class Packer:
         self._for_each_slice(pack_slice, num_strips, ceil_divide(_SLICE_WEIGHTS, inputs * STRIP))
         fields = {
             "data": planes.data_ptr(),
-            "plane_stride": planes.stride(1),
-            "round_stride": round_bytes,
+            "plane_bytes": plane_bytes,
+            "round_bytes": round_bytes,
             "scales": scales.data_ptr(),
             "column_scales": column_scales.data_ptr(),
             "depth": depth,
@@ -203,11 +203,13 @@ class Packer:
         with ThreadPoolExecutor(self._num_threads) as threads:
             list(threads.map(run, range(0, num_strips, size)))
 
-    def _allocate_planes(self, count: int, size: int) -> tuple[Tensor, Tensor]:
-        """Bytes [panel of a strip, plane, bytes], and those in use as `count` runs of `size`."""
+    def _allocate_planes(self, count: int, size: int) -> tuple[Tensor, int]:
+        """Bytes [panel of a strip, plane, `count` rounds, `size`], and the room that a plane takes."""
         plane_bytes = round_up(count * size, _CACHE_WAY) + _CACHE_WAY // STREAMS
-        planes = self._allocate(2 * PLANES * plane_bytes).view(2, PLANES, plane_bytes)
-        return planes, planes[..., : count * size].unflatten(2, (count, size))
+        strides = *plane_strides(plane_bytes, size), 1
+        return self._allocate(STREAMS * plane_bytes).as_strided(
+            (2, PLANES, count, size), strides
+        ), plane_bytes
 
     def _allocate_if(self, needed: bool, dtype: torch.dtype, *shape: int) -> Tensor:
         """Otherwise an empty tensor, whose address is 0."""

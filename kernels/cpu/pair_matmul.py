@@ -4,7 +4,7 @@ A task takes the depth a piece at a time, so its part of the strip stays in the 
 pass by, however deep the matrix is. A row's pieces are added from first to last, whatever the tile.
 """
 
-from radixserve.kernels.cpu.compiler import inlined, kernel
+from radixserve.kernels.cpu.compiler import READS_ONE_STREAM, inlined, kernel
 from radixserve.kernels.cpu.elements import load, store, vector_bytes
 from radixserve.kernels.cpu.integers import GROUP_STEPS
 from radixserve.kernels.cpu.matmul import (
@@ -19,13 +19,15 @@ from radixserve.kernels.cpu.memory import Floats, Pointer, add_bytes, cast, on_s
 from radixserve.kernels.cpu.pair_tiles import HEIGHTS, TALL_ROWS, WIDE_BYTES, Tile, multiply_tile
 from radixserve.kernels.cpu.rounding import PIECE_STEPS, next_piece
 from radixserve.kernels.cpu.tiles import (
+    ONE_STREAM_AHEAD,
     PLANE_STEPS,
     PLANES,
     ROUND,
     STRIP,
-    Prefetch,
     Strip,
+    plane_strides,
     prefetch_destination,
+    prefetch_from,
     rows_from,
 )
 from radixserve.kernels.cpu.vector import LANES, Vector
@@ -33,7 +35,7 @@ from radixserve.kernels.cpu.vector import LANES, Vector
 BLOCK_ROWS = 264
 _BLOCK_FLOATS = BLOCK_ROWS * STRIP
 _ROW_MULTIPLE = 4  # lower tiles can't keep the multipliers busy
-_NEAR_BYTES = 512
+_NEAR_BYTES = ONE_STREAM_AHEAD if READS_ONE_STREAM else 512
 _PLANE_BYTES = PIECE_STEPS // PLANES * WIDE_BYTES
 _WIDENED_FLOATS = PIECE_STEPS * STRIP
 
@@ -61,12 +63,16 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
     index, first_row, num_rows = block_of(job, task, _ROW_MULTIPLE)
     x, result = rows_from(job.x, first_row), rows_from(job.result, first_row)
     whole, column_scales = strip_of(weights, index), weights.column_scales + index * STRIP
-    round_bytes, sums = PLANE_STEPS * vector_bytes(whole.data), on_stack(_BLOCK_FLOATS)
+    sums = on_stack(_BLOCK_FLOATS)
+    # The same strides as `whole` has, but LLVM sees that these are constant.
+    panel_stride, plane_stride, round_stride = plane_strides(
+        weights.plane_bytes, PLANE_STEPS * vector_bytes(whole.data)
+    )
     prefetch(column_scales + STRIP)
     prefetch(column_scales + STRIP + LANES)
     # A lone tile fetches just ahead of itself. Several take turns to fetch the next piece.
-    distance = _NEAR_BYTES if _tile_height(num_rows) == num_rows else PIECE_STEPS // ROUND * round_bytes
-    row_step = round_bytes / num_rows
+    distance = _NEAR_BYTES if _tile_height(num_rows) == num_rows else PIECE_STEPS // ROUND * round_stride
+    row_step = round_stride / num_rows
     # The first tile is then a tall one, which widens the piece for the others.
     widens = vector_bytes(whole.data) < WIDE_BYTES and num_rows > TALL_ROWS
     room = cast(on_stack(_WIDENED_FLOATS), "int16x2")
@@ -74,10 +80,10 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
     for start in range(0, weights.depth, PIECE_STEPS):
         steps = min(PIECE_STEPS, weights.depth - start)
         data, scales = (
-            add_bytes(whole.data, start // ROUND * round_bytes),
+            add_bytes(whole.data, start // ROUND * round_stride),
             whole.scales + start // GROUP_STEPS * STRIP,
         )
-        strip = Strip(data, whole.panel_stride, whole.plane_stride, round_bytes, scales)
+        strip = Strip(data, panel_stride, plane_stride, round_stride, scales)
         is_last, row = start + steps == weights.depth, 0
         while row < num_rows:
             height, own = _tile_height(num_rows - row), sums + row * STRIP
@@ -88,7 +94,7 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
             if is_last:
                 prefetch_destination(destination_of(rows_from(result, row), index, job.finish), height)
             first = cast(data, "uint8") + distance + int(row * row_step * (steps // ROUND))
-            ahead = Prefetch(first, strip.plane_stride, int(height * row_step + 0.99))
+            ahead = prefetch_from(first, strip, int(height * row_step + 0.99))
             factors = rows_from(x, row).data
             if widens and row:
                 multiply_tile(Tile(factors, height, widened, steps, column_scales, own, ahead, widened))

@@ -98,9 +98,9 @@ def _emit_multipliers(
 
 def _place_of(builder: Any, element: str, strip: Strip, index: Any, step: int, panel: int) -> Any:
     """Of a panel's vector for one step of round `index`."""
-    size, stream = VECTOR_BYTES[element], panel * PLANES + step // PLANE_STEPS
-    terms = (stream, strip.plane_stride), (index, PLANE_STEPS * size), (step % PLANE_STEPS, size)
-    return emit_move(builder, strip.data, *terms)
+    plane, within = divmod(step, PLANE_STEPS)
+    terms = (panel, strip.panel_stride), (plane, strip.plane_stride), (index, strip.round_stride)
+    return emit_move(builder, strip.data, *terms, (within, VECTOR_BYTES[element]))
 
 
 def _emit_weights(builder: Any, element: str, place: Any, multiplier: Any) -> Any:
@@ -113,7 +113,7 @@ def _emit_weights(builder: Any, element: str, place: Any, multiplier: Any) -> An
 class _TileEmitter:
     """Unrolls a round, which LLVM wouldn't by itself. A whole span would overflow the micro-op cache."""
 
-    row_bytes = 4 * PIECE_FLOATS
+    row_bytes, row_scales, span_steps = 4 * PIECE_FLOATS, SPAN_SCALES, SPAN_STEPS
 
     def __init__(self, builder: Any, element: str, tile: Tile, height: int, panels: Sequence[int]) -> None:
         self.builder, self.element, self.tile, self.height = builder, element, tile, height
@@ -122,18 +122,21 @@ class _TileEmitter:
             panel: emit_load(builder, "float32", tile.column_scales, panel) for panel in panels
         }
         self.sums = {
-            place: cgutils.alloca_once_value(builder, FLOATS_IR(0.0))
-            for place in product(range(height), panels)
+            (row, panel): cgutils.alloca_once_value(builder, self._first_sums(row, INT64(0)))
+            for row, panel in product(range(height), panels)
         }
 
     def emit(self) -> None:
         builder, strip, has_codes = self.builder, self.tile.strip, self.element in _CODE_BITS
         turn_steps = GROUP_STEPS if has_codes else ROUND
-        turns = SPAN_STEPS // turn_steps  # of the loop, in a span
+        turns = self.span_steps // turn_steps  # of the loop, in a span
         with cgutils.for_range(builder, builder.udiv(self.tile.num_steps, INT64(turn_steps))) as turn:
             if has_codes:
                 multipliers = _emit_multipliers(builder, self.element, strip, turn.index, self.column_scales)
-                self._group(turn.index, multipliers)
+                with cgutils.for_range(builder, _GROUP_ROUNDS) as within:
+                    self._round(
+                        builder.add(builder.mul(turn.index, _GROUP_ROUNDS), within.index), multipliers
+                    )
             else:
                 self._round(turn.index, {})
             is_last = builder.icmp_signed("==", builder.urem(turn.index, INT64(turns)), INT64(turns - 1))
@@ -145,11 +148,6 @@ class _TileEmitter:
             self.builder,
             self.builder.load(emit_move(self.builder, self.tile.x, (row, self.row_bytes), *terms)),
         )
-
-    def _group(self, index: Any, multipliers: _ByPanel) -> None:
-        builder = self.builder
-        with cgutils.for_range(builder, _GROUP_ROUNDS) as within:
-            self._round(builder.add(builder.mul(index, _GROUP_ROUNDS), within.index), multipliers)
 
     def _round(self, index: Any, multipliers: _ByPanel) -> None:
         builder = self.builder
@@ -186,41 +184,44 @@ class _TileEmitter:
             emit_prefetch(self.builder, rows)
 
     def _end_span(self, span: Any) -> None:
-        builder = self.builder
-        for (row, panel), held in self.sums.items():
-            partial, scale = builder.load(held), FLOATS_IR(1.0)
-            if self.element != "bfloat16x2":
-                partial = builder.sitofp(builder.bitcast(partial, WORDS_IR), FLOATS_IR)
-                scale = self._factor(row, (SPAN_SCALES, 4), (span, 4))
-            self._add_to_total(row, panel, partial, scale)
-            builder.store(FLOATS_IR(0.0), held)
+        builder, weight_scales = self.builder, self._weight_scales(span)
+        totals = builder.bitcast(self.tile.sums, FLOATS_IR.as_pointer())
+        for row in range(self.height):
+            scale = (
+                FLOATS_IR(1.0)
+                if self.element == "bfloat16x2"
+                else self._factor(row, (self.row_scales, 4), (span, 4))
+            )
+            next_sums = self._first_sums(row, builder.add(span, INT64(1)))
+            for panel in self.panels:
+                partial, total = (
+                    builder.load(self.sums[row, panel]),
+                    builder.gep(totals, [INT32(2 * row + panel)]),
+                )
+                if self.element != "bfloat16x2":
+                    partial = builder.sitofp(builder.bitcast(partial, WORDS_IR), FLOATS_IR)
+                partial = builder.fmul(partial, weight_scales[panel])
+                builder.store(emit_multiply_add(builder, partial, scale, builder.load(total)), total)
+                builder.store(next_sums, self.sums[row, panel])
 
-    def _add_to_total(self, row: int, panel: int, partial: Any, scale: Any) -> None:
-        builder = self.builder
-        total = builder.gep(builder.bitcast(self.tile.sums, FLOATS_IR.as_pointer()), [INT32(2 * row + panel)])
-        builder.store(emit_multiply_add(builder, partial, scale, builder.load(total)), total)
+    def _first_sums(self, row: int, span: Any) -> Any:
+        return FLOATS_IR(0.0)
+
+    def _weight_scales(self, span: Any) -> _ByPanel:
+        return dict.fromkeys(self.panels, FLOATS_IR(1.0))
 
 
 class _QuadEmitter(_TileEmitter):
-    """For int8 activations, as `hadamard` rounds them. A span is one group of steps."""
+    """For int8 activations, as `hadamard` rounds them."""
 
-    row_bytes = 4 * GROUPED_PIECE_FLOATS
+    row_bytes, row_scales, span_steps = 4 * GROUPED_PIECE_FLOATS, GROUP_SCALES, GROUP_STEPS
 
-    def emit(self) -> None:
-        builder = self.builder
-        with cgutils.for_range(builder, builder.udiv(self.tile.num_steps, INT64(GROUP_STEPS))) as span:
-            for (row, _), held in self.sums.items():
-                builder.store(self._factor(row, (GROUP_SUMS, 4), (span.index, 4)), held)
-            self._group(span.index, {})
-            self._end_span(span.index)
+    def _first_sums(self, row: int, span: Any) -> Any:
+        return self._factor(row, (GROUP_SUMS, 4), (span, 4))
 
-    def _end_span(self, span: Any) -> None:
-        builder, place = self.builder, _emit_scales_of(self.builder, self.tile.strip, span)
-        scales = {panel: emit_load(builder, "float16", place, panel) for panel in self.panels}
-        for (row, panel), held in self.sums.items():
-            partial = builder.sitofp(builder.bitcast(builder.load(held), WORDS_IR), FLOATS_IR)
-            row_scale = self._factor(row, (GROUP_SCALES, 4), (span, 4))
-            self._add_to_total(row, panel, builder.fmul(partial, scales[panel]), row_scale)
+    def _weight_scales(self, span: Any) -> _ByPanel:
+        scales = _emit_scales_of(self.builder, self.tile.strip, span)
+        return {panel: emit_load(self.builder, "float16", scales, panel) for panel in self.panels}
 
 
 def _multiply_tile(_: Any, tile_type: Any) -> Any:

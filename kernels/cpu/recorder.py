@@ -268,7 +268,7 @@ class Program:
 def _upcoming_matrices(jobs: list[Any]) -> list[Upcoming]:
     """For each job, the first two matrices that later ones read, in this call or the next."""
     products = [job.weights for job in jobs if isinstance(job, program.Linear)]
-    planes = [Planes(each.data, each.plane_stride) for each in products] or [Planes(0, 0)]
+    planes = [Planes(each.data, each.plane_bytes) for each in products] or [Planes(0, 0)]
     counts = accumulate(isinstance(job, program.Linear) for job in jobs)
     return [Upcoming(planes[count % len(planes)], planes[(count + 1) % len(planes)]) for count in counts]
 

@@ -28,7 +28,7 @@ from radixserve.kernels.cpu.atomics import (
     wake_all,
     yield_core,
 )
-from radixserve.kernels.cpu.compiler import compiled, kernel
+from radixserve.kernels.cpu.compiler import READS_ONE_STREAM, compiled, kernel
 from radixserve.kernels.cpu.cores import usable_cores
 from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Bytes, Longs, Pointer, prefetch, to_bytes
 from radixserve.kernels.cpu.numa import move_to_own_nodes
@@ -54,7 +54,7 @@ _Lead = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64)
 
 class Planes(NamedTuple):
     start: Bytes
-    stride: int
+    size: int  # of each
 
 
 class Upcoming(NamedTuple):
@@ -80,7 +80,7 @@ class _Call(NamedTuple):
 @compiled
 def _wait(threads: Threads, worker: int, word: Longs, seen: int) -> bool:
     """Whether a word changes before it is time to sleep."""
-    (start, stride), second = threads.upcoming[0]
+    (start, size), second = threads.upcoming[0]
     offset = 0
     for spin in range(1, _SPINS + _YIELDS):
         if atomic_load(word) != seen:
@@ -88,12 +88,15 @@ def _wait(threads: Threads, worker: int, word: Longs, seen: int) -> bool:
         if spin > _SPINS or spin % _SPINS_PER_YIELD == 0:
             yield_core()
             continue
+        place = size * worker // threads.size + offset
         for stream in range(STREAMS if start else 0):
-            prefetch(start + stream * stride + stride * worker // threads.size + offset)
+            prefetch(
+                start + (place * STREAMS + stream * CACHE_LINE if READS_ONE_STREAM else place + stream * size)
+            )
         pause()  # also paces the prefetches, which AMD's cores drop when they come faster than memory answers
         offset += CACHE_LINE
-        if offset * threads.size >= stride:
-            (start, stride), offset = second, 0
+        if offset * threads.size >= size:
+            (start, size), offset = second, 0
     return False
 
 

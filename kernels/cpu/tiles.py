@@ -1,8 +1,8 @@
 """The inner loops of every matrix product, those of attention included.
 
 The right operand comes in panels of 16 columns, with one vector for each step of the depth. Two panels
-make a strip. A round of 8 steps reads two vectors from each of four planes: for weights these lie far
-apart, since a core reads memory fastest from several streams at once.
+make a strip. A round of 8 steps reads two vectors from each of four planes. For weights these lie far
+apart, so that each is a stream of its own, or with `READS_ONE_STREAM` take turns round by round.
 
 Each sum runs from the first step to the last in one lane, so the shape of a tile changes no result.
 """
@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from numba import types
 from numba.extending import intrinsic
 
-from radixserve.kernels.cpu.compiler import HAS_AVX512, compiled, inlined, kernel
+from radixserve.kernels.cpu.compiler import HAS_AVX512, READS_ONE_STREAM, compiled, inlined, kernel
 from radixserve.kernels.cpu.elements import emit_load, is_quantized, load, store, vector_bytes
+from radixserve.kernels.cpu.functions import ceil_divide
 from radixserve.kernels.cpu.instructions import INT8, INT64, Emit
 from radixserve.kernels.cpu.integers import GROUP_STEPS, emit_load_pairs, emit_multiply_add_pairs
 from radixserve.kernels.cpu.memory import (
@@ -45,6 +46,7 @@ PLANES = STREAMS // 2
 PLANE_STEPS = 2
 ROUND = PLANES * PLANE_STEPS
 TILE_ROWS = 6
+ONE_STREAM_AHEAD = 6144  # bytes that a lone tile prefetches
 _GROUPS_AHEAD = 8  # how far scales are prefetched
 # Tiles up to this height have the registers to take both panels at once.
 WIDE_ROWS = TILE_ROWS if HAS_AVX512 else 2
@@ -85,6 +87,20 @@ class Product(NamedTuple):
     sums: Rows
     ahead: Prefetch
     destination: Rows  # or none. Where the caller will put the sums, which is fetched meanwhile too
+
+
+@inlined
+def plane_strides(plane_bytes: int, round_bytes: int) -> tuple[int, int, int]:
+    """A `Strip`'s, for weights with so many bytes in a plane, and in a round of it."""
+    if READS_ONE_STREAM:
+        return round_bytes, 2 * round_bytes, STREAMS * round_bytes
+    return PLANES * plane_bytes, plane_bytes, round_bytes
+
+
+@inlined
+def prefetch_from(start: Bytes, strip: Strip, step: int) -> Prefetch:
+    """Of weights that lie as `strip` does."""
+    return Prefetch(start, ceil_divide(step, STREAMS) if READS_ONE_STREAM else strip.plane_stride, step)
 
 
 @inlined
