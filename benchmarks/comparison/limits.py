@@ -10,7 +10,7 @@ from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.loading import quantization_of
 from radixserve.engine.runner.head_screen import screen_bytes
 from radixserve.engine.runner.platform import choose_platform
-from radixserve.engine.runner.whole_passes import MAX_SEQUENCES
+from radixserve.engine.runner.whole_passes import MAX_SCREENED
 from radixserve.engine.types.settings import Settings, parse_settings
 from radixserve.handler.cli.bench.workloads import STANDARD_WORKLOADS
 
@@ -64,7 +64,7 @@ def limit_seconds(
     weight_bytes = shared_file.stat().st_size if shared_file else weights * width
     if (
         not is_quantized
-        and work.clients <= MAX_SEQUENCES
+        and work.clients <= MAX_SCREENED
         and (copy := screen_bytes(config, settings, platform))
     ):
         weight_bytes += copy - costs.head_weights * width  # read in place of the head

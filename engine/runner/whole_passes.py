@@ -1,6 +1,8 @@
 """Decoding on CPU with no Python inside a pass. It would run on caches that the weights have flushed."""
 
+import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -14,8 +16,11 @@ from radixserve.engine.scheduler.batch import BatchState, ScheduledRequests
 from radixserve.kernels.interface import Batch, GreedyLogits
 from radixserve.kernels.transfer import upload
 
-# Each graph keeps its logits, and beside more sequences than this Python hardly counts.
-MAX_SEQUENCES = 4
+# Each number of sequences has a graph, which keeps its logits. Together those may take about so much.
+_LOGIT_BYTES = 2**25
+_MAX_SEQUENCES = 32  # beside more, Python hardly counts
+MAX_SCREENED = 4  # more sequences wait for the head's products, and not for its bytes
+_ANY_LENGTH = 2**30  # CPU kernels don't depend on a bound, so one graph serves all
 
 # Is given each pass of a step that only decodes: its states, the tokens drawn from them, and its batch.
 PassFollower = Callable[[Tensor, Tensor, Batch], None]
@@ -30,23 +35,27 @@ class WholePasses:
     ) -> None:
         self._forward, self._sampler, self._greedy_logits = forward, sampler, greedy_logits
         self._graphs: GraphCache[_Key, Tensor] = GraphCache(self._run_pass, capture)
+        rows = _LOGIT_BYTES // (4 * forward.model.config.vocab_size)
+        self._max_sequences = min(math.isqrt(2 * rows), _MAX_SEQUENCES)
 
     def can_run(self, step: ScheduledRequests[Choice]) -> bool:
         """Whether a step that only decodes is small, and draws from the logits as they are."""
         requests = (chunk.sequence.request for chunk in step.generation)
-        return len(step.generation) <= MAX_SEQUENCES and not any(
+        return len(step.generation) <= self._max_sequences and not any(
             each.edits_logits or each.params.draft or each.params.logprobs is not None for each in requests
         )
 
     def run(self, step: ScheduledRequests[Choice], follower: PassFollower | None) -> Iterator[list[int]]:
         """The tokens of one pass after another."""
         self._forward.kv_store.prepare(step)
-        shape = step.state.padded()
+        shape = replace(step.state, max_kv_len=_ANY_LENGTH)
         state = np.concatenate([pack_inputs(step, shape), pack_increments(shape.num_tokens, shape)])
+        to_logits: Callable[[Tensor], Tensor] = self._forward.model.logits
         is_greedy = all(chunk.sequence.request.params.temperature == 0 for chunk in step.generation)
-        model = self._forward.model
-        key = shape, follower, self._greedy_logits if self._greedy_logits and is_greedy else model.logits
-        return map(Tensor.tolist, self._graphs.repeat(key, upload(state, model.backend.device)))
+        if self._greedy_logits and is_greedy and shape.num_tokens <= MAX_SCREENED:
+            to_logits = self._greedy_logits
+        key, device = (shape, follower, to_logits), self._forward.model.backend.device
+        return map(Tensor.tolist, self._graphs.repeat(key, upload(state, device)))
 
     def _run_pass(self, key: _Key, state: Tensor) -> Tensor:
         (shape, follower, to_logits), (inputs, increments) = key, state.chunk(2)

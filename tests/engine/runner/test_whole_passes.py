@@ -4,7 +4,7 @@ from radixserve.engine import SamplingParams
 from tests.engine.helpers import drain, make_engine, random_prompt, replies, submit
 
 
-@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("count", [1, 3, 17])
 @pytest.mark.parametrize("params", [{"temperature": 0}, {"seed": 3, "top_k": 20, "top_p": 0.9}])
 def test_they_draw_the_tokens_that_separate_passes_do(tiny_model, count, params):
     def complete(engine):
