@@ -93,7 +93,8 @@ def check_codes(backend: Backend, form: CodeFormat) -> dict[str, float]:
     """As `check_backend`, for products with a checkpoint's own codes."""
     generator = torch.Generator().manual_seed(0)
     weight = Projection.of(random_codes(form, 70, 352, generator))
-    matrix, allowed = backend.pack_matrix(weight), reference.tolerance(backend.precision, quantization="int8")
+    matrix = backend.pack_matrix(weight)
+    allowed = reference.tolerance(backend.precision, quantization="int4")  # whose inputs are rounded alike
     inputs = [torch.randn(count, 352, generator=generator).to(backend.dtype) for count in TOKEN_COUNTS]
     errors = (
         reference.relative_error(backend.linear(x.to(backend.device), matrix), reference.linear(x, weight))
@@ -169,6 +170,10 @@ class _Checks:
         allowed = reference.tolerance(self.backend.precision, kv_dtype, self.quantization)
         return name, reference.relative_error(actual, expected), allowed
 
+    def _attention_close(self, name: str, actual: Tensor, expected: Tensor) -> Finding:
+        allowed = reference.tolerance(self.backend.precision, self.kv_dtype)
+        return name, reference.relative_error(actual, expected), allowed
+
     def _cache(self) -> LayerCache:
         return LayerCache(poisoned_pool(self.backend, self.pool_spec, 2, self.length), layer=1)
 
@@ -202,18 +207,18 @@ class _Checks:
 
         chunks = [Chunk(0, 0, length), Chunk(1, 0, min(5, length))]
         prefilled = attend(chunks)
-        yield self._close("prefill attention", prefilled, rows_of(expected, chunks), self.kv_dtype)
+        yield self._attention_close("prefill attention", prefilled, rows_of(expected, chunks))
 
         padded = torch.nn.functional.pad(sequences[0], (0, 0, 0, TOKEN_COUNTS[-1])).to(self.device)
         batch = batch_of(chunks[:1], self.device, padding=TOKEN_COUNTS[-1])
         long = backend.attend(padded, spec, cache, batch)[:length]
-        yield self._close("prefill attention", long, expected[0], self.kv_dtype)
+        yield self._attention_close("prefill attention", long, expected[0])
         if self.deterministic:
             yield _identical("batch-invariant attention", long, prefilled[:length])
 
         chunks = [Chunk(0, length - 1, length), Chunk(1, 0, 1), Chunk(0, 0, 0)]
         decoded = attend(chunks, num_generation=3)
-        yield self._close("decode attention", decoded, rows_of(expected, chunks), self.kv_dtype)
+        yield self._attention_close("decode attention", decoded, rows_of(expected, chunks))
         if self.deterministic:
             yield _identical("batch-invariant attention", decoded, prefilled[length - 1 : length + 1])
 
@@ -224,7 +229,7 @@ class _Checks:
             batch = batch_of([Chunk(0, start, start + 2)], self.device)
             batch = replace(batch, positions=indices([start, start], self.device), tree=tree)
             node = backend.attend(sequences[0][[start + 1, start]].to(self.device), spec, cache, batch)[1:]
-            yield self._close("tree attention", node, expected[0][start : start + 1], self.kv_dtype)
+            yield self._attention_close("tree attention", node, expected[0][start : start + 1])
             if self.deterministic:
                 yield _identical("batch-invariant tree attention", node, prefilled[start : start + 1])
 

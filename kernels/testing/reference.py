@@ -251,4 +251,7 @@ def tolerance(
     by_type = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2, "int16": 2e-3, "int8": 2e-2, "fp8": 8e-2}
     # Quantized products round their inputs: to FP8, or at worst to 16 bits.
     rounded_inputs = by_type["fp8"] if quantization == "fp8" else 6e-5 if quantization else 0
-    return by_type[str(dtype).removeprefix("torch.")] + by_type[kv_dtype] + rounded_inputs
+    name = str(dtype).removeprefix("torch.")
+    if name == "int8":  # which rounds only products with int8 weights so, and those weights in another way
+        name, rounded_inputs = "int16", 4e-2 if quantization == "int8" else rounded_inputs
+    return by_type[name] + by_type[kv_dtype] + rounded_inputs

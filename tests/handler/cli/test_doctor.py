@@ -21,6 +21,7 @@ from radixserve.handler.cli.model_size import ModelSize
 from radixserve.kernels.cpu import float12
 from radixserve.kernels.cpu.backend import CpuBackend
 from tests.handler.servers import BIN, STARTUP_SECONDS, free_ports
+from tests.tiny_models import save_tiny_model
 
 GIB = 2**30
 
@@ -152,6 +153,13 @@ def test_the_instructions_in_use_are_named(features, dtype, named, monkeypatch):
     monkeypatch.setattr("radixserve.kernels.cpu.compiler.CPU_FEATURES", {"fma", "f16c", *features})
     finding = next(examine_device({"m": settings_of("none", dtype=dtype)}, has_model=False))
     assert finding.text == f"the CPU, multiplying in {dtype} with {named}"
+
+
+def test_int8_products_pass_in_a_wide_layer_of_many_experts(tmp_path):
+    heads = {"hidden_size": 1536, "num_attention_heads": 96, "num_key_value_heads": 8, "head_dim": 128}
+    experts = {"n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 32}
+    model = save_tiny_model(tmp_path, "glm4_moe", **heads, **experts, n_group=1, topk_group=1)
+    assert on_device("Kernels", model, dtype="int8", quantization="int8").verdict == "ok"
 
 
 def test_unusable_models_and_devices_are_findings(tiny_model, tmp_path):
