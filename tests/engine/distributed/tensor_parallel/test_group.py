@@ -114,6 +114,15 @@ def test_rounding_is_that_of_one_engine(followers, tmp_path, settings):
         torch.testing.assert_close(logits_of(engine, prompt), expected, atol=0.01, rtol=0)
 
 
+def test_int8_products_on_shards_that_cut_a_span_are_as_accurate_as_on_one_engine(followers, tmp_path):
+    save_tiny_model(tmp_path, intermediate_size=160)
+    prompt, settings = random_prompt(20), {"dtype": "int8", "quantization": "int8", "kv_dtype": "float32"}
+    exact = logits_of(make_engine(tmp_path, kv_dtype="float32"), prompt)
+    error = (logits_of(make_engine(tmp_path, **settings), prompt) - exact).norm()
+    with followers.engine(2, tmp_path, **settings) as engine:
+        assert (logits_of(engine, prompt) - exact).norm() < 1.5 * error < 0.1 * exact.norm()
+
+
 def test_with_three_ranks_a_reply_still_depends_on_nothing_else(followers, tmp_path):
     save_tiny_model(
         tmp_path, num_attention_heads=6, num_key_value_heads=3, hidden_size=96, intermediate_size=112
