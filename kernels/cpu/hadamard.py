@@ -19,11 +19,10 @@ from radixserve.kernels.cpu.elements import load, load_first, store, store_first
 from radixserve.kernels.cpu.functions import ROUNDER
 from radixserve.kernels.cpu.instructions import instruction
 from radixserve.kernels.cpu.integers import GROUP_STEPS
-from radixserve.kernels.cpu.matmul import Lookup, strip_of
+from radixserve.kernels.cpu.matmul import Lookup, find_vector, strip_of
 from radixserve.kernels.cpu.memory import (
     Floats,
     Pointer,
-    add_bytes,
     cast,
     on_stack,
     prefetch,
@@ -40,7 +39,7 @@ from radixserve.kernels.cpu.rounding import (
     Rounding,
     rows_of_task,
 )
-from radixserve.kernels.cpu.tiles import ROUND, STRIP, step_offset
+from radixserve.kernels.cpu.tiles import STRIP
 from radixserve.kernels.cpu.vector import (
     FLOATS,
     LANES,
@@ -152,11 +151,11 @@ def look_up_rotated(jobs: Pointer, token: int, _: int) -> None:
     """One row of the matrix, rotated back."""
     token_ids, weights, result = jobs[0]
     strip, column = strip_of(weights, token_ids[token] // STRIP), token_ids[token] % STRIP
-    panel, codes = add_bytes(strip.data, column // LANES * strip.panel_stride), on_stack(SPAN_SIZE)
+    codes = on_stack(SPAN_SIZE)
     for start in range(0, weights.inputs, SPAN_SIZE):
         for index in range(SPAN_SIZE):
             step, member = divmod(start + index, 4)
-            vector = add_bytes(panel, step // ROUND * strip.round_stride + step_offset(strip, step % ROUND))
+            vector = find_vector(strip, column, step)
             codes[index] = int32(vector[column % LANES * 4 + member]) - WEIGHT_OFFSET
         scales = load(strip.scales + start // SPAN_SIZE * STRIP + column // LANES * LANES)
         span, scale = _load_rotated(codes, SPAN_SIZE), lane(scales * (1 / SPAN_SIZE), column % LANES)

@@ -58,7 +58,7 @@ class Weights(NamedTuple):
     column_scales: Floats  # for products in 16 bits
     num_strips: int
     inputs: int
-    depth: int  # steps: one for each input, or if they are rounded for each pair, in whole groups or spans
+    depth: int  # steps: one for each input, or if they are rounded for each two or four, in whole groups
     outputs: int  # half of the columns, if gated
     bias: Floats
     block_rows: int  # at most, in a task
@@ -179,16 +179,21 @@ def finish_rows(
                 store_first(target + column, outputs - column, vector)
 
 
+@inlined
+def find_vector(strip: Strip, column: int, step: int) -> Pointer:
+    """The one that holds a column's weights for a step."""
+    start = column // LANES * strip.panel_stride + step // ROUND * strip.round_stride
+    return add_bytes(strip.data, start + step_offset(strip, step % ROUND))
+
+
 @kernel(Lookup)
 def look_up(jobs: Pointer, token: int, _: int) -> None:
     """One row of the matrix, which is one lane of a panel."""
     token_ids, weights, result = jobs[0]
     strip, column = strip_of(weights, token_ids[token] // STRIP), token_ids[token] % STRIP
-    panel = add_bytes(strip.data, column // LANES * strip.panel_stride)
     for index in range(weights.inputs):
         step = index // 2 if weights.round_kernel else index
-        vector = add_bytes(panel, step // ROUND * strip.round_stride + step_offset(strip, step % ROUND))
-        values = load_member(vector, index % 2 == 1)
+        values = load_member(find_vector(strip, column, step), index % 2 == 1)
         if weights.scales:
             values *= load(strip.scales + index // GROUP_SIZE * STRIP + column // LANES * LANES)
         elif weights.column_scales:

@@ -207,9 +207,8 @@ class Packer:
         """Bytes [panel of a strip, plane, `count` rounds, `size`], and the room that a plane takes."""
         plane_bytes = round_up(count * size, _CACHE_WAY) + _CACHE_WAY // STREAMS
         strides = *plane_strides(plane_bytes, size), 1
-        return self._allocate(STREAMS * plane_bytes).as_strided(
-            (2, PLANES, count, size), strides
-        ), plane_bytes
+        planes = self._allocate(STREAMS * plane_bytes).as_strided((2, PLANES, count, size), strides)
+        return planes, plane_bytes
 
     def _allocate_if(self, needed: bool, dtype: torch.dtype, *shape: int) -> Tensor:
         """Otherwise an empty tensor, whose address is 0."""
@@ -229,12 +228,16 @@ class Packer:
         return free[:size]
 
 
+def _is_rotated(quantization: Quantization | None, precision: Precision) -> bool:
+    return quantization == precision == "int8"
+
+
 def _element(parts: Sequence[Tensor], quantization: Quantization | None, precision: Precision) -> str:
     for part in parts:
         if part.dtype not in _ELEMENTS:
             raise ValueError(f"weights must be bfloat16, float16 or float32, not {part.dtype}")
     if quantization:
-        return _QUADS if quantization == precision == "int8" else f"{quantization}_pairs"
+        return _QUADS if _is_rotated(quantization, precision) else f"{quantization}_pairs"
     dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
     if float12.applies(dtype, precision):
         return "float12_pairs"
@@ -247,12 +250,10 @@ def bytes_per_weight(
     dtype: torch.dtype, precision: Precision, quantization: Quantization | None = None
 ) -> float:
     """Of a matrix of floats, once it is packed."""
+    if _is_rotated(quantization, precision):
+        return 1 + 2 / rounding.SPAN_SIZE
     if quantization:
-        return (
-            1 + 2 / rounding.SPAN_SIZE
-            if quantization == precision == "int8"
-            else BYTES_PER_WEIGHT[quantization]
-        )
+        return BYTES_PER_WEIGHT[quantization]
     if float12.applies(dtype, precision):
         return VECTOR_BYTES["float12_pairs"] / (2 * LANES)
     return dtype.itemsize if precision == "float32" else 2

@@ -1,4 +1,4 @@
-"""Multiply activations that are rounded to 16 bits by packed weights.
+"""Multiply activations that are rounded to 16 or 8 bits by packed weights.
 
 A task takes the depth a piece at a time, so its part of the strip stays in the nearest cache while the rows
 pass by, however deep the matrix is. A row's pieces are added from first to last, whatever the tile.

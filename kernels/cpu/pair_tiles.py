@@ -1,5 +1,7 @@
 """The inner loops of products in 16 bits, which take two inputs to a lane and so run at twice float32's rate.
 
+Products in int8 take four inputs to a lane, in the same tiles.
+
 Weights lie as in `tiles`, with a vector of [16 columns, 2] for each step. A tile multiplies some rows of one
 piece of the activations by a strip. Narrower weights are widened to int16 on their way from memory, and a
 tall tile leaves them so for the tiles below it.
