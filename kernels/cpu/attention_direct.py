@@ -15,7 +15,7 @@ from radixserve.kernels.cpu.elements import emit_load, load, store
 from radixserve.kernels.cpu.functions import round_up
 from radixserve.kernels.cpu.instructions import INT64
 from radixserve.kernels.cpu.memory import Floats, Pointer, Stored, cast, emit_move, emit_prefetch, on_stack
-from radixserve.kernels.cpu.pages import BLOCK, Read, find_chunk
+from radixserve.kernels.cpu.pages import BLOCK, Read, chunk_in_place
 from radixserve.kernels.cpu.softmax import Softmax, weigh
 from radixserve.kernels.cpu.tiles import TILE_ROWS, Rows, rows_from, tile_height
 from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, emit_multiply_add, emit_settle, splat
@@ -99,10 +99,7 @@ def _multiply(x: Rows, rows: int, panels: tuple[Panel, ...], stride: int, steps:
 
 @inlined
 def _keys(read: Read, chunk: int) -> Panel:
-    """Another chunk stands in for one outside the range, whose page may be gone."""
-    position = min(max(read.start // BLOCK * BLOCK + chunk * LANES, read.start), read.stop - 1)
-    start = find_chunk(read.cache, read.table, read.head, position)
-    return Panel(cast(start, read.cache.pages), cast(read.ahead[chunk], read.cache.pages))
+    return Panel(chunk_in_place(read, chunk).keys, cast(read.ahead[chunk], read.cache.pages))
 
 
 @inlined

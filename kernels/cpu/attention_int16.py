@@ -3,22 +3,31 @@
 Each query, key and value is scaled to a Euclidean norm just under 2 ** 15, and a row's weights in a block to
 such a sum, so no dot product overflows an int32. No scale depends on another token, or on another row.
 
-An int16 pool holds its keys and values so already, and any other is rounded as it is read.
+An int16 pool holds its keys and values so already, and a few rows multiply them where they lie. Any other
+pool is rounded as it is read.
 
 A word of the keys holds two neighbouring elements, and one of the values or weights two positions.
 """
 
 from typing import NamedTuple
 
-from radixserve.kernels.cpu.attention_tiles import Fetch, block_product
-from radixserve.kernels.cpu.compiler import inlined, kernel
+from radixserve.kernels.cpu.attention_tiles import FEW_ROWS, Fetch, Panels, block_product, four_from
+from radixserve.kernels.cpu.compiler import HAS_AVX512, inlined, kernel
 from radixserve.kernels.cpu.elements import is_int16, is_quantized, load, load_first, store, vector_bytes
 from radixserve.kernels.cpu.functions import ROUNDER, ceil_divide, exp2, round_up
 from radixserve.kernels.cpu.integers import load_interleaved
 from radixserve.kernels.cpu.lanes import SQUARE, row_maxima, row_sums
 from radixserve.kernels.cpu.memory import CACHE_LINE, Bytes, Floats, Pointer, cast, on_stack, prefetch
 from radixserve.kernels.cpu.norms import sum_of_squares
-from radixserve.kernels.cpu.pages import BLOCK, LARGEST_NORM, Chunk, int16_scales, open_chunk
+from radixserve.kernels.cpu.pages import (
+    BLOCK,
+    LARGEST_NORM,
+    Ahead,
+    Chunk,
+    chunk_in_place,
+    int16_scales,
+    open_chunk,
+)
 from radixserve.kernels.cpu.softmax import (
     HIGHEST,
     TOTALS,
@@ -45,6 +54,7 @@ from radixserve.kernels.interface import KVDtype
 
 _VALUE_STEPS, _CHUNK_STEPS = BLOCK // 2, LANES // 2
 _WEIGHT_FLOATS = LANES * _VALUE_STEPS
+_BURST_BYTES = 8 * CACHE_LINE  # of each chunk
 
 
 class Update(NamedTuple):
@@ -58,7 +68,10 @@ class Update(NamedTuple):
 
 def arithmetic(kv_dtype: KVDtype) -> Arithmetic:
     kernels = round_query.address(), round_block.address(kv_dtype), take_integers.address()
-    return Arithmetic(*kernels, product_kernel=0, max_rows=LANES, segment=8 * BLOCK)
+    copied = Arithmetic(*kernels, product_kernel=0, max_rows=LANES, segment=8 * BLOCK)
+    if kv_dtype != "int16" or not HAS_AVX512:  # with AVX2, a copy is as fast
+        return copied
+    return copied._replace(direct_kernel=take_in_place.address(kv_dtype), direct_rows=FEW_ROWS)
 
 
 @inlined
@@ -88,7 +101,6 @@ def round_query(heads: Pointer, _task: int, _worker: int) -> None:
 
 @kernel(Block)
 def round_block(blocks: Pointer, _task: int, _worker: int) -> None:
-    """Values outside the range get a scale of zero, and so their integers may be anything."""
     block = blocks[0]
     read, first = block.read, block.read.start // BLOCK * BLOCK
     for index in range(BLOCK // LANES):
@@ -100,9 +112,16 @@ def round_block(blocks: Pointer, _task: int, _worker: int) -> None:
             if is_quantized(chunk.keys):
                 key_scales *= load(chunk.key_scales)
                 value_scales *= load(chunk.value_scales)
-        store(block.key_scales + index * LANES, key_scales)
-        is_read = lanes_between(read.start - start, read.stop - start)
-        store(block.value_scales + index * LANES, where(is_read, value_scales, 0.0))
+        _store_scales(block, index, key_scales, value_scales)
+
+
+@inlined
+def _store_scales(block: Block, index: int, key_scales: Vector, value_scales: Vector) -> None:
+    """A chunk's. Values outside the range get a scale of zero, and so their integers may be anything."""
+    start = block.read.start // BLOCK * BLOCK + index * LANES
+    is_read = lanes_between(block.read.start - start, block.read.stop - start)
+    store(block.key_scales + index * LANES, key_scales)
+    store(block.value_scales + index * LANES, where(is_read, value_scales, 0.0))
 
 
 @inlined
@@ -181,21 +200,66 @@ _multiply_keys, _multiply_values = block_product(_store_scores), block_product(_
 
 @kernel(Softmax)
 def take_integers(jobs: Pointer, rows: int, size: int) -> None:
-    softmax = jobs[0]
-    block, queries, states = softmax.block, softmax.queries, softmax.states
+    block, steps = jobs[0].block, ceil_divide(jobs[0].block.read.cache.head_dim, 2)
+    keys = Panels((four_from(block.keys, steps * LANES),), steps, LANES, 0)
+    values = Panels((four_from(block.values, _VALUE_STEPS * LANES),), ceil_divide(size, 2), LANES, 0)
+    _take(jobs[0], rows, keys, values, _VALUE_STEPS)
+
+
+@kernel(Softmax)
+def take_in_place(jobs: Pointer, rows: int, _: int) -> None:
+    """For an int16 pool. Panels past the end of a row of values read on, at most into the chunk's scales."""
+    block = jobs[0].block
+    a, b, c, d = _open(block, 0), _open(block, 1), _open(block, 2), _open(block, 3)
+    keys = Panels(
+        ((a.keys, b.keys, c.keys, d.keys),), ceil_divide(block.read.cache.head_dim, 2), 2 * LANES, 0
+    )
+    runs = _value_panels(a), _value_panels(b), _value_panels(c), _value_panels(d)
+    _take(jobs[0], rows, keys, Panels(runs, _CHUNK_STEPS, 2 * round_up(block.value_dim, LANES), 0), 1)
+
+
+@inlined
+def _open(block: Block, index: int) -> Chunk:
+    chunk = chunk_in_place(block.read, index)
+    _store_scales(block, index, load(chunk.key_scales), load(chunk.value_scales))
+    return chunk
+
+
+@inlined
+def _value_panels(chunk: Chunk) -> tuple[Pointer, ...]:
+    return four_from(chunk.values, LANES)
+
+
+@inlined
+def _take(softmax: Softmax, rows: int, keys: Panels, values: Panels, column_stride: int) -> None:
+    block, states = softmax.block, softmax.states
     ahead, half = block.read.ahead, block.read.cache.chunk_bytes // 2
-    codes, steps = Rows(queries.data + LANES, queries.stride), ceil_divide(block.read.cache.head_dim, 2)
-    _multiply_keys(softmax, codes, rows, block.keys, steps, steps, Fetch(ahead, 0, half))
+    codes = Rows(softmax.queries.data + LANES, softmax.queries.stride)
+    _multiply_keys(softmax, codes, rows, keys, Fetch(ahead, 0, half))
     cap_and_mask(softmax, rows)
 
     weights, scales, shrinks = Rows(on_stack(_WEIGHT_FLOATS), _VALUE_STEPS), on_stack(LANES), on_stack(LANES)
+    _fetch_burst(keys, ahead, half)
     store(shrinks, _raise_all_highest(softmax, rows))
+    _fetch_burst(keys, ahead, half + _BURST_BYTES)
     store(scales, _weigh(softmax, rows, shrinks))
+    _fetch_burst(keys, ahead, half + 2 * _BURST_BYTES)
     _round_weights(softmax.scores, rows, scales, weights)
+
+    share = half // ceil_divide(block.value_dim, BLOCK)
     for first in range(0, block.value_dim, BLOCK):
         update = Update(Rows(states.data + first, states.stride), block.value_dim - first, scales, shrinks)
-        values, steps = block.values + first * _VALUE_STEPS, ceil_divide(size, 2)
-        _multiply_values(update, weights, rows, values, _VALUE_STEPS, steps, Fetch(ahead, half, half))
+        columns = Panels(values.runs, values.steps, values.stride, first * column_stride)
+        _multiply_values(update, weights, rows, columns, Fetch(ahead, half + first // BLOCK * share, share))
+
+
+@inlined
+def _fetch_burst(keys: Panels, ahead: Ahead, start: int) -> None:
+    """If the block lies in place, keep memory busy between its products."""
+    if is_int16(keys.runs[0][0]):
+        for offset in range(start, start + _BURST_BYTES, CACHE_LINE):
+            for index in range(len(ahead)):
+                prefetch(ahead[index] + offset)
 
 
 @inlined

@@ -126,10 +126,14 @@ def _load_member(_: Any, pointer: Any, member: Any) -> Any:
 load_member = intrinsic(_load_member)
 
 
-@instruction(FLOATS, PointerType("int16"), PointerType("int16"))
-def load_interleaved(builder: Any, first: Any, second: Any) -> Any:
-    """The pairs that two vectors of int16 make, posing as floats."""
+def emit_load_interleaved(builder: Any, first: Any, second: Any) -> Any:
+    """Emit the pairs that two vectors of int16 make."""
     vectors = ir.VectorType(INT16, LANES).as_pointer()
     low, high = (builder.load(builder.bitcast(each, vectors), align=1) for each in (first, second))
-    lanes = (lane // 2 + lane % 2 * LANES for lane in range(2 * LANES))
-    return builder.bitcast(shuffle(builder, low, high, lanes), FLOATS_IR)
+    return shuffle(builder, low, high, (lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)))
+
+
+@instruction(FLOATS, PointerType("int16"), PointerType("int16"))
+def load_interleaved(builder: Any, first: Any, second: Any) -> Any:
+    """Those pairs, posing as floats."""
+    return builder.bitcast(emit_load_interleaved(builder, first, second), FLOATS_IR)

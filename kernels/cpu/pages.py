@@ -173,6 +173,13 @@ def lies_in_place(read: Read) -> bool:
 
 
 @inlined
+def chunk_in_place(read: Read, index: int) -> Chunk:
+    """One of the block's four. Another stands in for one outside the range, whose page may be gone."""
+    position = min(max(read.start // BLOCK * BLOCK + index * LANES, read.start), read.stop - 1)
+    return _parts(read.cache, find_chunk(read.cache, read.table, read.head, position))
+
+
+@inlined
 def open_chunk(read: Read, first: int) -> Chunk:
     """The 16 positions from `first` on. Those outside the range that is read may hold anything."""
     cache = read.cache

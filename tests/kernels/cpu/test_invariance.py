@@ -81,12 +81,13 @@ def test_chunk_size(precision, size):
         model.check([Chunk(0, start, min(start + size, LENGTH))])
 
 
-@pytest.mark.parametrize("kv_dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("kv_dtype", ["float32", "float16", "bfloat16", "int16"])
 @pytest.mark.parametrize(("head_dim", "window"), [(8, None), (64, None), (80, 37), (96, 5), (176, 100)])
 def test_few_rows_that_read_pages_in_place_equal_many_that_share_a_copy(kv_dtype, head_dim, window):
-    counts = [1, 2, 3, 4, 5, 6, 7, 13, DIRECT_ROWS, DIRECT_ROWS + 1] * 2
+    counts = [1, 2, 3, 4, 5, 6, 7, 8, 13, DIRECT_ROWS, DIRECT_ROWS + 1] * 2
     spec, stops = attention_spec(1, 1, head_dim, window=window), list(accumulate(counts))
-    sequences = Sequences(CpuBackend(ThreadPool(1)), spec, stops[-1:], kv_dtype)
+    backend = CpuBackend(ThreadPool(1), "int16" if kv_dtype == "int16" else "float32")
+    sequences = Sequences(backend, spec, stops[-1:], kv_dtype)
     whole = sequences.attend([Chunk(0, 0, stops[-1])])
     sequences.pool.pages.fill_(0xFF)
     pieces = [sequences.attend([Chunk(0, start, stop)]) for start, stop in pairwise([0, *stops])]
