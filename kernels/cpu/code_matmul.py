@@ -6,7 +6,8 @@ from radixserve.kernels.cpu.code_tiles import (
     UNPACKED_FLOATS,
     Piece,
     Tile,
-    multiply_tile,
+    multiply_directly,
+    multiply_unpacked,
     unpack,
     widen_column,
 )
@@ -55,7 +56,11 @@ def multiply_codes(jobs: Pointer, task: int, _: int) -> None:
             height = tile_height(num_rows - row, TALLEST)
             if start + PIECE_SIZE >= weights.inputs:
                 prefetch_destination(destination_of(rows_from(result, row), index, job.finish), height)
-            multiply_tile(piece, Tile(rows_from(x, row).data, x.stride, height, sums + row * STRIP))
+            tile = Tile(rows_from(x, row).data, x.stride, height, sums + row * STRIP)
+            if num_rows > DIRECT_ROWS:
+                multiply_unpacked(piece, tile)
+            else:
+                multiply_directly(piece, tile)
             row += height
         x = next_piece(x) if weights.round_kernel else Rows(x.data + PIECE_SIZE, x.stride)
     finish_rows(sums, num_rows, result, index, weights.outputs, job.finish, job.scale)

@@ -20,7 +20,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from radixserve.kernels.cpu.compiler import READS_ONE_STREAM
+from radixserve.kernels.cpu.compiler import HAS_AVX512, READS_ONE_STREAM
 from radixserve.kernels.cpu.elements import emit_load
 from radixserve.kernels.cpu.instructions import INT64
 from radixserve.kernels.cpu.integers import GROUP_STEPS, PAIRS_IR, emit_look_up, emit_multiply_add_pairs
@@ -39,7 +39,7 @@ from radixserve.kernels.formats.codes import LEVEL_TABLES, CodeFormat
 from radixserve.kernels.formats.quantize import GROUP_SIZE
 
 TALLEST = max(WIDE_ROWS, 4)  # on AVX2 a taller tile spills its sums
-DIRECT_ROWS = 2  # up to so many multiply the codes as they are unpacked
+DIRECT_ROWS = 2 * TALLEST if HAS_AVX512 else TALLEST  # so many multiply the codes as they are unpacked
 # A group's vectors in an unpacked panel: its steps, then the scale and the offset of each half.
 _GROUP_VECTORS = GROUP_STEPS + 4
 _VECTOR_BYTES = 4 * LANES
@@ -98,12 +98,12 @@ class _Emitter:
                     if vector is not None:
                         self.builder.store(vector, self._unpacked(group.index, panel, index, vector.type))
 
-    def multiply(self, tile: Tile, height: int) -> None:
+    def multiply(self, tile: Tile, height: int, is_direct: bool) -> None:
         for panels in [(0, 1)] if height <= WIDE_ROWS else [(0,), (1,)]:
             with cgutils.for_range(self.builder, self.piece.num_groups) as group:
                 self._prefetch_factors(group.index)
                 for span in range(self.num_spans):
-                    self._add_span(tile, height, panels, group.index, span)
+                    self._add_span(tile, height, is_direct, panels, group.index, span)
 
     def widen(self, column: Any, result: Any) -> None:
         """One column of the unpacked piece, as floats."""
@@ -120,8 +120,10 @@ class _Emitter:
                 target = emit_move(builder, result, (group.index, 4 * GROUP_SIZE), (index, 4))
                 builder.store(builder.extract_element(value, own), target)
 
-    def _add_span(self, tile: Tile, height: int, panels: tuple[int, ...], group: Any, span: int) -> None:
-        builder, is_direct = self.builder, height <= DIRECT_ROWS
+    def _add_span(
+        self, tile: Tile, height: int, is_direct: bool, panels: tuple[int, ...], group: Any, span: int
+    ) -> None:
+        builder = self.builder
         stride = tile.x_stride if self.is_fp8 else GROUPED_PIECE_FLOATS
 
         def factor(row: int, per_group: int, index: int) -> Any:
@@ -275,10 +277,19 @@ def widen_column(builder: Any, emitter: _Emitter, column: Any, result: Any) -> N
     emitter.widen(column, result)
 
 
-@_on_piece
-def multiply_tile(builder: Any, emitter: _Emitter, packed: Any) -> None:
-    """Unless it has at most `DIRECT_ROWS`, the piece must be unpacked."""
+def _emit_tiles(builder: Any, emitter: _Emitter, packed: Any, heights: range, is_direct: bool) -> None:
     tile = Tile._make(cgutils.unpack_tuple(builder, packed))
-    for height in range(1, TALLEST + 1):
+    for height in heights:
         with builder.if_then(builder.icmp_signed("==", tile.height, INT64(height))):
-            emitter.multiply(tile, height)
+            emitter.multiply(tile, height, is_direct)
+
+
+@_on_piece
+def multiply_directly(builder: Any, emitter: _Emitter, tile: Any) -> None:
+    _emit_tiles(builder, emitter, tile, range(1, TALLEST + 1), is_direct=True)
+
+
+@_on_piece
+def multiply_unpacked(builder: Any, emitter: _Emitter, tile: Any) -> None:
+    """Of several tiles, `tile_height` makes none lower than half the tallest."""
+    _emit_tiles(builder, emitter, tile, range((TALLEST + 1) // 2, TALLEST + 1), is_direct=False)

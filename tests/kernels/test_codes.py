@@ -46,7 +46,7 @@ def test_on_cpu_a_row_has_the_same_bits_in_any_batch(name):
     backend, x = CpuBackend(), torch.randn(301, 608)
     matrix = backend.pack_matrix(random_codes(FORMATS[name], 100, 608))
     together = backend.linear(x, matrix)
-    for count in (1, 2, 3, 4, 5, 6, 7, 140):
+    for count in (*range(1, 20), 140):
         assert torch.equal(backend.linear(x[-count:], matrix), together[-count:])
 
 
