@@ -63,7 +63,7 @@ def limit_seconds(
     width = platform.bytes_per_weight(config.dtype, quantization)
     weight_bytes = shared_file.stat().st_size if shared_file else weights * width
     if (
-        not is_quantized
+        not shared_file
         and work.clients <= MAX_SCREENED
         and (copy := screen_bytes(config, settings, platform))
     ):

@@ -145,7 +145,7 @@ class CpuBackend:
         return self.linear(x, matrix)
 
     def make_greedy_logits(self, head: PackedMatrix) -> GreedyLogits | None:
-        if head.weights.scales:  # it is quantized already
+        if not screening.can_screen(head):
             return None
         screen = screening.Screen(head, self._exact_packer, self._look_up)
         greedy_logits = functools.partial(self._screened_logits, screen)
@@ -154,18 +154,17 @@ class CpuBackend:
 
     def _screened_logits(self, screen: screening.Screen, x: Tensor) -> Tensor:
         assert len(x) <= screen.head.weights.block_rows
-        x, num_strips = x.contiguous(), len(screen.error_bounds)
-        logits = self.linear(x, screen.copy)
-        ceilings, highest_floors = x.new_empty(len(x), num_strips), x.new_empty(len(x))
+        x, (num_rows, size), count = x.contiguous(), x.shape, screen.head.weights.outputs
+        scaled, logits, limits = torch.empty_like(x), x.new_empty(num_rows, count), x.new_empty(2, num_rows)
+        norms, cutoffs = limits[0].data_ptr(), limits[1].data_ptr()
+        scaling = screen.describe_scaling(rows_of(x, size), rows_of(scaled, size), norms, cutoffs)
+        self._pool.run(screening.scale_row.address(), scaling, num_rows)
+        estimates, product = self.linear(scaled, screen.copy), self._prepare_product(x, screen.head, logits)
         job = screening.Screening(
-            rows_of(x, x.shape[1]),
-            self._prepare_product(x, screen.head, logits),
-            screen.error_bounds.data_ptr(),
-            rows_of(ceilings, num_strips),
-            highest_floors.data_ptr(),
+            rows_of(estimates, count), screen.copy_errors.data_ptr(), norms, cutoffs, product
         )
-        self._pool.run(screening.bound_strips.address(), job, len(x))
-        self._pool.run(screening.recompute.address(), job, num_strips)
+        self._pool.run(screening.compute_best_strips.address(), job)
+        self._pool.run(screening.compute_rivals.address(), job, screen.head.weights.num_strips)
         return logits
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:

@@ -127,6 +127,16 @@ def _round_span(span: Span, codes: Pointer) -> tuple[float, float]:
     return lane(extreme * (1 / _LARGEST_CODE / SPAN_SIZE), 0), sum_lanes(total)
 
 
+@inlined
+def round_and_restore(source: Floats, size: int, target: Floats) -> None:
+    """What a row of whole spans stands for once it is rounded."""
+    for start in range(0, size, SPAN_SIZE):
+        scale, _ = _round_span(_load_rotated(source + start, SPAN_SIZE), target + start)
+        span = _load_rotated(target + start, SPAN_SIZE)
+        for index in range(len(span)):
+            store(target + start + index * LANES, span[index] * scale)
+
+
 class Rotation(NamedTuple):
     data: Floats
 

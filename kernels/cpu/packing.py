@@ -27,7 +27,7 @@ from radixserve.kernels.formats.rows import Quantized, concatenate
 from radixserve.kernels.interface import Precision, Projection, Quantization
 
 _ELEMENTS = {torch.bfloat16: "bfloat16_pairs", torch.float16: "float16", torch.float32: "float32"}
-_QUADS = "uint8x4"
+QUADS = "uint8x4"
 _SLICE_WEIGHTS = 2**17  # packed at a time, so temporaries are small and stay in the cache
 _SLICE_CODES = 2**19
 _CACHE_WAY = 4096  # planes start at different places within this, so they fall in different cache sets
@@ -68,7 +68,7 @@ class PackedMatrix:
         return _read_rows([rows], 0, self.weights.num_strips * STRIP)
 
     def look_up_kernel(self) -> int:
-        if self.element == _QUADS:
+        if self.element == QUADS:
             return hadamard.look_up_rotated.address(self.element)
         has_codes = self.element.startswith("codes")
         return (code_matmul.look_up_codes if has_codes else matmul.look_up).address(self.element)
@@ -106,12 +106,6 @@ class Packer:
             **fields,
         )
         return PackedMatrix(weights, element, finish, (*tensors, bias))
-
-    def pack_int8_copy(self, original: Weights, read: RowReader) -> PackedMatrix:
-        """Of a matrix with no bias or gate."""
-        shape = {name: getattr(original, name) for name in ("num_strips", "inputs", "outputs")}
-        fields, tensors = self._pack_floats(read, original.num_strips, original.inputs, "int8_pairs", "int8")
-        return PackedMatrix(Weights(bias=0, **shape, **fields), "int8_pairs", matmul.ASSIGN, tensors)
 
     def _pack_codes(self, matrix: Quantized) -> _Layout:
         form, inputs, num_strips = matrix.format, matrix.shape[1], len(matrix) // STRIP
@@ -153,7 +147,7 @@ class Packer:
     ) -> _Layout:
         in_16_bits = self._precision != "float32"
         padding = -inputs % rounding.SPAN_SIZE if in_16_bits else 0
-        num_groups = ceil_divide(inputs + padding, rounding.SPAN_SIZE if element == _QUADS else GROUP_SIZE)
+        num_groups = ceil_divide(inputs + padding, rounding.SPAN_SIZE if element == QUADS else GROUP_SIZE)
         depth = num_groups * GROUP_STEPS if quantization or in_16_bits else inputs
         round_bytes = PLANE_STEPS * VECTOR_BYTES[element]
         planes, plane_bytes = self._allocate_planes(num_strips * ceil_divide(depth, ROUND), round_bytes)
@@ -165,7 +159,7 @@ class Packer:
             rows = read(start * STRIP, stop * STRIP)
             if padding:
                 rows = torch.nn.functional.pad(rows, (0, padding))
-            if element == _QUADS:
+            if element == QUADS:
                 codes, row_scales = quantize(hadamard.rotated(rows), "int8", rounding.SPAN_SIZE)
                 scales[start:stop], column_scales[start:stop] = row_scales.unflatten(0, (-1, STRIP)).mT, 1
                 rows = (codes.view(torch.uint8) + hadamard.WEIGHT_OFFSET).flatten(1)
@@ -237,7 +231,7 @@ def _element(parts: Sequence[Tensor], quantization: Quantization | None, precisi
         if part.dtype not in _ELEMENTS:
             raise ValueError(f"weights must be bfloat16, float16 or float32, not {part.dtype}")
     if quantization:
-        return _QUADS if _is_rotated(quantization, precision) else f"{quantization}_pairs"
+        return QUADS if _is_rotated(quantization, precision) else f"{quantization}_pairs"
     dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
     if float12.applies(dtype, precision):
         return "float12_pairs"
@@ -264,7 +258,7 @@ def _kernels(element: str, inputs: int, in_16_bits: bool) -> dict[str, int]:
     if in_16_bits:
         rounded, stride = "bfloat16" if element == "bfloat16x2" else "int16", rounding.PIECE_FLOATS
         round_kernel = rounding.round_pieces
-        if element == _QUADS:
+        if element == QUADS:
             round_kernel, rounded, stride = hadamard.round_rotated, "int8", rounding.GROUPED_PIECE_FLOATS
         return {
             "block_rows": pair_matmul.BLOCK_ROWS,

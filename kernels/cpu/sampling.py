@@ -50,7 +50,7 @@ def sample(jobs: Pointer, row: int, worker: int) -> None:
     logits, size, slot = job.logits.data + row * job.logits.stride, job.vocabulary, job.slots[row]
     highest = highest_of(logits, size)
     if job.temperature[slot] == 0 or not math.isfinite(highest):
-        job.result[row] = _first_reaching(logits, size, highest)
+        job.result[row] = first_reaching(logits, size, highest)
         return
 
     weights = job.scratch.data + worker * job.scratch.stride
@@ -76,7 +76,7 @@ def highest_of(logits: Floats, size: int) -> float:
 
 
 @compiled
-def _first_reaching(logits: Floats, size: int, value: float) -> int:
+def first_reaching(logits: Floats, size: int, value: float) -> int:
     for start in range(0, size, LANES):
         if true_lanes(load_first(logits + start, size - start, math.nan) >= value):
             for token in range(start, size):

@@ -43,6 +43,10 @@ class CodeFormat:
         return self.bits / 8 + sum(sizes)
 
 
+# Of the copy that screens an output head on CPU. With 4 bits, it would rule out too few tokens.
+SCREEN_FORMAT = CodeFormat(5, "signed", (Factor("float16", 64),))
+
+
 class Codes(NamedTuple):
     codes: Tensor  # uint8 [rows, inputs], in the low bits
     factors: Sequence[Tensor]  # each [rows, inputs / span], rounded up

@@ -15,11 +15,15 @@ FP8, FP8_LIMIT = torch.float8_e4m3fn, 448.0
 def quantize(
     weight: Tensor, quantization: Quantization, group_size: int = GROUP_SIZE
 ) -> tuple[Tensor, Tensor]:
+    return round_to_bits(weight, BITS[quantization], group_size)
+
+
+def round_to_bits(weight: Tensor, bits: int, group_size: int) -> tuple[Tensor, Tensor]:
     """Return signed int8 codes [outputs, groups, group_size] and float16 scales [outputs, groups].
 
     A weight is its code times its group's scale. The inputs are padded with zeros to whole groups.
     """
-    lowest = -(2 ** (BITS[quantization] - 1))
+    lowest = -(2 ** (bits - 1))
     padded = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % group_size))
     groups = padded.unflatten(1, (-1, group_size))
     # The sign of the scale puts each group's extreme on the lowest code, which has no positive twin.

@@ -36,10 +36,18 @@ def complete(engine, crowd):
     return replies(completions.values())
 
 
-@pytest.mark.parametrize(("family", "config"), [("llama", {}), ("granite", {"logits_scaling": 6.0})])
-def test_replies_are_those_of_the_whole_head(tmp_path, screened_rows, family, config):
+@pytest.mark.parametrize(
+    ("family", "config", "settings"),
+    [
+        ("llama", {}, {}),
+        ("granite", {"logits_scaling": 6.0}, {}),
+        ("llama", {}, {"quantization": "int8"}),
+        ("llama", {}, {"quantization": "int8", "dtype": "int8"}),
+    ],
+)
+def test_replies_are_those_of_the_whole_head(tmp_path, screened_rows, family, config, settings):
     model = save_tiny_model(tmp_path, family, **config)
-    screened, whole = make_engine(model), make_engine(model, max_head_screen_bytes=0)
+    screened, whole = make_engine(model, **settings), make_engine(model, max_head_screen_bytes=0, **settings)
     for crowd, expected_rows in [
         ([GREEDY], {1}),
         ([GREEDY] * 3, {3}),
@@ -57,7 +65,7 @@ def test_replies_are_those_of_the_whole_head(tmp_path, screened_rows, family, co
     [
         ("gemma2", {"final_logit_softcapping": 30.0}, {}),
         ("granite", {"logits_scaling": -6.0}, {}),
-        ("llama", {}, {"quantization": "int8"}),
+        ("llama", {}, {"quantization": "int4"}),
         ("llama", {}, {"max_head_screen_bytes": 1000}),
     ],
 )
@@ -66,7 +74,7 @@ def test_who_gets_no_copy(tmp_path, screened_rows, family, config, settings):
     assert screened_rows == []
 
 
-@pytest.mark.parametrize(("tensor_parallel", "expected"), [(1, 49152 * 612), (3, 0)])
+@pytest.mark.parametrize(("tensor_parallel", "expected"), [(1, 49152 * 378), (3, 0)])
 def test_doctor_counts_the_copy(real_model, tensor_parallel, expected):
     def fixed_bytes(**values):
         settings = Settings(str(real_model), "cpu", tensor_parallel=tensor_parallel, **values)

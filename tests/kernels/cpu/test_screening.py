@@ -4,70 +4,96 @@ import pytest
 import torch
 
 from radixserve.kernels.cpu.backend import CpuBackend
-from radixserve.kernels.formats.quantize import quantize
+from radixserve.kernels.cpu.screening import Screen, scale_row
+from radixserve.kernels.cpu.tensors import rows_of
+
+HEADS = [(each, None) for each in ("float32", "int16", "bfloat16")]
+HEADS += [(each, "int8") for each in ("float32", "int16", "int8")]
 
 
-@pytest.fixture(params=["float32", "int16", "bfloat16"])
-def cpu(request):
-    return CpuBackend(precision=request.param)
+@pytest.fixture(params=HEADS, ids=str)
+def screen(request):
+    precision, quantization = request.param
+    backend = CpuBackend(precision=precision)
+
+    def check(weight, x, dtype=torch.bfloat16):
+        """Checks that the same tokens have the same largest logit, and gives the share that is exact."""
+        head = backend.pack_matrix(weight.to(dtype), quantization)
+        both = backend.logits(x, head), backend.make_greedy_logits(head)(x)
+        exact, screened = (each.nan_to_num(-math.inf) for each in both)
+        highest = exact.amax(1, keepdim=True)
+        assert torch.equal(screened.amax(1, keepdim=True), highest)
+        assert torch.equal(screened == highest, exact == highest)
+        return (screened == exact).float().mean().item()
+
+    return check
 
 
-def screen(backend, weight, x, dtype=torch.bfloat16):
-    """Checks that the same tokens have the same largest logit, and gives the share that is exact."""
-    head = backend.pack_matrix(weight.to(dtype))
-    exact, screened = (
-        each.nan_to_num(-math.inf) for each in (backend.logits(x, head), backend.make_greedy_logits(head)(x))
-    )
-    highest = exact.amax(1, keepdim=True)
-    assert torch.equal(screened.amax(1, keepdim=True), highest)
-    assert torch.equal(screened == highest, exact == highest)
-    return (screened == exact).float().mean().item()
+@pytest.mark.parametrize(("rows", "vocabulary", "size"), [(1, 4096, 64), (4, 20003, 64), (1, 20001, 320)])
+def test_few_logits_are_computed_exactly(screen, rows, vocabulary, size):
+    assert screen(torch.randn(vocabulary, size), torch.randn(rows, size)) < 0.25
 
 
-@pytest.mark.parametrize(("rows", "vocabulary", "size"), [(1, 4096, 64), (4, 5003, 300), (2, 4001, 7)])
-def test_few_logits_are_computed_exactly(cpu, rows, vocabulary, size):
-    assert screen(cpu, torch.randn(vocabulary, size), torch.randn(rows, size)) < 0.25
+def test_a_common_part_and_an_outlier_leave_the_bound_tight(screen):
+    weight, x = torch.randn(8192, 64) + 4 * torch.randn(64), torch.randn(1, 64)
+    weight[:, 5], x[:, 5] = 0.01 * torch.randn(8192), 15
+    assert screen(weight, x) < 0.5
 
 
-def test_the_padding_of_the_last_strip_never_wins(cpu):
-    screen(cpu, torch.rand(1001, 64), -torch.rand(3, 64))
+def test_the_padding_of_the_last_strip_never_wins(screen):
+    screen(torch.rand(1001, 64), -torch.rand(3, 64))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_close_rivals_and_ties_are_told_apart(cpu, dtype):
-    weight = torch.randn(1, 96) + 0.004 * torch.randn(1024, 96)
-    screen(cpu, weight.repeat(2, 1), torch.randn(4, 96), dtype)
+@pytest.mark.parametrize("spread", [0.004, 1e-6])
+def test_close_rivals_and_ties_are_told_apart(screen, dtype, spread):
+    weight = torch.randn(1, 128) + spread * torch.randn(1024, 128)
+    screen(weight.repeat(2, 1), torch.randn(4, 128), dtype)
 
 
-def test_the_bound_holds_when_every_rounding_error_points_the_wrong_way(cpu):
-    """The copy has the winner's weights all too low and the rival's all too high."""
-    weight = torch.zeros(320, 64)
-    weight[40], weight[200] = 10.4375, 10.5625
-    weight[200, 1:9] = 9.5625
-    weight[[40, 200], ::32] = -128
-    x = (weight[40:41] > 0).float()
-    codes, scales = quantize(weight, "int8")
-    assert (weight @ x[0]).argmax() == 40
-    assert ((codes * scales[..., None].float()).flatten(1) @ x[0]).argmax() == 200
-    screen(cpu, weight, x)
+def test_a_token_that_barely_wins_is_found_when_the_row_lies_along_its_errors():
+    backend, weight = CpuBackend(), torch.randn(2048, 128)
+    screen = Screen(backend.pack_matrix(weight), backend._exact_packer, backend._look_up)
+    rounded = backend.embed(torch.arange(2048, dtype=torch.int32), screen.copy)
+    errors = (weight - screen.means) / screen.spreads - rounded
+    for token in range(0, 2048, 100):
+        rows = errors[token] / screen.spreads + torch.linspace(0, 0.1, 500)[:, None] * weight[token]
+        x = rows[backend.logits(rows, screen.head).argmax(1) == token][:1]
+        assert backend.linear(x * screen.spreads, screen.copy).argmax() != token
+        assert backend._screened_logits(screen, x).argmax() == token
 
 
-def test_the_bound_allows_for_the_rounding_of_the_row(cpu):
-    """The copy is exact here, and bfloat16 turns the order of the two tokens around."""
-    weight, x = torch.zeros(64, 32), torch.zeros(1, 32)
-    weight[0, 0], weight[32, 1], weight[32, 2] = 1, 1, -1 / 128
-    x[0, :3] = torch.tensor([1.003, 1.0045, 0.75])
-    screen(cpu, weight, x)
+@pytest.mark.parametrize(("precision", "quantization"), HEADS)
+def test_the_slack_covers_what_the_heads_product_rounds(precision, quantization):
+    backend, x = CpuBackend(precision=precision), torch.randn(4, 128)
+    stored = torch.randn(2048, 128).bfloat16()
+    stored[0], x[0] = -2, 1.0038  # the worst for bfloat16
+    head = backend.pack_matrix(stored, quantization)
+    screen = Screen(head, backend._exact_packer, backend._look_up)
+    scaled, norms, cutoffs = torch.empty_like(x), torch.empty(4), torch.empty(4)
+    job = screen.describe_scaling(rows_of(x, 128), rows_of(scaled, 128), norms.data_ptr(), cutoffs.data_ptr())
+    backend._pool.run(scale_row.address(), job, len(x))
+    weight = backend.embed(torch.arange(2048, dtype=torch.int32), head)
+    unrounded = scaled @ ((weight - screen.means) / screen.spreads).T
+    assert (backend.logits(x, head) + cutoffs[:, None] < unrounded).all()
 
 
 @pytest.mark.parametrize("scale", [0, 1e-30, 1e-20, 1e25, math.inf, math.nan])
-def test_extreme_rows_and_weights(cpu, scale):
+def test_extreme_rows_and_weights(screen, scale):
     weight, x = torch.randn(640, 64), torch.randn(2, 64)
-    screen(cpu, weight * scale, x)
-    screen(cpu, weight * torch.where(torch.arange(640) % 97 == 3, scale, 1)[:, None], x)
-    screen(cpu, weight, x * torch.tensor([[scale], [1]]))
+    screen(weight * scale, x)
+    screen(weight * torch.where(torch.arange(640) % 97 == 3, scale, 1)[:, None], x)
+    screen(weight, x * torch.tensor([[scale], [1]]))
 
 
-def test_a_quantized_head_gets_no_copy():
+@pytest.mark.parametrize("scale", [1e3, 1e9, 1e25, math.nan])
+def test_an_extreme_token_that_the_means_and_spreads_miss(screen, scale):
+    weight = torch.randn(4500, 64)
+    weight[1000] *= scale
+    screen(weight, torch.randn(4, 64))
+
+
+@pytest.mark.parametrize(("size", "quantization"), [(64, "int4"), (96, None)])
+def test_who_gets_no_copy(size, quantization):
     backend = CpuBackend()
-    assert backend.make_greedy_logits(backend.pack_matrix(torch.randn(64, 64), "int8")) is None
+    assert backend.make_greedy_logits(backend.pack_matrix(torch.randn(64, size), quantization)) is None
