@@ -78,6 +78,7 @@ class Screen:
             return stored
 
         self.head = head
+        self.max_rows = 2 if head.weights.scales else head.weights.block_rows  # more gain nothing over int8
         self.copy = packer.pack(Projection((Quantized.of((count, size), SCREEN_FORMAT, round_rows),)), None)
         self.copy_errors = errors + _slack(self.copy) * copy_norms + _LEAST_NORM  # for a scaled row of norm 1
         self.head_error = _slack(head) * (head_norms.max().item() + _LEAST_NORM)  # for a row of norm 1

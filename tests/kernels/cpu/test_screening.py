@@ -29,9 +29,14 @@ def screen(request):
     return check
 
 
-@pytest.mark.parametrize(("rows", "vocabulary", "size"), [(1, 4096, 64), (4, 20003, 64), (1, 20001, 320)])
+@pytest.mark.parametrize(("rows", "vocabulary", "size"), [(1, 4096, 64), (2, 20003, 64), (1, 20001, 320)])
 def test_few_logits_are_computed_exactly(screen, rows, vocabulary, size):
     assert screen(torch.randn(vocabulary, size), torch.randn(rows, size)) < 0.25
+
+
+@pytest.mark.parametrize("rows", [3, 4, 300])
+def test_any_number_of_rows(screen, rows):
+    screen(torch.randn(4096, 64), torch.randn(rows, 64))
 
 
 def test_a_common_part_and_an_outlier_leave_the_bound_tight(screen):
@@ -41,14 +46,14 @@ def test_a_common_part_and_an_outlier_leave_the_bound_tight(screen):
 
 
 def test_the_padding_of_the_last_strip_never_wins(screen):
-    screen(torch.rand(1001, 64), -torch.rand(3, 64))
+    screen(torch.rand(1001, 64), -torch.rand(2, 64))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("spread", [0.004, 1e-6])
 def test_close_rivals_and_ties_are_told_apart(screen, dtype, spread):
     weight = torch.randn(1, 128) + spread * torch.randn(1024, 128)
-    screen(weight.repeat(2, 1), torch.randn(4, 128), dtype)
+    screen(weight.repeat(2, 1), torch.randn(2, 128), dtype)
 
 
 def test_a_token_that_barely_wins_is_found_when_the_row_lies_along_its_errors():
@@ -90,7 +95,7 @@ def test_extreme_rows_and_weights(screen, scale):
 def test_an_extreme_token_that_the_means_and_spreads_miss(screen, scale):
     weight = torch.randn(4500, 64)
     weight[1000] *= scale
-    screen(weight, torch.randn(4, 64))
+    screen(weight, torch.randn(2, 64))
 
 
 @pytest.mark.parametrize(("size", "quantization"), [(64, "int4"), (96, None)])
