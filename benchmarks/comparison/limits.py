@@ -8,9 +8,8 @@ from ceilings import operation_rate, read_rate
 
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.loading import quantization_of
-from radixserve.engine.runner.head_screen import screen_bytes
+from radixserve.engine.runner.head_screen import MAX_SCREENED, screen_bytes
 from radixserve.engine.runner.platform import choose_platform
-from radixserve.engine.runner.whole_passes import MAX_SCREENED
 from radixserve.engine.types.settings import Settings, parse_settings
 from radixserve.handler.cli.bench.workloads import STANDARD_WORKLOADS
 
@@ -62,11 +61,8 @@ def limit_seconds(
     quantization = "int4" if settings.quantization == "int4_k" else quantization_of(settings)
     width = platform.bytes_per_weight(config.dtype, quantization)
     weight_bytes = shared_file.stat().st_size if shared_file else weights * width
-    if (
-        not shared_file
-        and work.clients <= MAX_SCREENED
-        and (copy := screen_bytes(config, settings, platform))
-    ):
+    copy = 0 if shared_file else screen_bytes(config, settings, platform)
+    if copy and work.clients <= MAX_SCREENED[settings.quantization]:
         weight_bytes += copy - costs.head_weights * width  # read in place of the head
 
     def step(operations: float, positions: int) -> float:

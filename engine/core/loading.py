@@ -87,7 +87,7 @@ def load_parts(settings: Settings, source: ModelSource, executor: Executor) -> E
     )
     backend = platform.backend
     model = executor.load_model(source)
-    greedy_logits = screen_head(model, settings, platform)
+    screen = screen_head(model, settings, platform)
     image_encoder = source.load_image_encoder(backend)
     weight_bytes = model.weight_bytes + (image_encoder.tower.weight_bytes if image_encoder else 0)
     sampler = Sampler(
@@ -124,7 +124,7 @@ def load_parts(settings: Settings, source: ModelSource, executor: Executor) -> E
     )
     keeps_all_states = drafter is not None and drafter.hidden_states == "all"
     capture = platform.capture if forward.graphs is not None and not platform.overlap else None
-    whole_passes = WholePasses(forward, sampler, capture, greedy_logits) if capture else None
+    whole_passes = WholePasses(forward, sampler, capture, screen) if capture else None
     runner = Runner(forward, sampler, connector, keeps_all_states, whole_passes, source.load_pooler(backend))
     speculator = Speculator(drafter, settings.speculative.adaptive, max_model_len, source.config.vocab_size)
     logger.info(

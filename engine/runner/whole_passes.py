@@ -10,16 +10,16 @@ from torch import Tensor
 from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.graphs import Capture, GraphCache
+from radixserve.engine.runner.head_screen import HeadScreen
 from radixserve.engine.runner.inputs import pack_increments, pack_inputs, unpack_inputs
 from radixserve.engine.runner.sampler import Sampler
 from radixserve.engine.scheduler.batch import BatchState, ScheduledRequests
-from radixserve.kernels.interface import Batch, GreedyLogits
+from radixserve.kernels.interface import Batch
 from radixserve.kernels.transfer import upload
 
 # Each number of sequences has a graph, which keeps its logits. Together those may take about so much.
 _LOGIT_BYTES = 2**25
 _MAX_SEQUENCES = 32  # beside more, Python hardly counts
-MAX_SCREENED = 4  # more sequences wait for the head's products, and not for its bytes
 _ANY_LENGTH = 2**30  # CPU kernels don't depend on a bound, so one graph serves all
 
 # Is given each pass of a step that only decodes: its states, the tokens drawn from them, and its batch.
@@ -31,9 +31,9 @@ class WholePasses:
     """A graph holds the forward pass, the draw, and the change of its own inputs to the next pass's."""
 
     def __init__(
-        self, forward: ForwardPass, sampler: Sampler, capture: Capture, greedy_logits: GreedyLogits | None
+        self, forward: ForwardPass, sampler: Sampler, capture: Capture, screen: HeadScreen | None
     ) -> None:
-        self._forward, self._sampler, self._greedy_logits = forward, sampler, greedy_logits
+        self._forward, self._sampler, self._screen = forward, sampler, screen
         self._graphs: GraphCache[_Key, Tensor] = GraphCache(self._run_pass, capture)
         rows = _LOGIT_BYTES // (4 * forward.model.config.vocab_size)
         self._max_sequences = min(math.isqrt(2 * rows), _MAX_SEQUENCES)
@@ -52,8 +52,8 @@ class WholePasses:
         state = np.concatenate([pack_inputs(step, shape), pack_increments(shape.num_tokens, shape)])
         to_logits: Callable[[Tensor], Tensor] = self._forward.model.logits
         is_greedy = all(chunk.sequence.request.params.temperature == 0 for chunk in step.generation)
-        if self._greedy_logits and is_greedy and shape.num_tokens <= MAX_SCREENED:
-            to_logits = self._greedy_logits
+        if self._screen and is_greedy and shape.num_tokens <= self._screen.max_sequences:
+            to_logits = self._screen.logits
         key, device = (shape, follower, to_logits), self._forward.model.backend.device
         return map(Tensor.tolist, self._graphs.repeat(key, upload(state, device)))
 

@@ -220,6 +220,7 @@ def take_in_place(jobs: Pointer, rows: int, _: int) -> None:
 
 @inlined
 def _open(block: Block, index: int) -> Chunk:
+    """Only its scales are copied."""
     chunk = chunk_in_place(block.read, index)
     _store_scales(block, index, load(chunk.key_scales), load(chunk.value_scales))
     return chunk
@@ -232,6 +233,7 @@ def _value_panels(chunk: Chunk) -> tuple[Pointer, ...]:
 
 @inlined
 def _take(softmax: Softmax, rows: int, keys: Panels, values: Panels, column_stride: int) -> None:
+    """`values` has the first 64 columns. Later ones start `column_stride` elements on for each column."""
     block, states = softmax.block, softmax.states
     ahead, half = block.read.ahead, block.read.cache.chunk_bytes // 2
     codes = Rows(softmax.queries.data + LANES, softmax.queries.stride)

@@ -25,7 +25,7 @@ FEW_ROWS = 8  # up to so many wait for memory, so their tiles prefetch
 
 
 class Fetch(NamedTuple):
-    """Bytes of each of the next block's chunks, to prefetch, or to try again: AMD's cores drop many."""
+    """Bytes of the next block's chunks to prefetch. A copy's tiles try again, as AMD's cores drop many."""
 
     chunks: Ahead
     start: int

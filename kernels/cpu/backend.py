@@ -153,8 +153,7 @@ class CpuBackend:
         return greedy_logits
 
     def _screened_logits(self, screen: screening.Screen, x: Tensor) -> Tensor:
-        if len(x) > screen.max_rows:
-            return self.logits(x, screen.head)
+        assert len(x) <= screen.head.weights.block_rows
         x, (num_rows, size), count = x.contiguous(), x.shape, screen.head.weights.outputs
         scaled, logits, limits = torch.empty_like(x), x.new_empty(num_rows, count), x.new_empty(2, num_rows)
         norms, cutoffs = limits[0].data_ptr(), limits[1].data_ptr()

@@ -24,11 +24,10 @@ from radixserve.kernels.cpu.matmul import Multiplication
 from radixserve.kernels.cpu.memory import Floats, Pointer, address_of
 from radixserve.kernels.cpu.norms import sum_of_squares
 from radixserve.kernels.cpu.packing import QUADS, PackedMatrix, Packer
-from radixserve.kernels.cpu.rounding import SPAN_SIZE
 from radixserve.kernels.cpu.sampling import first_reaching, highest_of
 from radixserve.kernels.cpu.tiles import STRIP, Rows, rows_from
 from radixserve.kernels.cpu.vector import LANES, broadcast, multiply_add, sum_lanes, true_lanes
-from radixserve.kernels.formats.codes import SCREEN_FORMAT, Codes, dequantize
+from radixserve.kernels.formats.codes import SCREEN_FORMAT, SCREEN_SPAN, Codes, dequantize
 from radixserve.kernels.formats.quantize import round_to_bits
 from radixserve.kernels.formats.rows import Quantized
 from radixserve.kernels.interface import Projection
@@ -38,9 +37,10 @@ _SAMPLED_TOKENS = 2048  # for the means and spreads
 
 
 def can_screen(head: PackedMatrix) -> bool:
-    """A head of floats, or of floats that were rounded to int8, in whole spans."""
-    is_wide = not head.weights.scales or head.element in (QUADS, "int8_pairs")
-    return is_wide and head.weights.inputs % SPAN_SIZE == 0
+    """A head of floats, or of floats that were rounded to int8, in whole spans and with no bias."""
+    weights = head.weights
+    is_larger_than_copy = not weights.scales or head.element in (QUADS, "int8_pairs")
+    return is_larger_than_copy and not weights.bias and weights.inputs % SCREEN_SPAN == 0
 
 
 def _slack(matrix: PackedMatrix) -> float:
@@ -70,7 +70,7 @@ class Screen:
         def round_rows(tokens: Tensor) -> Codes:
             exact = look_up(tokens.int(), head)
             scaled = (exact - self.means) / self.spreads
-            codes, scales = round_to_bits(scaled, SCREEN_FORMAT.bits, SCREEN_FORMAT.factors[0].span)
+            codes, scales = round_to_bits(scaled, SCREEN_FORMAT.bits, SCREEN_SPAN)
             stored = Codes(codes.flatten(1).view(torch.uint8) & 2**SCREEN_FORMAT.bits - 1, [scales])
             rounded = dequantize(SCREEN_FORMAT, stored)
             errors[tokens] = (scaled - rounded).norm(dim=1)
@@ -78,7 +78,6 @@ class Screen:
             return stored
 
         self.head = head
-        self.max_rows = 2 if head.weights.scales else head.weights.block_rows  # more gain nothing over int8
         self.copy = packer.pack(Projection((Quantized.of((count, size), SCREEN_FORMAT, round_rows),)), None)
         self.copy_errors = errors + _slack(self.copy) * copy_norms + _LEAST_NORM  # for a scaled row of norm 1
         self.head_error = _slack(head) * (head_norms.max().item() + _LEAST_NORM)  # for a row of norm 1
@@ -96,14 +95,14 @@ class Scaling(NamedTuple):
     head_error: float
     scaled: Rows
     norms: Floats  # of each scaled row
-    cutoffs: Floats  # for each row. Once its best logit is added, an estimate must be able to reach this
+    cutoffs: Floats  # what each row's estimates must be able to reach, but for its best logit
 
 
 class Screening(NamedTuple):
     estimates: Rows
     copy_errors: Floats  # for whole strips
     norms: Floats
-    cutoffs: Floats
+    cutoffs: Floats  # to which `compute_best_strips` adds those logits
     product: Multiplication  # of x and the head, in one block of rows
 
 
@@ -140,7 +139,7 @@ def compute_best_strips(jobs: Pointer, _: int, worker: int) -> None:
 
 @kernel(Screening)
 def compute_rivals(jobs: Pointer, strip: int, worker: int) -> None:
-    """For all the rows, unless each rules the strip out. NaN rules out nothing."""
+    """Write -inf for each row that rules the strip out, or compute it for all. NaN rules out nothing."""
     job, product, count = jobs[0], jobs[0].product, jobs[0].product.weights.outputs
     for row in range(product.num_rows):
         for token in range(strip * STRIP, (strip + 1) * STRIP, LANES):

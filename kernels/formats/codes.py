@@ -44,7 +44,8 @@ class CodeFormat:
 
 
 # Of the copy that screens an output head on CPU. With 4 bits, it would rule out too few tokens.
-SCREEN_FORMAT = CodeFormat(5, "signed", (Factor("float16", 64),))
+SCREEN_SPAN = 64
+SCREEN_FORMAT = CodeFormat(5, "signed", (Factor("float16", SCREEN_SPAN),))
 
 
 class Codes(NamedTuple):

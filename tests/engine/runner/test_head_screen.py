@@ -50,7 +50,8 @@ def test_replies_are_those_of_the_whole_head(tmp_path, screened_rows, family, co
     screened, whole = make_engine(model, **settings), make_engine(model, max_head_screen_bytes=0, **settings)
     for crowd, expected_rows in [
         ([GREEDY], {1}),
-        ([GREEDY] * 3, {3}),
+        ([GREEDY] * 2, {2}),
+        ([GREEDY] * 3, set() if settings else {3}),
         ([GREEDY, SAMPLED], set()),
         ([GREEDY | {"logprobs": 5}], set()),
         ([GREEDY | {"repetition_penalty": 3.0}], set()),

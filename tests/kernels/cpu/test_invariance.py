@@ -82,7 +82,9 @@ def test_chunk_size(precision, size):
 
 
 @pytest.mark.parametrize("kv_dtype", ["float32", "float16", "bfloat16", "int16"])
-@pytest.mark.parametrize(("head_dim", "window"), [(8, None), (64, None), (80, 37), (96, 5), (176, 100)])
+@pytest.mark.parametrize(
+    ("head_dim", "window"), [(8, None), (33, 20), (64, None), (80, 37), (96, 5), (176, 100)]
+)
 def test_few_rows_that_read_pages_in_place_equal_many_that_share_a_copy(kv_dtype, head_dim, window):
     counts = [1, 2, 3, 4, 5, 6, 7, 8, 13, DIRECT_ROWS, DIRECT_ROWS + 1] * 2
     spec, stops = attention_spec(1, 1, head_dim, window=window), list(accumulate(counts))

@@ -6,9 +6,10 @@ import torch
 from radixserve.kernels.cpu.backend import CpuBackend
 from radixserve.kernels.cpu.screening import Screen, scale_row
 from radixserve.kernels.cpu.tensors import rows_of
+from radixserve.kernels.interface import Projection
 
 HEADS = [(each, None) for each in ("float32", "int16", "bfloat16")]
-HEADS += [(each, "int8") for each in ("float32", "int16", "int8")]
+HEADS += [(each, "int8") for each in ("float32", "int16", "bfloat16", "int8")]
 
 
 @pytest.fixture(params=HEADS, ids=str)
@@ -29,14 +30,9 @@ def screen(request):
     return check
 
 
-@pytest.mark.parametrize(("rows", "vocabulary", "size"), [(1, 4096, 64), (2, 20003, 64), (1, 20001, 320)])
+@pytest.mark.parametrize(("rows", "vocabulary", "size"), [(1, 4096, 64), (4, 20003, 64), (1, 20001, 320)])
 def test_few_logits_are_computed_exactly(screen, rows, vocabulary, size):
     assert screen(torch.randn(vocabulary, size), torch.randn(rows, size)) < 0.25
-
-
-@pytest.mark.parametrize("rows", [3, 4, 300])
-def test_any_number_of_rows(screen, rows):
-    screen(torch.randn(4096, 64), torch.randn(rows, 64))
 
 
 def test_a_common_part_and_an_outlier_leave_the_bound_tight(screen):
@@ -46,14 +42,14 @@ def test_a_common_part_and_an_outlier_leave_the_bound_tight(screen):
 
 
 def test_the_padding_of_the_last_strip_never_wins(screen):
-    screen(torch.rand(1001, 64), -torch.rand(2, 64))
+    screen(torch.rand(1001, 64), -torch.rand(3, 64))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("spread", [0.004, 1e-6])
 def test_close_rivals_and_ties_are_told_apart(screen, dtype, spread):
     weight = torch.randn(1, 128) + spread * torch.randn(1024, 128)
-    screen(weight.repeat(2, 1), torch.randn(2, 128), dtype)
+    screen(weight.repeat(2, 1), torch.randn(4, 128), dtype)
 
 
 def test_a_token_that_barely_wins_is_found_when_the_row_lies_along_its_errors():
@@ -98,7 +94,10 @@ def test_an_extreme_token_that_the_means_and_spreads_miss(screen, scale):
     screen(weight, torch.randn(2, 64))
 
 
-@pytest.mark.parametrize(("size", "quantization"), [(64, "int4"), (96, None)])
-def test_who_gets_no_copy(size, quantization):
+@pytest.mark.parametrize(
+    ("size", "bias", "quantization"), [(64, None, "int4"), (96, None, None), (64, torch.ones(32), None)]
+)
+def test_who_gets_no_copy(size, bias, quantization):
     backend = CpuBackend()
-    assert backend.make_greedy_logits(backend.pack_matrix(torch.randn(64, size), quantization)) is None
+    head = backend.pack_matrix(Projection((torch.randn(32, size),), bias), quantization)
+    assert backend.make_greedy_logits(head) is None
