@@ -28,12 +28,10 @@ def screen_bytes(config: ModelConfig, settings: Settings, platform: Platform) ->
     if family.logit_cap or family.logit_divisor <= 0:  # the largest logit must stay the only largest
         return 0
     hidden_size = config.pretrained.hidden_size
+    if hidden_size % SCREEN_SPAN:
+        return 0
     size = int(config.vocab_size * hidden_size * SCREEN_FORMAT.bytes_per_weight)
-    return (
-        size
-        if hidden_size % SCREEN_SPAN == 0 and _LEAST_BYTES <= size <= settings.max_head_screen_bytes
-        else 0
-    )
+    return size if _LEAST_BYTES <= size <= settings.max_head_screen_bytes else 0
 
 
 def screen_head(model: LanguageModel, settings: Settings, platform: Platform) -> HeadScreen | None:
