@@ -11,7 +11,7 @@ The sums within a span are exact, and spans are added from first to last, so bot
 import functools
 import hashlib
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,7 @@ _HALVES_IR = ir.VectorType(ir.HalfType(), LANES)
 _FP8_SCALE = 256.0  # of E4M3's bits, when they are read as those of float16
 
 _FORMATS: dict[str, CodeFormat] = {}
+_Sums = dict[tuple[int, int], Any]  # by row and panel
 
 
 class Piece(NamedTuple):
@@ -99,11 +100,14 @@ class _Emitter:
                         self.builder.store(vector, self._unpacked(group.index, panel, index, vector.type))
 
     def multiply(self, tile: Tile, height: int, is_direct: bool) -> None:
+        read_factors = self._scale_and_offset if is_direct else self._unpacked_factors
         for panels in [(0, 1)] if height <= WIDE_ROWS else [(0,), (1,)]:
             with cgutils.for_range(self.builder, self.piece.num_groups) as group:
                 self._prefetch_factors(group.index)
                 for span in range(self.num_spans):
-                    self._add_span(tile, height, is_direct, panels, group.index, span)
+                    sums = self._span_sums(tile, height, is_direct, panels, group.index, span)
+                    factors = {panel: read_factors(group.index, panel, span) for panel in panels}
+                    self._add_span(tile, sums, factors, group.index, span)
 
     def widen(self, column: Any, result: Any) -> None:
         """One column of the unpacked piece, as floats."""
@@ -120,44 +124,45 @@ class _Emitter:
                 target = emit_move(builder, result, (group.index, 4 * GROUP_SIZE), (index, 4))
                 builder.store(builder.extract_element(value, own), target)
 
-    def _add_span(
-        self, tile: Tile, height: int, is_direct: bool, panels: tuple[int, ...], group: Any, span: int
-    ) -> None:
-        builder = self.builder
+    def _factor(self, tile: Tile, row: int, *terms: tuple[Any, int]) -> Any:
+        """One word of a row, in every lane. The terms count bytes."""
         stride = tile.x_stride if self.is_fp8 else GROUPED_PIECE_FLOATS
+        place = emit_move(self.builder, tile.x, (4 * row, stride), *terms)
+        return splat(self.builder, self.builder.load(place))
 
-        def factor(row: int, per_group: int, index: int) -> Any:
-            place = emit_move(builder, tile.x, (4 * row, stride), (group, 4 * per_group), (index, 4))
-            return splat(builder, builder.load(place))
-
-        sums = {(row, panel): FLOATS_IR(0.0) for row in range(height) for panel in panels}
+    def _span_sums(
+        self, tile: Tile, height: int, is_direct: bool, panels: tuple[int, ...], group: Any, span: int
+    ) -> _Sums:
+        builder, sums = self.builder, dict.fromkeys(product(range(height), panels), FLOATS_IR(0.0))
+        add, words = (emit_multiply_add, 2) if self.is_fp8 else (emit_multiply_add_pairs, 1)  # of x, a step
         for step in range(span * GROUP_STEPS // self.num_spans, (span + 1) * GROUP_STEPS // self.num_spans):
+            pairs = {}
             for panel in panels:
                 self._prefetch_codes(group, panel, step)
                 if is_direct:
-                    pairs = self._levels(group, panel, step)
+                    pairs[panel] = self._levels(group, panel, step)
                 else:
-                    pairs = builder.load(self._unpacked(group, panel, step, PAIRS_IR))
-                for member in range(2 if self.is_fp8 else 1):
-                    for row in range(height):
-                        if self.is_fp8:
-                            x, own = factor(row, GROUP_SIZE, 2 * step + member), self._member(pairs, member)
-                            sums[row, panel] = emit_multiply_add(builder, x, own, sums[row, panel])
-                        else:
-                            x = factor(row, GROUP_STEPS, step)
-                            sums[row, panel] = emit_multiply_add_pairs(builder, x, pairs, sums[row, panel])
+                    pairs[panel] = builder.load(self._unpacked(group, panel, step, PAIRS_IR))
+            for member, row in product(range(words), range(height)):
+                x = self._factor(tile, row, (group, 4 * words * GROUP_STEPS), (words * step + member, 4))
+                for panel, own in pairs.items():
+                    vector = self._member(own, member) if self.is_fp8 else own
+                    sums[row, panel] = add(builder, x, vector, sums[row, panel])
+        return sums
+
+    def _add_span(self, tile: Tile, sums: _Sums, factors: dict[int, Any], group: Any, span: int) -> None:
+        """`factors` has each panel's scale and offset."""
+        builder, x_sums = self.builder, GROUP_SUMS if self.num_spans == 1 else HALF_SUMS + span
         for (row, panel), partial in sums.items():
-            scale, offset = (self._scale_and_offset if is_direct else self._unpacked_factors)(
-                group, panel, span
-            )
+            scale, offset = factors[panel]
             if not self.is_fp8:
                 partial = builder.sitofp(builder.bitcast(partial, WORDS_IR), FLOATS_IR)
-                scale = builder.fmul(scale, factor(row, 1, GROUP_SCALES))
+                scale = builder.fmul(scale, self._factor(tile, row, (group, 4), (GROUP_SCALES, 4)))
             place = emit_move(builder, tile.sums, (2 * row + panel, _VECTOR_BYTES))
             place = builder.bitcast(place, FLOATS_IR.as_pointer())
             total = emit_multiply_add(builder, partial, scale, builder.load(place))
             if offset is not None:
-                x_sum = factor(row, self.num_spans, GROUP_SUMS if self.num_spans == 1 else HALF_SUMS + span)
+                x_sum = self._factor(tile, row, (group, 4 * self.num_spans), (x_sums, 4))
                 total = emit_multiply_add(builder, builder.fneg(offset), x_sum, total)
             builder.store(total, place)
 
