@@ -3,6 +3,7 @@
 In `bfloat16_pairs`, lanes i and i + 8 share a 32-bit word, so that one instruction widens each half.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -99,24 +100,20 @@ def _store(_: Any, pointer: Any, vector: Any) -> Any:
     return types.void(pointer, FLOATS), emit
 
 
-def _vector_bytes(_: Any, pointer: Any) -> Any:
-    size = VECTOR_BYTES[pointer.element]
-    return types.int64(pointer), lambda context, *_: context.get_constant(types.int64, size)
+def _constant(kind: Any, answer: Callable[[str], int]) -> Any:
+    """A fact about a pointer's element, so a branch on it costs nothing."""
 
+    def define(_: Any, pointer: Any) -> Any:
+        return kind(pointer), lambda context, *_: context.get_constant(kind, answer(pointer.element))
 
-def _is_quantized(_: Any, pointer: Any) -> Any:
-    answer = pointer.element.startswith("int")
-    return types.boolean(pointer), lambda context, *_: context.get_constant(types.boolean, answer)
-
-
-def _is_int16(_: Any, pointer: Any) -> Any:
-    answer = pointer.element == "int16"
-    return types.boolean(pointer), lambda context, *_: context.get_constant(types.boolean, answer)
+    return intrinsic(define)
 
 
 load, store = intrinsic(_load), intrinsic(_store)
-# These are constants, so a branch on them costs nothing.
-vector_bytes, is_quantized, is_int16 = map(intrinsic, (_vector_bytes, _is_quantized, _is_int16))
+vector_bytes = _constant(types.int64, lambda element: VECTOR_BYTES[element])
+is_quantized = _constant(types.boolean, lambda element: element.startswith("int"))
+is_int16 = _constant(types.boolean, lambda element: element == "int16")
+is_quads = _constant(types.boolean, lambda element: element == "uint8x4")
 
 
 @inlined

@@ -5,7 +5,7 @@ pass by, however deep the matrix is. A row's pieces are added from first to last
 """
 
 from radixserve.kernels.cpu.compiler import READS_ONE_STREAM, inlined, kernel
-from radixserve.kernels.cpu.elements import load, store, vector_bytes
+from radixserve.kernels.cpu.elements import is_quads, load, store, vector_bytes
 from radixserve.kernels.cpu.integers import GROUP_STEPS
 from radixserve.kernels.cpu.matmul import (
     Multiplication,
@@ -35,15 +35,16 @@ from radixserve.kernels.cpu.vector import LANES, Vector
 BLOCK_ROWS = 264
 _BLOCK_FLOATS = BLOCK_ROWS * STRIP
 _ROW_MULTIPLE = 4  # lower tiles can't keep the multipliers busy
+_QUAD_ROWS = 6  # int8's spans end twice as often, and a lower tile's ends overlap the products that follow
 _NEAR_BYTES = ONE_STREAM_AHEAD if READS_ONE_STREAM else 512
 _PLANE_BYTES = PIECE_STEPS // PLANES * WIDE_BYTES
 _WIDENED_FLOATS = PIECE_STEPS * STRIP
 
 
 @inlined
-def _tile_height(rows_left: int) -> int:
+def _tile_height(rows_left: int, tallest: int) -> int:
     for height in HEIGHTS:
-        if height <= rows_left and not (height == 12 and rows_left == 16):  # 8 and 8 are faster
+        if height <= min(rows_left, tallest) and not (height == 12 and rows_left == 16):  # 8 and 8 are faster
             return height
     return 1
 
@@ -70,8 +71,10 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
     )
     prefetch(column_scales + STRIP)
     prefetch(column_scales + STRIP + LANES)
+    tallest = _QUAD_ROWS if is_quads(whole.data) and num_rows > HEIGHTS[0] else HEIGHTS[0]
     # A lone tile fetches just ahead of itself. Several take turns to fetch the next piece.
-    distance = _NEAR_BYTES if _tile_height(num_rows) == num_rows else PIECE_STEPS // ROUND * round_stride
+    is_lone = _tile_height(num_rows, tallest) == num_rows
+    distance = _NEAR_BYTES if is_lone else PIECE_STEPS // ROUND * round_stride
     row_step = round_stride / num_rows
     # The first tile is then a tall one, which widens the piece for the others.
     widens = vector_bytes(whole.data) < WIDE_BYTES and num_rows > TALL_ROWS
@@ -86,7 +89,7 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
         strip = Strip(data, panel_stride, plane_stride, round_stride, scales)
         is_last, row = start + steps == weights.depth, 0
         while row < num_rows:
-            height, own = _tile_height(num_rows - row), sums + row * STRIP
+            height, own = _tile_height(num_rows - row, tallest), sums + row * STRIP
             if start == 0:
                 start_sums(job, own, first_row + row, height, index)
                 if weights.bias or job.reduced.data:

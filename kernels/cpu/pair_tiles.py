@@ -41,9 +41,10 @@ from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, Pref
 from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, WORDS_IR, emit_multiply_add, shuffle, splat
 
 # The tallest keeps its sums in 24 of AVX-512's 32 registers, or a panel at a time in 8 of AVX2's 16.
-HEIGHTS = (12, 8, 4, 3, 2, 1) if HAS_AVX512 else (4, 2, 1)
+HEIGHTS = (12, 8, 6, 4, 3, 2, 1) if HAS_AVX512 else (4, 2, 1)
 _WIDE_ROWS = 12 if HAS_AVX512 else 2  # tiles up to this height take both panels at once
-TALL_ROWS = 8 if HAS_AVX512 else 4  # from this height on, a tile prepares for the rows below it
+TALL_ROWS = 8 if HAS_AVX512 else 4  # from this height on, a tile leaves its weights widened
+_FETCHING_ROWS = 6 if HAS_AVX512 else 4  # and from this one, it fetches the rows below it
 WIDE_BYTES = VECTOR_BYTES["int16x2"]
 _CODE_BITS = {"int8_pairs": 8, "int4_pairs": 4}
 _GROUP_ROUNDS = INT64(GROUP_STEPS // ROUND)
@@ -179,7 +180,7 @@ class _TileEmitter:
         for offset in range(0, self.round_bytes, CACHE_LINE):
             emit_prefetch(self.builder, emit_move(self.builder, line, (offset, 1)))
         share = self.row_bytes * self.height * ROUND // PIECE_STEPS
-        if self.height >= TALL_ROWS and step * CACHE_LINE < share:
+        if self.height >= _FETCHING_ROWS and step * CACHE_LINE < share:
             rows = emit_move(
                 self.builder, self.tile.x, (self.height, self.row_bytes), (index, share), (step, CACHE_LINE)
             )
