@@ -1,10 +1,12 @@
 """How long a workload would take at the processor's ceilings."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from ceilings import operation_rate, read_rate
+from gguf import GGUFReader
 
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.loading import quantization_of
@@ -45,6 +47,14 @@ def cpu_settings(model: Path, assignments: list[str]) -> Settings:
     )
 
 
+@functools.cache
+def _stored_head_width(file: Path) -> float:
+    """In bytes a weight."""
+    tensors = {tensor.name: tensor for tensor in GGUFReader(file).tensors}
+    head = tensors.get("output.weight", tensors["token_embd.weight"])
+    return head.n_bytes / head.n_elements
+
+
 def limit_seconds(
     checkpoint: Path, row: Row, assignments: list[str], shared_file: Path | None = None
 ) -> float:
@@ -61,9 +71,10 @@ def limit_seconds(
     quantization = "int4" if settings.quantization == "int4_k" else quantization_of(settings)
     width = platform.bytes_per_weight(config.dtype, quantization)
     weight_bytes = shared_file.stat().st_size if shared_file else weights * width
-    copy = 0 if shared_file else screen_bytes(config, settings, platform)
+    head_width = _stored_head_width(shared_file) if shared_file else width
+    copy = screen_bytes(config, settings, platform) if head_width >= 1 else 0
     if copy and work.clients <= MAX_SCREENED[settings.quantization]:
-        weight_bytes += copy - costs.head_weights * width  # read in place of the head
+        weight_bytes += copy - costs.head_weights * head_width  # read in place of the head
 
     def step(operations: float, positions: int) -> float:
         num_bytes = weight_bytes + positions * costs.position_kv * getattr(torch, platform.kv_dtype).itemsize

@@ -21,7 +21,7 @@ class HeadScreen(NamedTuple):
 
 
 def screen_bytes(config: ModelConfig, settings: Settings, platform: Platform) -> int:
-    """The size of the copy, or 0 if there is to be none. It is also left out if the head loads as codes."""
+    """The size of the copy, or 0 if there is to be none. The back end may still refuse a head of codes."""
     family = config.family if config.generates and not config.has_encoder else None
     if not (platform.make_greedy_logits and family) or settings.quantization not in MAX_SCREENED:
         return 0

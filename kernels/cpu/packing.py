@@ -22,6 +22,7 @@ from radixserve.kernels.cpu.numa import interleave
 from radixserve.kernels.cpu.tensors import address, prefer_huge_pages
 from radixserve.kernels.cpu.tiles import PLANE_STEPS, PLANES, ROUND, STRIP, multiply_strip, plane_strides
 from radixserve.kernels.cpu.vector import LANES
+from radixserve.kernels.formats.codes import CodeFormat
 from radixserve.kernels.formats.quantize import BITS, BYTES_PER_WEIGHT, GROUP_SIZE, quantize
 from radixserve.kernels.formats.rows import Quantized, concatenate
 from radixserve.kernels.interface import Precision, Projection, Quantization
@@ -56,6 +57,7 @@ class PackedMatrix:
     element: str
     finish: int
     tensors: tuple[Tensor | None, ...]  # own the memory that `weights` points to
+    code_format: CodeFormat | None = None  # if it was stored as codes
 
     @property
     def num_columns(self) -> int:
@@ -70,8 +72,7 @@ class PackedMatrix:
     def look_up_kernel(self) -> int:
         if self.element == QUADS:
             return hadamard.look_up_rotated.address(self.element)
-        has_codes = self.element.startswith("codes")
-        return (code_matmul.look_up_codes if has_codes else matmul.look_up).address(self.element)
+        return (code_matmul.look_up_codes if self.code_format else matmul.look_up).address(self.element)
 
 
 class Packer:
@@ -92,9 +93,10 @@ class Packer:
         if isinstance(parts[0], Quantized):  # whose padding repeats the first row
             rows = read(torch.arange(columns)[:, None].split(sizes), 0, num_strips * STRIP)[:, 0]
             matrix = concatenate(parts)[rows]
-            element, (fields, tensors) = element_of(matrix.format), self._pack_codes(matrix)
+            form, (fields, tensors) = matrix.format, self._pack_codes(matrix)
+            element = element_of(form)
         else:
-            element = _element(parts, quantization, self._precision)
+            form, element = None, _element(parts, quantization, self._precision)
             fields, tensors = self._pack_floats(
                 functools.partial(read, parts), num_strips, parts[0].shape[1], element, quantization
             )
@@ -105,7 +107,7 @@ class Packer:
             bias=address(bias, torch.float32),
             **fields,
         )
-        return PackedMatrix(weights, element, finish, (*tensors, bias))
+        return PackedMatrix(weights, element, finish, (*tensors, bias), form)
 
     def _pack_codes(self, matrix: Quantized) -> _Layout:
         form, inputs, num_strips = matrix.format, matrix.shape[1], len(matrix) // STRIP

@@ -37,10 +37,13 @@ _SAMPLED_TOKENS = 2048  # for the means and spreads
 
 
 def can_screen(head: PackedMatrix) -> bool:
-    """A head of floats, or of floats that were rounded to int8, in whole spans and with no bias."""
+    """A head of 8 bits or more, in whole spans and with no bias. `_slack` doesn't cover codes' offsets."""
     weights = head.weights
-    is_larger_than_copy = not weights.scales or head.element in (QUADS, "int8_pairs")
-    return is_larger_than_copy and not weights.bias and weights.inputs % SCREEN_SPAN == 0
+    if form := head.code_format:
+        has_suitable_weights = form.bits == 8 and not form.offset and not weights.order
+    else:
+        has_suitable_weights = head.element != "int4_pairs"
+    return has_suitable_weights and not weights.bias and weights.inputs % SCREEN_SPAN == 0
 
 
 def _slack(matrix: PackedMatrix) -> float:

@@ -8,6 +8,7 @@ from radixserve.handler.cli.doctor_memory import _fixed_bytes
 from radixserve.handler.cli.model_size import ModelSize
 from radixserve.kernels.cpu.backend import CpuBackend
 from tests.engine.helpers import drain, make_engine, random_prompt, replies, submit
+from tests.engine.models.gguf.files import Kind, extract, quantizing, rewrite
 from tests.tiny_models import save_tiny_model
 
 GREEDY, SAMPLED = {"temperature": 0}, {"temperature": 5, "seed": 3}
@@ -59,6 +60,15 @@ def test_replies_are_those_of_the_whole_head(tmp_path, screened_rows, family, co
         screened_rows.clear()
         assert complete(screened, crowd) == complete(whole, crowd)
         assert set(screened_rows) == expected_rows
+
+
+@pytest.mark.parametrize(("kind", "expected_rows"), [(Kind.Q8_0, {1}), (Kind.Q4_0, set())])
+def test_a_gguf_head_of_8_bits_is_screened(tmp_path, screened_rows, kind, expected_rows):
+    file = rewrite(extract(tmp_path) / "llama.gguf", tmp_path / "small.gguf", quantizing(lambda _: kind))
+    screened, whole = make_engine(file), make_engine(file, max_head_screen_bytes=0)
+    screened_rows.clear()
+    assert complete(screened, [GREEDY]) == complete(whole, [GREEDY])
+    assert set(screened_rows) == expected_rows
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,36 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
+from radixserve.engine.models.gguf.blocks import BLOCK_TYPES
 from radixserve.kernels.cpu.backend import CpuBackend
 from radixserve.kernels.cpu.screening import Screen, scale_row
 from radixserve.kernels.cpu.tensors import rows_of
+from radixserve.kernels.formats.codes import CodeFormat, Codes, Factor
+from radixserve.kernels.formats.quantize import quantize, quantize_fp8
+from radixserve.kernels.formats.rows import Quantized
 from radixserve.kernels.interface import Projection
+from radixserve.kernels.testing.synthetic import random_codes
 
 HEADS = [(each, None) for each in ("float32", "int16", "bfloat16")]
 HEADS += [(each, "int8") for each in ("float32", "int16", "bfloat16", "int8")]
+HEADS += [("int16", "Q8_0"), ("int16", "FP8")]
+Q8_0, FP8 = BLOCK_TYPES["Q8_0"].format, CodeFormat(8, "e4m3", (Factor("float32", 32),))
+
+
+def pack(backend, weight, quantization):
+    if quantization == "Q8_0":
+        form, (codes, scales) = Q8_0, quantize(weight, "int8")
+    elif quantization == "FP8":
+        form, (codes, scales) = FP8, quantize_fp8(weight.unflatten(1, (-1, 32)))
+    else:
+        return backend.pack_matrix(weight, quantization)
+    codes = codes.flatten(1).view(torch.uint8)
+    return backend.pack_matrix(
+        Quantized.of(weight.shape, form, lambda rows: Codes(codes[rows], [scales[rows]]))
+    )
 
 
 @pytest.fixture(params=HEADS, ids=str)
@@ -19,7 +40,7 @@ def screen(request):
 
     def check(weight, x, dtype=torch.bfloat16):
         """Checks that the same tokens have the same largest logit, and gives the share that is exact."""
-        head = backend.pack_matrix(weight.to(dtype), quantization)
+        head = pack(backend, weight.to(dtype), quantization)
         both = backend.logits(x, head), backend.make_greedy_logits(head)(x)
         exact, screened = (each.nan_to_num(-math.inf) for each in both)
         highest = exact.amax(1, keepdim=True)
@@ -69,7 +90,7 @@ def test_the_slack_covers_what_the_heads_product_rounds(precision, quantization)
     backend, x = CpuBackend(precision=precision), torch.randn(4, 128)
     stored = torch.randn(2048, 128).bfloat16()
     stored[0], x[0] = -2, 1.0038  # the worst for bfloat16
-    head = backend.pack_matrix(stored, quantization)
+    head = pack(backend, stored, quantization)
     screen = Screen(head, backend._exact_packer, backend._look_up)
     scaled, norms, cutoffs = torch.empty_like(x), torch.empty(4), torch.empty(4)
     job = screen.describe_scaling(rows_of(x, 128), rows_of(scaled, 128), norms.data_ptr(), cutoffs.data_ptr())
@@ -101,3 +122,17 @@ def test_who_gets_no_copy(size, bias, quantization):
     backend = CpuBackend()
     head = backend.pack_matrix(Projection((torch.randn(32, size),), bias), quantization)
     assert backend.make_greedy_logits(head) is None
+
+
+@pytest.mark.parametrize(
+    ("form", "order"),
+    [
+        (BLOCK_TYPES["Q6_K"].format, None),
+        (CodeFormat(8, "unsigned", (Factor("float16", 32), Factor("uint8", 32)), offset=(0, 1)), None),
+        (Q8_0, torch.arange(256).flip(0)),
+    ],
+    ids=["narrow", "with offsets", "out of order"],
+)
+def test_which_codes_get_no_copy(form, order):
+    backend, stored = CpuBackend(), replace(random_codes(form, 32, 256), order=order)
+    assert backend.make_greedy_logits(backend.pack_matrix(stored)) is None
