@@ -161,15 +161,24 @@ def cap_and_mask(softmax: Softmax, rows: int) -> None:
     scores, cap, first = softmax.scores, softmax.soft_cap * LOG2_E, softmax.block.read.start // BLOCK * BLOCK
     for offset in range(0, rows * BLOCK if cap else 0, LANES):
         store(scores + offset, tanh(load(scores + offset) * (1 / cap)) * cap)
-    for row in range(rows):
+    if softmax.biases:
+        _add_biases(softmax, rows, first)
+    last_start, first_stop = first, first + BLOCK
+    for row in range(rows):  # which is one vector operation, where the loop below has branches for each row
+        last_start, first_stop = max(last_start, softmax.starts[row]), min(first_stop, softmax.stops[row])
+    for row in range(rows if first_stop - last_start < BLOCK else 0):
         start, stop = softmax.starts[row] - first, softmax.stops[row] - first
-        for column in range(0, min(stop, BLOCK) if softmax.biases else 0, LANES):
-            bias = load_first(softmax.biases + softmax.bias_starts[row] + first + column, stop - column, 0.0)
-            store(
-                scores + row * BLOCK + column, multiply_add(bias, LOG2_E, load(scores + row * BLOCK + column))
-            )
         if start > 0 or stop < BLOCK:
             for column in range(0, BLOCK, LANES):
                 place = scores + row * BLOCK + column
                 own = settle(load(place))  # or LLVM uses a masked store, which is slow on AMD's cores
                 store(place, where(lanes_between(start - column, stop - column), own, _HIDDEN))
+
+
+@inlined
+def _add_biases(softmax: Softmax, rows: int, first: int) -> None:
+    for row in range(rows):
+        scores, stop = softmax.scores + row * BLOCK, softmax.stops[row] - first
+        for column in range(0, min(stop, BLOCK), LANES):
+            bias = load_first(softmax.biases + softmax.bias_starts[row] + first + column, stop - column, 0.0)
+            store(scores + column, multiply_add(bias, LOG2_E, load(scores + column)))
