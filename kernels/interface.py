@@ -416,8 +416,14 @@ class LayerStack(Protocol):
 
 
 Fusable = Callable[[Operations, Value, Value | None], Value]  # of a `LayerStack`'s hidden and normed
-# The logits of a few rows. Only each row's largest and its equals are exact: the others are merely lower.
-GreedyLogits = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class GreedyLogits:
+    """The logits of a few rows. Only each row's largest and its equals are exact: the others are lower."""
+
+    compute: Callable[[Tensor], Tensor]
+    max_rows: int  # for which it is faster than the whole head
 
 
 class Backend(Protocol):

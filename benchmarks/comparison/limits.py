@@ -10,7 +10,7 @@ from gguf import GGUFReader
 
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.loading import quantization_of
-from radixserve.engine.runner.head_screen import MAX_SCREENED, screen_bytes
+from radixserve.engine.runner.head_screen import screen_bytes
 from radixserve.engine.runner.platform import choose_platform
 from radixserve.engine.types.settings import Settings, parse_settings
 from radixserve.handler.cli.bench.workloads import STANDARD_WORKLOADS
@@ -73,7 +73,7 @@ def limit_seconds(
     weight_bytes = shared_file.stat().st_size if shared_file else weights * width
     head_width = _stored_head_width(shared_file) if shared_file else width
     copy = screen_bytes(config, settings, platform) if head_width >= 1 else 0
-    if copy and work.clients <= MAX_SCREENED[settings.quantization]:
+    if copy and work.clients == 1:
         weight_bytes += copy - costs.head_weights * head_width  # read in place of the head
 
     def step(operations: float, positions: int) -> float:

@@ -1,6 +1,7 @@
 """The one decoder that every family runs on."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -92,8 +93,8 @@ class Decoder:
 
     def greedy_logits(self, make: Callable[[Matrix], GreedyLogits | None]) -> GreedyLogits | None:
         """What can stand in for `logits` where only the likeliest token counts."""
-        multiply = make(self._head)
-        return partial(self._through_head, multiply) if multiply else None
+        screened = make(self._head)
+        return screened and replace(screened, compute=partial(self._through_head, screened.compute))
 
     def _through_head(self, multiply: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         if hidden.shape[1] > self._hidden_size:

@@ -1,7 +1,5 @@
 """Which models get a 5-bit copy of their output head, with which greedy decoding reads less memory."""
 
-from typing import NamedTuple
-
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.decoder import Decoder
 from radixserve.engine.models.interface import LanguageModel
@@ -11,19 +9,12 @@ from radixserve.kernels.formats.codes import SCREEN_FORMAT, SCREEN_SPAN
 from radixserve.kernels.interface import GreedyLogits
 
 _LEAST_BYTES = 2**22  # a smaller head stays in the processor's caches
-# By `quantization`. More sequences wait for the head's products, and not for its bytes.
-MAX_SCREENED = {"none": 4, "int8": 2}
-
-
-class HeadScreen(NamedTuple):
-    logits: GreedyLogits
-    max_sequences: int
 
 
 def screen_bytes(config: ModelConfig, settings: Settings, platform: Platform) -> int:
     """The size of the copy, or 0 if there is to be none. The back end may still refuse a head of codes."""
     family = config.family if config.generates and not config.has_encoder else None
-    if not (platform.make_greedy_logits and family) or settings.quantization not in MAX_SCREENED:
+    if not (platform.make_greedy_logits and family) or settings.quantization not in ("none", "int8"):
         return 0
     if family.logit_cap or family.logit_divisor <= 0:  # the largest logit must stay the only largest
         return 0
@@ -34,7 +25,6 @@ def screen_bytes(config: ModelConfig, settings: Settings, platform: Platform) ->
     return size if _LEAST_BYTES <= size <= settings.max_head_screen_bytes else 0
 
 
-def screen_head(model: LanguageModel, settings: Settings, platform: Platform) -> HeadScreen | None:
+def screen_head(model: LanguageModel, settings: Settings, platform: Platform) -> GreedyLogits | None:
     make = platform.make_greedy_logits if screen_bytes(model.config, settings, platform) else None
-    logits = model.greedy_logits(make) if make and isinstance(model, Decoder) else None
-    return HeadScreen(logits, MAX_SCREENED[settings.quantization]) if logits else None
+    return model.greedy_logits(make) if make and isinstance(model, Decoder) else None

@@ -10,11 +10,10 @@ from torch import Tensor
 from radixserve.engine.requests.choice import Choice
 from radixserve.engine.runner.forward import ForwardPass
 from radixserve.engine.runner.graphs import Capture, GraphCache
-from radixserve.engine.runner.head_screen import HeadScreen
 from radixserve.engine.runner.inputs import pack_increments, pack_inputs, unpack_inputs
 from radixserve.engine.runner.sampler import Sampler
 from radixserve.engine.scheduler.batch import BatchState, ScheduledRequests
-from radixserve.kernels.interface import Batch
+from radixserve.kernels.interface import Batch, GreedyLogits
 from radixserve.kernels.transfer import upload
 
 # Each number of sequences has a graph, which keeps its logits. Together those may take about so much.
@@ -31,7 +30,7 @@ class WholePasses:
     """A graph holds the forward pass, the draw, and the change of its own inputs to the next pass's."""
 
     def __init__(
-        self, forward: ForwardPass, sampler: Sampler, capture: Capture, screen: HeadScreen | None
+        self, forward: ForwardPass, sampler: Sampler, capture: Capture, screen: GreedyLogits | None
     ) -> None:
         self._forward, self._sampler, self._screen = forward, sampler, screen
         self._graphs: GraphCache[_Key, Tensor] = GraphCache(self._run_pass, capture)
@@ -52,8 +51,8 @@ class WholePasses:
         state = np.concatenate([pack_inputs(step, shape), pack_increments(shape.num_tokens, shape)])
         to_logits: Callable[[Tensor], Tensor] = self._forward.model.logits
         is_greedy = all(chunk.sequence.request.params.temperature == 0 for chunk in step.generation)
-        if self._screen and is_greedy and shape.num_tokens <= self._screen.max_sequences:
-            to_logits = self._screen.logits
+        if self._screen and is_greedy and shape.num_tokens <= self._screen.max_rows:
+            to_logits = self._screen.compute
         key, device = (shape, follower, to_logits), self._forward.model.backend.device
         return map(Tensor.tolist, self._graphs.repeat(key, upload(state, device)))
 

@@ -148,9 +148,9 @@ class CpuBackend:
         if not screening.can_screen(head):
             return None
         screen = screening.Screen(head, self._exact_packer, self._look_up)
-        greedy_logits = functools.partial(self._screened_logits, screen)
-        greedy_logits(torch.ones(1, head.weights.inputs))  # compiles its kernels
-        return greedy_logits
+        compute = functools.partial(self._screened_logits, screen)
+        compute(torch.ones(1, head.weights.inputs))  # compiles its kernels
+        return GreedyLogits(compute, screening.max_rows(head))
 
     def _screened_logits(self, screen: screening.Screen, x: Tensor) -> Tensor:
         assert len(x) <= screen.head.weights.block_rows

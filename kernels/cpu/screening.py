@@ -46,6 +46,11 @@ def can_screen(head: PackedMatrix) -> bool:
     return has_suitable_weights and not weights.bias and weights.inputs % SCREEN_SPAN == 0
 
 
+def max_rows(head: PackedMatrix) -> int:
+    """More rows wait for the head's products, and not for its bytes, of which a quantized one has fewer."""
+    return 2 if head.weights.scales else 4
+
+
 def _slack(matrix: PackedMatrix) -> float:
     """Twice what rounding in a product can change, for norms of 1, so that no later division makes a tie.
 

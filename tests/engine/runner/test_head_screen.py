@@ -62,12 +62,13 @@ def test_replies_are_those_of_the_whole_head(tmp_path, screened_rows, family, co
         assert set(screened_rows) == expected_rows
 
 
-@pytest.mark.parametrize(("kind", "expected_rows"), [(Kind.Q8_0, {1}), (Kind.Q4_0, set())])
+@pytest.mark.parametrize(("kind", "expected_rows"), [(Kind.Q8_0, {1, 2}), (Kind.Q4_0, set())])
 def test_a_gguf_head_of_8_bits_is_screened(tmp_path, screened_rows, kind, expected_rows):
     file = rewrite(extract(tmp_path) / "llama.gguf", tmp_path / "small.gguf", quantizing(lambda _: kind))
     screened, whole = make_engine(file), make_engine(file, max_head_screen_bytes=0)
     screened_rows.clear()
-    assert complete(screened, [GREEDY]) == complete(whole, [GREEDY])
+    for count in (1, 2, 3):
+        assert complete(screened, [GREEDY] * count) == complete(whole, [GREEDY] * count)
     assert set(screened_rows) == expected_rows
 
 

@@ -41,7 +41,7 @@ def screen(request):
     def check(weight, x, dtype=torch.bfloat16):
         """Checks that the same tokens have the same largest logit, and gives the share that is exact."""
         head = pack(backend, weight.to(dtype), quantization)
-        both = backend.logits(x, head), backend.make_greedy_logits(head)(x)
+        both = backend.logits(x, head), backend.make_greedy_logits(head).compute(x)
         exact, screened = (each.nan_to_num(-math.inf) for each in both)
         highest = exact.amax(1, keepdim=True)
         assert torch.equal(screened.amax(1, keepdim=True), highest)
