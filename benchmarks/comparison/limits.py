@@ -51,7 +51,7 @@ def cpu_settings(model: Path, assignments: list[str]) -> Settings:
 def _stored_head_width(file: Path) -> float:
     """In bytes a weight."""
     tensors = {tensor.name: tensor for tensor in GGUFReader(file).tensors}
-    head = tensors.get("output.weight", tensors["token_embd.weight"])
+    head = tensors["output.weight" if "output.weight" in tensors else "token_embd.weight"]
     return head.n_bytes / head.n_elements
 
 
@@ -72,8 +72,8 @@ def limit_seconds(
     width = platform.bytes_per_weight(config.dtype, quantization)
     weight_bytes = shared_file.stat().st_size if shared_file else weights * width
     head_width = _stored_head_width(shared_file) if shared_file else width
-    copy = screen_bytes(config, settings, platform) if head_width >= 1 else 0
-    if copy and work.clients == 1:
+    copy = screen_bytes(config, settings, platform) if head_width >= 1 else 0  # a narrower head gets none
+    if copy and work.clients == 1:  # the other workloads have too many sequences for it
         weight_bytes += copy - costs.head_weights * head_width  # read in place of the head
 
     def step(operations: float, positions: int) -> float:

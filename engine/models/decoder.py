@@ -93,8 +93,9 @@ class Decoder:
 
     def greedy_logits(self, make: Callable[[Matrix], GreedyLogits | None]) -> GreedyLogits | None:
         """What can stand in for `logits` where only the likeliest token counts."""
-        screened = make(self._head)
-        return screened and replace(screened, compute=partial(self._through_head, screened.compute))
+        if (screened := make(self._head)) is None:
+            return None
+        return replace(screened, compute=partial(self._through_head, screened.compute))
 
     def _through_head(self, multiply: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         if hidden.shape[1] > self._hidden_size:

@@ -134,7 +134,8 @@ class _Emitter:
         self, tile: Tile, height: int, is_direct: bool, panels: tuple[int, ...], group: Any, span: int
     ) -> _Sums:
         builder, sums = self.builder, dict.fromkeys(product(range(height), panels), FLOATS_IR(0.0))
-        add, words = (emit_multiply_add, 2) if self.is_fp8 else (emit_multiply_add_pairs, 1)  # of x, a step
+        add = emit_multiply_add if self.is_fp8 else emit_multiply_add_pairs
+        words = 2 if self.is_fp8 else 1  # a step takes two floats of a row, or one pair of int16
         for step in range(span * GROUP_STEPS // self.num_spans, (span + 1) * GROUP_STEPS // self.num_spans):
             pairs = {}
             for panel in panels:

@@ -35,7 +35,8 @@ from radixserve.kernels.cpu.vector import LANES, Vector
 BLOCK_ROWS = 264
 _BLOCK_FLOATS = BLOCK_ROWS * STRIP
 _ROW_MULTIPLE = 4  # lower tiles can't keep the multipliers busy
-_QUAD_ROWS = 6  # int8's spans end twice as often, and a lower tile's ends overlap the products that follow
+# int8 scales its sums twice as often as int16. A tile this low can do so beside the products that follow.
+_QUAD_ROWS = min(6, HEIGHTS[0])
 _NEAR_BYTES = ONE_STREAM_AHEAD if READS_ONE_STREAM else 512
 _PLANE_BYTES = PIECE_STEPS // PLANES * WIDE_BYTES
 _WIDENED_FLOATS = PIECE_STEPS * STRIP
@@ -73,11 +74,11 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
     prefetch(column_scales + STRIP + LANES)
     tallest = _QUAD_ROWS if is_quads(whole.data) and num_rows > HEIGHTS[0] else HEIGHTS[0]
     # A lone tile fetches just ahead of itself. Several take turns to fetch the next piece.
-    is_lone = _tile_height(num_rows, tallest) == num_rows
-    distance = _NEAR_BYTES if is_lone else PIECE_STEPS // ROUND * round_stride
+    first_height = _tile_height(num_rows, tallest)
+    distance = _NEAR_BYTES if first_height == num_rows else PIECE_STEPS // ROUND * round_stride
     row_step = round_stride / num_rows
-    # The first tile is then a tall one, which widens the piece for the others.
-    widens = vector_bytes(whole.data) < WIDE_BYTES and num_rows > TALL_ROWS
+    # A tall first tile widens the piece for the others.
+    widens = vector_bytes(whole.data) < WIDE_BYTES and first_height >= TALL_ROWS
     room = cast(on_stack(_WIDENED_FLOATS), "int16x2")
     widened = Strip(room, PLANES * _PLANE_BYTES, _PLANE_BYTES, PLANE_STEPS * WIDE_BYTES, whole.scales)
     for start in range(0, weights.depth, PIECE_STEPS):

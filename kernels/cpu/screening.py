@@ -37,7 +37,10 @@ _SAMPLED_TOKENS = 2048  # for the means and spreads
 
 
 def can_screen(head: PackedMatrix) -> bool:
-    """A head of 8 bits or more, in whole spans and with no bias. `_slack` doesn't cover codes' offsets."""
+    """A head of 8 bits or more, in whole spans and with no bias.
+
+    Codes must have no offsets, which `_slack` doesn't cover, and be in order, as rows are looked up so.
+    """
     weights = head.weights
     if form := head.code_format:
         has_suitable_weights = form.bits == 8 and not form.offset and not weights.order
@@ -48,7 +51,8 @@ def can_screen(head: PackedMatrix) -> bool:
 
 def max_rows(head: PackedMatrix) -> int:
     """More rows wait for the head's products, and not for its bytes, of which a quantized one has fewer."""
-    return 2 if head.weights.scales else 4
+    is_quantized = bool(head.weights.scales)
+    return 2 if is_quantized else 4
 
 
 def _slack(matrix: PackedMatrix) -> float:

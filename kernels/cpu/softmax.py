@@ -164,9 +164,10 @@ def cap_and_mask(softmax: Softmax, rows: int) -> None:
     if softmax.biases:
         _add_biases(softmax, rows, first)
     last_start, first_stop = first, first + BLOCK
-    for row in range(rows):  # which is one vector operation, where the loop below has branches for each row
+    for row in range(rows):
         last_start, first_stop = max(last_start, softmax.starts[row]), min(first_stop, softmax.stops[row])
-    for row in range(rows if first_stop - last_start < BLOCK else 0):
+    hides_any = first_stop - last_start < BLOCK  # rarely, so most blocks are spared a branch for each row
+    for row in range(rows if hides_any else 0):
         start, stop = softmax.starts[row] - first, softmax.stops[row] - first
         if start > 0 or stop < BLOCK:
             for column in range(0, BLOCK, LANES):
