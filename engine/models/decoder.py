@@ -28,13 +28,12 @@ class Decoder:
         config: ModelConfig,
         weights: Weights,
         backend: Backend,
-        layers: Layers,
+        load_layers: Callable[[], Layers],
         quantization: Quantization | None = None,
     ) -> None:
         assert config.family is not None
         self.config = config
         self.backend = backend
-        self.mixer_specs, self.num_layers = layers.mixer_specs, len(layers)
         self._family, tensors = config.family, Tensors(weights)
         self._hidden_size = config.pretrained.hidden_size
 
@@ -55,6 +54,9 @@ class Decoder:
         self._per_layer = None
         if config.family.per_layer_size:
             self._per_layer = PerLayerEmbeddings(config.family, tensors.at("model"), backend, quantization)
+        # Last, so that the largest tensors are read from the checkpoint while memory is still empty.
+        layers = load_layers()
+        self.mixer_specs, self.num_layers = layers.mixer_specs, len(layers)
         self.weight_bytes = layers.weight_bytes + sum(tensors.taken.values())  # as the checkpoint stores them
         self.code_formats = layers.code_formats | tensors.formats
         self._layers, self.adapted = layers, layers.adapted

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 
 import torch
@@ -63,7 +63,7 @@ def load_model(
     if config.family:
         logger.info("%s runs on the built-in decoder", config.pretrained.model_type)
         weights, quantization = weights_to_load(folder, config, settings, weights), quantization_of(settings)
-        layers = Layers(config, weights, backend, context_length, quantization, shard, adapter_room)
+        layers = partial(Layers, config, weights, backend, context_length, quantization, shard, adapter_room)
         decoder = Decoder(config, weights, backend, layers, quantization)
         if isinstance(weights, Checkpoint):
             refuse_unread(weights.unread, config.pretrained)

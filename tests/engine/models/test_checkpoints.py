@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from radixserve.engine import StartupError
 from radixserve.engine.models.config import ModelConfig
+from radixserve.engine.models.weights import FolderWeights
 from tests.engine.helpers import assert_logits_match, load_reference, make_engine, random_prompt
 from tests.engine.models.checks import TOLERANCE, assert_chunked_and_cached_match, edit_config, exact_engine
 from tests.engine.models.test_families import FAMILIES, MIXED
@@ -152,3 +153,14 @@ def test_a_config_that_differs_by_layer_is_refused_by_name(tmp_path, overrides):
 def test_one_whose_layers_turn_out_alike_is_served(tmp_path, overrides):
     edit_config(save_tiny_model(tmp_path), per_layer_config=overrides)
     assert_matches_transformers(tmp_path)
+
+
+def test_the_vocabularys_tables_are_read_before_any_layer_takes_memory(tmp_path, monkeypatch):
+    names, read = [], FolderWeights.read_matrices
+    monkeypatch.setattr(
+        FolderWeights,
+        "read_matrices",
+        lambda self, shapes, *rest: names.extend(shapes) or read(self, shapes, *rest),
+    )
+    make_engine(save_tiny_model(tmp_path, "llama", tie_word_embeddings=False))
+    assert names[:2] == ["model.embed_tokens.weight", "lm_head.weight"]
