@@ -30,9 +30,9 @@ from radixserve.kernels.interface import Precision, Projection, Quantization
 _ELEMENTS = {torch.bfloat16: "bfloat16_pairs", torch.float16: "float16", torch.float32: "float32"}
 QUADS = "uint8x4"
 _SLICE_WEIGHTS = 2**17  # packed at a time, so temporaries are small and stay in the cache
-_SLICE_CODES = 2**19
+_SLICE_CODES = 2**18
 _CACHE_WAY = 4096  # planes start at different places within this, so they fall in different cache sets
-_REGION_BYTES = 2**26
+_FIRST_REGION_BYTES, _LARGEST_REGION_BYTES = 2**26, 2**30
 _FINISHES = {
     None: matmul.ASSIGN,
     "silu": matmul.SILU_GATED,
@@ -80,7 +80,7 @@ class Packer:
 
     def __init__(self, num_threads: int, precision: Precision) -> None:
         self._num_threads, self._precision = num_threads, precision
-        self._free = torch.empty(0, dtype=torch.uint8)
+        self._free, self._region_bytes = torch.empty(0, dtype=torch.uint8), _FIRST_REGION_BYTES
 
     def pack(self, projection: Projection, quantization: Quantization | None) -> PackedMatrix:
         """The parts must have one format."""
@@ -216,7 +216,11 @@ class Packer:
         """A mapping takes memory only where it is written, and lasts as long as any tensor in it."""
         free, taken = self._free, round_up(size, CACHE_LINE)
         if taken > len(free):
-            region = mmap.mmap(-1, max(taken, _REGION_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            region = mmap.mmap(
+                -1, max(taken, self._region_bytes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            )
+            # They grow, as each wastes part of its last huge page.
+            self._region_bytes = min(2 * self._region_bytes, _LARGEST_REGION_BYTES)
             free = torch.frombuffer(region, dtype=torch.uint8)
             prefer_huge_pages(free)
             interleave(free)
