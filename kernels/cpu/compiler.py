@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import hashlib
 import platform
 import threading
@@ -32,6 +33,10 @@ READS_ONE_STREAM = CPU_NAME == "znver5"
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 _compiling = threading.Lock()
 _CKernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+
+# Numba makes thousands of these. llvmlite, up to 0.50 at least, hides their `_dispose` and so frees none.
+for _manager in (binding.ModulePassManager, binding.FunctionPassManager):
+    _manager._dispose = binding.NewPassManager._dispose
 
 
 def missing_features() -> list[str]:
@@ -83,7 +88,10 @@ class Kernel:
         function.__qualname__ = f"{function.__name__}_{stored}_{_fingerprint()}"
         second = types.int64 if self._context is int else PointerType(numba_type(self._context))
         signature = types.void(PointerType(numba_type(self._job, stored)), second, types.int64)
-        return numba.cfunc(signature, cache=cache, **_OPTIONS)(function)
+        variant = numba.cfunc(signature, cache=cache, **_OPTIONS)(function)
+        if not variant.cache_hits:
+            gc.collect(0)  # compiling leaves many cycles, and a worker starts with the collector off
+        return variant
 
 
 def kernel(job: type, context: type = int) -> Callable[[KernelFunction], Kernel]:

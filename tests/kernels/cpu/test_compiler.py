@@ -1,5 +1,6 @@
-"""The disk cache, tried on a copy of the kernels in new processes."""
+"""The disk cache, tried on a copy of the kernels in new processes, and what compiling leaves behind."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -7,8 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from llvmlite import binding
 
 from radixserve.kernels import interface
+from radixserve.kernels.cpu.norms import normalize
 
 PROGRAM = """
 import ctypes
@@ -52,3 +55,28 @@ def test_kernels_run_with_nowhere_to_cache_them(package):
     blocked = package / "__pycache__"
     blocked.touch()
     assert run(package, HOME=str(blocked), XDG_CACHE_HOME=str(blocked)) == (5, False)
+
+
+def test_compiling_frees_its_cycles_while_the_collector_is_off():
+    gc.collect()
+    gc.disable()
+    try:
+        normalize.compile("uint8", cache=False)
+        assert gc.collect() < 100
+    finally:
+        gc.enable()
+
+
+def test_compiling_frees_every_pass_manager(monkeypatch):
+    made, freed = [], []
+
+    def record(name, calls):
+        original = getattr(binding.ffi.lib, name)
+        monkeypatch.setitem(binding.ffi.lib._fntab, name, lambda *args: calls.append(name) or original(*args))
+
+    record("LLVMPY_buildPerModuleDefaultPipeline", made)
+    record("LLVMPY_buildFunctionSimplificationPipeline", made)
+    record("LLVMPY_DisposeNewModulePassManger", freed)
+    record("LLVMPY_DisposeNewFunctionPassManger", freed)
+    normalize.compile("uint8", cache=False)
+    assert len(freed) == len(made) > 0
