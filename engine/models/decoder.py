@@ -54,7 +54,7 @@ class Decoder:
         self._per_layer = None
         if config.family.per_layer_size:
             self._per_layer = PerLayerEmbeddings(config.family, tensors.at("model"), backend, quantization)
-        # Last, so that the largest tensors are read from the checkpoint while memory is still empty.
+        # The layers come last: a table is mapped whole while it is packed, which would add to their peak.
         layers = load_layers()
         self.mixer_specs, self.num_layers = layers.mixer_specs, len(layers)
         self.weight_bytes = layers.weight_bytes + sum(tensors.taken.values())  # as the checkpoint stores them

@@ -34,9 +34,10 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 _compiling = threading.Lock()
 _CKernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
-# Numba makes thousands of these. llvmlite, up to 0.50 at least, hides their `_dispose` and so frees none.
+# Numba makes thousands of pass managers. In llvmlite 0.45 to 0.50 an empty `_dispose` shadows their own.
 for _manager in (binding.ModulePassManager, binding.FunctionPassManager):
-    _manager._dispose = binding.NewPassManager._dispose
+    if _manager._dispose is binding.ffi.ObjectRef._dispose:
+        _manager._dispose = binding.NewPassManager._dispose
 
 
 def missing_features() -> list[str]:

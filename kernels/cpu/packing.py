@@ -32,7 +32,7 @@ QUADS = "uint8x4"
 _SLICE_WEIGHTS = 2**17  # packed at a time, so temporaries are small and stay in the cache
 _SLICE_CODES = 2**18
 _CACHE_WAY = 4096  # planes start at different places within this, so they fall in different cache sets
-_FIRST_REGION_BYTES, _LARGEST_REGION_BYTES = 2**26, 2**30
+_FIRST_REGION_BYTES, _LARGEST_REGION_BYTES = 2**26, 2**28  # what is unused still counts under `ulimit -v`
 _FINISHES = {
     None: matmul.ASSIGN,
     "silu": matmul.SILU_GATED,
@@ -219,7 +219,7 @@ class Packer:
             region = mmap.mmap(
                 -1, max(taken, self._region_bytes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
             )
-            # They grow, as each wastes part of its last huge page.
+            # Each mapping wastes part of its last huge page, so later ones are larger.
             self._region_bytes = min(2 * self._region_bytes, _LARGEST_REGION_BYTES)
             free = torch.frombuffer(region, dtype=torch.uint8)
             prefer_huge_pages(free)
