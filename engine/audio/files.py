@@ -45,7 +45,7 @@ def _decode(content: bytes, rate: int) -> Iterator[NDArray[np.float32]]:
     import av
 
     resampler, num_frames = av.AudioResampler("flt", rate=rate), 0
-    with av.open(io.BytesIO(content), "r", options=_OPTIONS, metadata_errors="ignore") as file:
+    with av.open(io.BytesIO(content), "r", options=_OPTIONS) as file:
         for block in chain(*map(file.decode, file.streams.audio[:1]), [None]):  # None flushes the resampler
             if block is not None:
                 num_frames += block.samples

@@ -31,6 +31,16 @@ def test_an_mp3_without_its_length_is_read_to_the_end():
     assert len(read_audio(content, RATE)) / RATE == pytest.approx(4, abs=0.2)
 
 
+@pytest.mark.parametrize("kind", ["WAV", "FLAC", "MP3"])
+def test_tags_need_not_be_utf8(kind):
+    with soundfile.SoundFile(file := io.BytesIO(), "w", RATE, 1, format=kind) as recording:
+        recording.title = "cafe"
+        recording.write(SOUND)
+    latin1 = file.getvalue().replace(b"cafe", "café".encode("latin-1"))
+    assert latin1 != file.getvalue()
+    np.testing.assert_array_equal(read_audio(latin1, RATE), read_audio(file.getvalue(), RATE))
+
+
 @pytest.mark.parametrize("kind", ["MP3", "OGG"])
 def test_joined_files_are_read_whole(kind):
     assert len(read_audio(encoded(kind) + encoded(kind), RATE)) / RATE == pytest.approx(8, abs=0.3)
