@@ -75,7 +75,9 @@ class CpuBackend:
         compile_replay()
 
     def pack_matrix(self, weight: Projection | Tensor, quantization: Quantization | None = None) -> Matrix:
-        packed = [self._packer.pack(each, quantization) for each in split_by_format(Projection.of(weight))]
+        # A table or an output head seldom takes many rows, and its errors reach the logits whole.
+        is_layer, projections = isinstance(weight, Projection), split_by_format(Projection.of(weight))
+        packed = [self._packer.pack(each, quantization, for_winograd=is_layer) for each in projections]
         return tuple(packed) if len(packed) > 1 else packed[0]
 
     def adapter_slots(self, matrix: Matrix, modules: Tensor, count: int, max_rank: int) -> AdapterSlots:
@@ -136,7 +138,9 @@ class CpuBackend:
         num_rows = x.numel() // weights.inputs
         if weights.round_kernel:
             (room,) = self._workspace.reserve(num_rows * rounding.rounded_floats(weights.inputs))
-            rounding_job = rounding.Rounding(source, num_rows, weights.inputs, room, weights.order)
+            rounding_job = rounding.Rounding(
+                source, num_rows, weights.inputs, room, weights.order, weights.input_scales
+            )
             self._pool.run(weights.round_kernel, rounding_job, rounding.count_tasks(rounding_job))
             source = Rows(room, weights.rounded_stride)
         return matmul.Multiplication(source, num_rows, weights, target, matrix.finish)

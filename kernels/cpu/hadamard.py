@@ -97,7 +97,7 @@ def _load_rotated(source: Floats, count: int) -> Span:
 
 @kernel(Rounding)
 def round_rotated(jobs: Pointer, task: int, _: int) -> None:
-    x, num_rows, size, result, _ = jobs[0]
+    x, num_rows, size, result, _, _ = jobs[0]
     for row in rows_of_task(num_rows, task):
         for start in range(0, size, SPAN_SIZE):
             index, group = divmod(start // SPAN_SIZE, PIECE_GROUPS)

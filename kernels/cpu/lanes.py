@@ -7,7 +7,7 @@ from numba import types
 
 from radixserve.kernels.cpu.elements import emit_load
 from radixserve.kernels.cpu.instructions import INT32, Emit, instruction
-from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, emit_larger, shuffle
+from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, WORDS_IR, emit_larger, shuffle
 
 SQUARE = LANES * LANES  # the floats that each of these takes
 
@@ -42,4 +42,9 @@ def _row_reduction(combine: Emit) -> Any:
     return instruction(FLOATS, None)(reduce)
 
 
+def _add_words(builder: Any, a: Any, b: Any) -> Any:
+    return builder.bitcast(builder.add(builder.bitcast(a, WORDS_IR), builder.bitcast(b, WORDS_IR)), FLOATS_IR)
+
+
 row_sums, row_maxima = _row_reduction(ir.IRBuilder.fadd), _row_reduction(emit_larger)
+row_word_sums = _row_reduction(_add_words)  # of int32 that pose as floats

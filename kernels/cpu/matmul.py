@@ -67,6 +67,7 @@ class Weights(NamedTuple):
     round_kernel: int  # or 0, if it takes float32
     rounded_stride: int
     order: Ints = 0  # the input that each step's codes are for, if they are out of order
+    input_scales: Floats = 0  # of the activations, if it is equalized and suits Winograd's inner product
 
 
 class Multiplication(NamedTuple):
@@ -198,4 +199,6 @@ def look_up(jobs: Pointer, token: int, _: int) -> None:
             values *= load(strip.scales + index // GROUP_SIZE * STRIP + column // LANES * LANES)
         elif weights.column_scales:
             values *= weights.column_scales[token_ids[token]]
+        if weights.input_scales:
+            values *= weights.input_scales[index]
         result[token * weights.inputs + index] = lane(values, column % LANES)

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from radixserve.kernels.cpu import code_matmul, float12, hadamard, matmul, pair_matmul, rounding
+from radixserve.kernels.cpu import code_matmul, float12, hadamard, matmul, pair_matmul, rounding, winograd
 from radixserve.kernels.cpu.code_packing import write_codes, write_factors
 from radixserve.kernels.cpu.code_tiles import element_of, factor_offsets
 from radixserve.kernels.cpu.elements import VECTOR_BYTES
+from radixserve.kernels.cpu.equalization import weight_factors
 from radixserve.kernels.cpu.functions import ceil_divide, round_up
 from radixserve.kernels.cpu.integers import GROUP_STEPS
 from radixserve.kernels.cpu.matmul import Weights
@@ -82,8 +83,10 @@ class Packer:
         self._num_threads, self._precision = num_threads, precision
         self._free, self._region_bytes = torch.empty(0, dtype=torch.uint8), _FIRST_REGION_BYTES
 
-    def pack(self, projection: Projection, quantization: Quantization | None) -> PackedMatrix:
-        """The parts must have one format."""
+    def pack(
+        self, projection: Projection, quantization: Quantization | None, for_winograd: bool = False
+    ) -> PackedMatrix:
+        """The parts must have one format. One `for_winograd` rounds its input in a way of its own."""
         parts, bias, finish = projection.parts, projection.bias, _FINISHES[projection.gate]
         is_gated = finish >= matmul.SILU_GATED
         columns, read = sum(map(len, parts)), _read_gated_rows if is_gated else _read_rows
@@ -97,8 +100,10 @@ class Packer:
             element = element_of(form)
         else:
             form, element = None, _element(parts, quantization, self._precision)
+            is_equalized = for_winograd and not quantization and _has_bits_to_spare(parts, self._precision)
+            factors = weight_factors(parts) if is_equalized else None
             fields, tensors = self._pack_floats(
-                functools.partial(read, parts), num_strips, parts[0].shape[1], element, quantization
+                functools.partial(read, parts), num_strips, parts[0].shape[1], element, quantization, factors
             )
         weights = Weights(
             num_strips=num_strips,
@@ -145,7 +150,13 @@ class Packer:
         return fields, (planes, factors, order)
 
     def _pack_floats(
-        self, read: RowReader, num_strips: int, inputs: int, element: str, quantization: Quantization | None
+        self,
+        read: RowReader,
+        num_strips: int,
+        inputs: int,
+        element: str,
+        quantization: Quantization | None,
+        factors: Tensor | None,
     ) -> _Layout:
         in_16_bits = self._precision != "float32"
         padding = -inputs % rounding.SPAN_SIZE if in_16_bits else 0
@@ -156,6 +167,10 @@ class Packer:
         strips = planes.unflatten(2, (num_strips, -1))
         scales = self._allocate_if(bool(quantization), torch.float16, num_strips, num_groups, STRIP)
         column_scales = self._allocate_if(in_16_bits, torch.float32, num_strips, STRIP)
+        input_scales = None
+        if factors is not None:
+            factors = torch.nn.functional.pad(factors, (0, padding), value=1)
+            input_scales = 1 / factors
 
         def pack_slice(start: int, stop: int) -> None:
             rows = read(start * STRIP, stop * STRIP)
@@ -175,7 +190,7 @@ class Packer:
                     lengths = lengths.clamp(min=2 ** (BITS[quantization] - 1)) * row_scales
                     column_scales[start:stop] = _int16_scales(lengths).view(-1, STRIP)
             elif in_16_bits:
-                rows, row_scales = _to_16_bits(rows, self._precision)
+                rows, row_scales = _to_16_bits(rows, self._precision, factors)
                 column_scales[start:stop] = row_scales.view(-1, STRIP)
             _write_strips(rows, element, strips[:, :, start:stop])
 
@@ -187,9 +202,10 @@ class Packer:
             "scales": scales.data_ptr(),
             "column_scales": column_scales.data_ptr(),
             "depth": depth,
+            "input_scales": address(input_scales, torch.float32),
             **_kernels(element, inputs, in_16_bits),
         }
-        return fields, (planes, scales, column_scales)
+        return fields, (planes, scales, column_scales, input_scales)
 
     def _for_each_slice(self, pack_slice: Callable[[int, int], None], num_strips: int, size: int) -> None:
         def run(start: int) -> None:
@@ -230,6 +246,10 @@ class Packer:
 
 def _is_rotated(quantization: Quantization | None, precision: Precision) -> bool:
     return quantization == precision == "int8"
+
+
+def _has_bits_to_spare(parts: Sequence[Tensor], precision: Precision) -> bool:
+    return precision.startswith("int") and all(part.dtype == torch.bfloat16 for part in parts)
 
 
 def _element(parts: Sequence[Tensor], quantization: Quantization | None, precision: Precision) -> str:
@@ -282,12 +302,14 @@ def _kernels(element: str, inputs: int, in_16_bits: bool) -> dict[str, int]:
     }
 
 
-def _to_16_bits(rows: Tensor, precision: Precision) -> tuple[Tensor, Tensor]:
-    """The rows, and the scale of each."""
+def _to_16_bits(rows: Tensor, precision: Precision, factors: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The rows, and the scale of each. With factors, they are equalized and fit Winograd's headroom."""
     if precision == "bfloat16":
         return rows.bfloat16(), torch.ones(len(rows))
-    rows = rows.to(torch.float32, copy=True)
+    rows = rows.to(torch.float32, copy=True) if factors is None else rows * factors
     scales = _int16_scales(torch.linalg.vector_norm(rows.unflatten(1, (-1, GROUP_SIZE)), dim=2))
+    if factors is not None:
+        scales = scales.maximum(_power_of_two_above(winograd.largest_added(rows) / winograd.HEADROOM))
     return rows.mul_(1 / scales).round_().to(torch.int16), scales
 
 
@@ -295,7 +317,11 @@ def _int16_scales(group_norms: Tensor) -> Tensor:
     """Powers of two, by which all but the smallest of a 16-bit checkpoint's weights stay exact."""
     spans = group_norms.unflatten(1, (-1, rounding.SPAN_SIZE // GROUP_SIZE))
     largest: Tensor = torch.linalg.vector_norm(spans, dim=2).amax(1, keepdim=True)
-    return (largest.clamp(min=1e-18) / rounding.LARGEST_WEIGHT_NORM).log2().ceil().exp2()
+    return _power_of_two_above(largest.clamp(min=1e-18) / rounding.LARGEST_WEIGHT_NORM)
+
+
+def _power_of_two_above(numbers: Tensor) -> Tensor:
+    return numbers.log2().ceil().exp2()
 
 
 def _read_rows(parts: Sequence[Tensor], start: int, stop: int) -> Tensor:

@@ -4,6 +4,7 @@ A task takes the depth a piece at a time, so its part of the strip stays in the 
 pass by, however deep the matrix is. A row's pieces are added from first to last, whatever the tile.
 """
 
+from radixserve.kernels.cpu import winograd
 from radixserve.kernels.cpu.compiler import READS_ONE_STREAM, inlined, kernel
 from radixserve.kernels.cpu.elements import is_quads, load, store, vector_bytes
 from radixserve.kernels.cpu.integers import GROUP_STEPS
@@ -31,6 +32,12 @@ from radixserve.kernels.cpu.tiles import (
     rows_from,
 )
 from radixserve.kernels.cpu.vector import LANES, Vector
+from radixserve.kernels.cpu.winograd_tiles import (
+    COLUMN_TERM_FLOATS,
+    WINOGRAD_ROWS,
+    multiply_winograd_tile,
+    store_column_terms,
+)
 
 BLOCK_ROWS = 264
 _BLOCK_FLOATS = BLOCK_ROWS * STRIP
@@ -48,6 +55,17 @@ def _tile_height(rows_left: int, tallest: int) -> int:
         if height <= min(rows_left, tallest) and not (height == 12 and rows_left == 16):  # 8 and 8 are faster
             return height
     return 1
+
+
+@inlined
+def _suits_winograd(job: Multiplication, num_rows: int) -> bool:
+    is_widened = vector_bytes(job.weights.data) < WIDE_BYTES
+    return (
+        winograd.IS_FASTER
+        and is_widened
+        and bool(job.weights.input_scales)
+        and num_rows >= winograd.FEWEST_ROWS
+    )
 
 
 @inlined
@@ -73,6 +91,9 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
     prefetch(column_scales + STRIP)
     prefetch(column_scales + STRIP + LANES)
     tallest = _QUAD_ROWS if is_quads(whole.data) and num_rows > HEIGHTS[0] else HEIGHTS[0]
+    by_winograd, column_terms = _suits_winograd(job, num_rows), on_stack(COLUMN_TERM_FLOATS)
+    if by_winograd:
+        tallest = WINOGRAD_ROWS
     # A lone tile fetches just ahead of itself. Several take turns to fetch the next piece.
     first_height = _tile_height(num_rows, tallest)
     distance = _NEAR_BYTES if first_height == num_rows else PIECE_STEPS // ROUND * round_stride
@@ -100,10 +121,15 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
             first = cast(data, "uint8") + distance + int(row * row_step * (steps // ROUND))
             ahead = prefetch_from(first, strip, int(height * row_step + 0.99))
             factors = rows_from(x, row).data
-            if widens and row:
-                multiply_tile(Tile(factors, height, widened, steps, column_scales, own, ahead, widened))
-            else:
+            later = Tile(factors, height, widened, steps, column_scales, own, ahead, widened)
+            if not widens or not row:
                 multiply_tile(Tile(factors, height, strip, steps, column_scales, own, ahead, widened))
+                if by_winograd:
+                    store_column_terms(later, column_terms)
+            elif by_winograd and height == WINOGRAD_ROWS:
+                multiply_winograd_tile(later, column_terms)
+            else:
+                multiply_tile(later)
             if is_last:
                 _scale_columns(own, height, load(column_scales), load(column_scales + LANES))
                 finish_rows(

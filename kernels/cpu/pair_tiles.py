@@ -99,7 +99,7 @@ def _emit_multipliers(
     return multipliers
 
 
-def _place_of(builder: Any, element: str, strip: Strip, index: Any, step: int, panel: int) -> Any:
+def emit_place_of(builder: Any, element: str, strip: Strip, index: Any, step: int, panel: int) -> Any:
     """Of a panel's vector for one step of round `index`."""
     plane, within = divmod(step, PLANE_STEPS)
     terms = (panel, strip.panel_stride), (plane, strip.plane_stride), (index, strip.round_stride)
@@ -113,7 +113,7 @@ def _emit_weights(builder: Any, element: str, place: Any, multiplier: Any) -> An
     return emit_multiply_high(builder, builder.shl(vector, PAIRS_IR(16 - _CODE_BITS[element])), multiplier)
 
 
-class _TileEmitter:
+class TileEmitter:
     """Unrolls a round, which LLVM wouldn't by itself. A whole span would overflow the micro-op cache."""
 
     row_bytes, row_scales, span_steps = 4 * PIECE_FLOATS, SPAN_SCALES, SPAN_STEPS
@@ -161,10 +161,10 @@ class _TileEmitter:
                 self._prefetch(index, step)
             vectors = {}
             for panel in self.panels:
-                place = _place_of(builder, self.element, self.tile.strip, index, step, panel)
+                place = emit_place_of(builder, self.element, self.tile.strip, index, step, panel)
                 vectors[panel] = _emit_weights(builder, self.element, place, multipliers.get(panel))
                 if self.height >= TALL_ROWS and VECTOR_BYTES[self.element] < WIDE_BYTES:
-                    place = _place_of(builder, "int16x2", self.tile.widened, index, step, panel)
+                    place = emit_place_of(builder, "int16x2", self.tile.widened, index, step, panel)
                     builder.store(vectors[panel], builder.bitcast(place, PAIRS_IR.as_pointer()))
             for row in range(self.height):
                 factor = self._factor(row, (index, 4 * ROUND), (step, 4))
@@ -177,7 +177,7 @@ class _TileEmitter:
         """A round has as many steps as there are streams. It also fetches its share of the next rows."""
         ahead = self.tile.ahead
         line = emit_move(self.builder, ahead.start, (step % STREAMS, ahead.stride), (index, ahead.step))
-        for offset in range(0, self.round_bytes, CACHE_LINE):
+        for offset in self._fetched_offsets(step):
             emit_prefetch(self.builder, emit_move(self.builder, line, (offset, 1)))
         share = self.row_bytes * self.height * ROUND // PIECE_STEPS
         if self.height >= _FETCHING_ROWS and step * CACHE_LINE < share:
@@ -185,6 +185,9 @@ class _TileEmitter:
                 self.builder, self.tile.x, (self.height, self.row_bytes), (index, share), (step, CACHE_LINE)
             )
             emit_prefetch(self.builder, rows)
+
+    def _fetched_offsets(self, step: int) -> Sequence[int]:
+        return range(0, self.round_bytes, CACHE_LINE)
 
     def _end_span(self, span: Any) -> None:
         builder, weight_scales = self.builder, self._weight_scales(span)
@@ -214,7 +217,7 @@ class _TileEmitter:
         return dict.fromkeys(self.panels, FLOATS_IR(1.0))
 
 
-class _QuadEmitter(_TileEmitter):
+class _QuadEmitter(TileEmitter):
     """For int8 activations, as `hadamard` rounds them."""
 
     row_bytes, row_scales, span_steps = 4 * GROUPED_PIECE_FLOATS, GROUP_SCALES, GROUP_STEPS
@@ -227,16 +230,20 @@ class _QuadEmitter(_TileEmitter):
         return {panel: emit_load(self.builder, "float16", scales, panel) for panel in self.panels}
 
 
+def unpack_tile(builder: Any, value: Any) -> Tile:
+    tile = Tile._make(cgutils.unpack_tuple(builder, value))
+    strip, ahead, widened = (
+        cgutils.unpack_tuple(builder, each) for each in (tile.strip, tile.ahead, tile.widened)
+    )
+    return tile._replace(strip=Strip(*strip), ahead=Prefetch(*ahead), widened=Strip(*widened))
+
+
 def _multiply_tile(_: Any, tile_type: Any) -> Any:
     element = tile_type[Tile._fields.index("strip")][0].element
-    emitter = _QuadEmitter if element == "uint8x4" else _TileEmitter
+    emitter = _QuadEmitter if element == "uint8x4" else TileEmitter
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
-        tile = Tile._make(cgutils.unpack_tuple(builder, values[0]))
-        strip, ahead, widened = (
-            cgutils.unpack_tuple(builder, each) for each in (tile.strip, tile.ahead, tile.widened)
-        )
-        tile = tile._replace(strip=Strip(*strip), ahead=Prefetch(*ahead), widened=Strip(*widened))
+        tile = unpack_tile(builder, values[0])
         for height in HEIGHTS:
             with builder.if_then(builder.icmp_signed("==", tile.height, INT64(height))):
                 for panels in [(0, 1)] if height <= _WIDE_ROWS else [(0,), (1,)]:

@@ -133,7 +133,7 @@ def round_for(threads: Threads, weights: Weights, x: Rows, count: int, room: Row
     """The rows as a product with these weights takes them."""
     if not weights.round_kernel:
         return x
-    job = Rounding(x, count, weights.inputs, cast(room.data, "uint8"), weights.order)
+    job = Rounding(x, count, weights.inputs, cast(room.data, "uint8"), weights.order, weights.input_scales)
     run_tasks(threads, weights.round_kernel, address_of(job), rounding.count_tasks(job))
     return Rows(room.data, weights.rounded_stride)
 

@@ -12,10 +12,12 @@ sums of its groups and of their halves, which the weights' offsets multiply.
 
 from typing import NamedTuple
 
+from radixserve.kernels.cpu import winograd
 from radixserve.kernels.cpu.compiler import inlined, kernel
-from radixserve.kernels.cpu.elements import is_quantized, load, load_first, store, store_first
-from radixserve.kernels.cpu.functions import ceil_divide, round_up
+from radixserve.kernels.cpu.elements import is_quantized, load, load_first, store
+from radixserve.kernels.cpu.functions import ceil_divide
 from radixserve.kernels.cpu.integers import GROUP_STEPS
+from radixserve.kernels.cpu.lanes import SQUARE, row_maxima, row_sums, row_word_sums
 from radixserve.kernels.cpu.memory import (
     Floats,
     Ints,
@@ -26,13 +28,12 @@ from radixserve.kernels.cpu.memory import (
     prefetch,
     prefetch_to_write,
 )
-from radixserve.kernels.cpu.tiles import Rows
+from radixserve.kernels.cpu.tiles import Rows, rows_from
 from radixserve.kernels.cpu.vector import (
     LANES,
     Vector,
     broadcast,
     lane,
-    lanes_between,
     largest_lane,
     maximum,
     multiply_add,
@@ -48,7 +49,9 @@ PIECE_FLOATS = PIECE_STEPS + LANES  # an odd number of cache lines
 PIECE_GROUPS = PIECE_SIZE // GROUP_SIZE
 SPAN_SIZE = 64  # a longer span leaves its numbers fewer bits, and a shorter one is slower
 SPAN_STEPS = SPAN_SIZE // 2
+PIECE_SPANS = PIECE_SIZE // SPAN_SIZE
 SPAN_SCALES = PIECE_STEPS + 4  # where a piece has them
+ROW_TERMS = SPAN_SCALES + PIECE_SPANS  # negated, for Winograd's inner product
 # Where a piece of groups has what, after its pairs and the distance.
 GROUP_SCALES, GROUP_SUMS, HALF_SUMS = range(PIECE_FLOATS, PIECE_FLOATS + 3 * PIECE_GROUPS, PIECE_GROUPS)
 GROUPED_PIECE_FLOATS = HALF_SUMS + 2 * PIECE_GROUPS
@@ -58,6 +61,8 @@ _LARGEST_NORM = 2**16 - 32
 _LARGEST_CODE = 32767
 _SMALLEST_SCALE = 1e-18  # the square of a smaller one could vanish
 _TASK_ROWS = 8
+_BATCH_SIZE = LANES * SPAN_SIZE
+_SQUARES_FLOATS = 3 * SQUARE  # for sums of squares, largest squares and row terms
 
 
 class Rounding(NamedTuple):
@@ -66,6 +71,15 @@ class Rounding(NamedTuple):
     size: int
     result: Stored  # with room for `rounded_floats` a row
     order: Ints  # as in `Weights`
+    input_scales: Floats
+
+
+class _Spans(NamedTuple):
+    """Up to 16 of one row."""
+
+    num_spans: int
+    numbers: Floats
+    pieces: Rows  # that they go to
 
 
 def rounded_floats(size: int) -> int:
@@ -89,7 +103,7 @@ def rows_of_task(num_rows: int, task: int) -> range:
 
 @kernel(Rounding)
 def round_groups(jobs: Pointer, task: int, _: int) -> None:
-    x, num_rows, size, result, _ = jobs[0]
+    x, num_rows, size, result, _, _ = jobs[0]
     num_groups = ceil_divide(size, GROUP_SIZE)
     for row in rows_of_task(num_rows, task):
         source, target = (
@@ -117,7 +131,7 @@ def _round_group(low: Vector, high: Vector, codes: Pointer) -> float:
 @kernel(Rounding)
 def round_grouped_pieces(jobs: Pointer, task: int, _: int) -> None:
     """The size is a whole number of groups."""
-    x, num_rows, size, result, order = jobs[0]
+    x, num_rows, size, result, order, _ = jobs[0]
     gathered = on_stack(GROUP_SIZE)
     for row in rows_of_task(num_rows, task):
         for start in range(0, size, GROUP_SIZE):
@@ -140,36 +154,73 @@ def round_grouped_pieces(jobs: Pointer, task: int, _: int) -> None:
 
 @kernel(Rounding)
 def round_pieces(jobs: Pointer, task: int, _: int) -> None:
-    """To the element that it was compiled for: int16 or bfloat16."""
-    (x, num_rows, size, result, _), inverses = jobs[0], on_stack(LANES)
-    for row in rows_of_task(num_rows, task):
-        piece = cast(result, "float32") + row * PIECE_FLOATS
-        for start in range(0, size, PIECE_SIZE):
-            source, count = x.data + row * x.stride + start, min(PIECE_SIZE, size - start)
-            scales = _span_scales(source, count) if is_quantized(result) else broadcast(1.0)
-            store(inverses, 1.0 / scales)
-            for offset in range(0, round_up(count, SPAN_SIZE), LANES):
-                prefetch(source + x.stride + offset)  # the next row, which another thread may have written
-                prefetch_to_write(cast(piece + PIECE_FLOATS, result) + offset)
-                vector = load_first(source + offset, count - offset, 0.0)
-                store(cast(piece, result) + offset, vector * inverses[offset // SPAN_SIZE])
-            store_first(piece + SPAN_SCALES, PIECE_SIZE // SPAN_SIZE, scales)
-            cast(piece + PIECE_STEPS, "int64")[1] = num_rows * PIECE_FLOATS
-            piece += num_rows * PIECE_FLOATS
+    """To the element that it was compiled for: int16 or bfloat16. Takes 16 spans at a time, a lane each."""
+    job, numbers, squares = jobs[0], on_stack(_BATCH_SIZE), on_stack(_SQUARES_FLOATS)
+    for offset in range(0, _SQUARES_FLOATS, LANES):
+        store(squares + offset, 0.0)
+    for row in rows_of_task(job.num_rows, task):
+        for start in range(0, job.size, _BATCH_SIZE):
+            piece = cast(job.result, "float32") + (start // PIECE_SIZE * job.num_rows + row) * PIECE_FLOATS
+            count = min(LANES, ceil_divide(job.size - start, SPAN_SIZE))
+            spans = _Spans(count, numbers, Rows(piece, job.num_rows * PIECE_FLOATS))
+            _read_spans(job, spans, job.x.data + row * job.x.stride, start, squares)
+            _write_spans(job, spans, _span_scales(squares) if is_quantized(job.result) else broadcast(1.0))
+            if winograd.IS_FASTER and job.input_scales and job.num_rows >= winograd.FEWEST_ROWS:
+                _write_row_terms(spans, squares + 2 * SQUARE)
 
 
 @inlined
-def _span_scales(source: Floats, count: int) -> Vector:
-    """In the first lanes. A span's is NaN if any of its numbers is."""
-    squared_scales = broadcast(0.0)
-    for span in range(ceil_divide(count, SPAN_SIZE)):
-        squares = largest = broadcast(0.0)
-        for offset in range(span * SPAN_SIZE, (span + 1) * SPAN_SIZE, LANES):
-            vector = load_first(source + offset, count - offset, 0.0)
-            squares, largest = multiply_add(vector, vector, squares), maximum(vector * vector, largest)
-        own = maximum(largest_lane(largest) * _LARGEST_CODE**-2.0, sum_lanes(squares) * _LARGEST_NORM**-2.0)
-        squared_scales = where(lanes_between(span, span + 1), own, squared_scales)
+def _read_spans(job: Rounding, spans: _Spans, row: Floats, first: int, squares: Floats) -> None:
+    """Also keep each one's sum of squares, and its largest square over that of its limit, by lanes."""
+    headroom = where(winograd.added_lanes(), winograd.HEADROOM if job.input_scales else 0, 0.0)
+    inverse_squares = 1.0 / ((_LARGEST_CODE - headroom) * (_LARGEST_CODE - headroom))
+    for span in range(spans.num_spans):
+        total = largest = broadcast(0.0)
+        for offset in range(0, SPAN_SIZE, LANES):
+            start = first + span * SPAN_SIZE + offset
+            prefetch(row + job.x.stride + start)  # the next row, which another thread may have written
+            vector = load_first(row + start, job.size - start, 0.0)
+            if job.input_scales:
+                vector *= load(job.input_scales + start)
+            store(spans.numbers + span * SPAN_SIZE + offset, vector)
+            total, largest = multiply_add(vector, vector, total), maximum(vector * vector, largest)
+        store(squares + span * LANES, total)
+        store(squares + SQUARE + span * LANES, largest * inverse_squares)
+
+
+@inlined
+def _span_scales(squares: Floats) -> Vector:
+    """A span's is NaN if any of its numbers is."""
+    squared_scales = maximum(row_maxima(squares + SQUARE), row_sums(squares) * _LARGEST_NORM**-2.0)
     return maximum(_SMALLEST_SCALE, square_root(squared_scales))
+
+
+@inlined
+def _write_spans(job: Rounding, spans: _Spans, vector_of_scales: Vector) -> None:
+    scales, inverses = on_stack(LANES), on_stack(LANES)
+    store(scales, vector_of_scales)
+    store(inverses, 1.0 / vector_of_scales)
+    for span in range(spans.num_spans):
+        piece, within = rows_from(spans.pieces, span // PIECE_SPANS).data, span % PIECE_SPANS
+        codes, inverse = piece + within * SPAN_STEPS, inverses[span]
+        for offset in range(0, SPAN_STEPS, LANES):
+            prefetch_to_write(codes + PIECE_FLOATS + offset)
+        for offset in range(0, SPAN_SIZE, LANES):
+            store(cast(codes, job.result) + offset, load(spans.numbers + span * SPAN_SIZE + offset) * inverse)
+        piece[SPAN_SCALES + within] = scales[span]
+        cast(piece + PIECE_STEPS, "int64")[1] = spans.pieces.stride
+
+
+@inlined
+def _write_row_terms(spans: _Spans, square: Floats) -> None:
+    terms = on_stack(LANES)
+    for span in range(spans.num_spans):
+        codes = rows_from(spans.pieces, span // PIECE_SPANS).data + span % PIECE_SPANS * SPAN_STEPS
+        store(square + span * LANES, winograd.row_products(codes))
+    store(terms, row_word_sums(square))
+    for span in range(spans.num_spans):
+        piece = cast(rows_from(spans.pieces, span // PIECE_SPANS).data, "int32")
+        piece[ROW_TERMS + span % PIECE_SPANS] = -cast(terms, "int32")[span]
 
 
 @inlined

@@ -39,13 +39,13 @@ _SAMPLED_TOKENS = 2048  # for the means and spreads
 def can_screen(head: PackedMatrix) -> bool:
     """A head of 8 bits or more, in whole spans and with no bias.
 
-    Codes must have no offsets, which `_slack` doesn't cover, and be in order, as rows are looked up so.
+    `_slack` covers neither offsets nor equalized inputs. Codes must be in order, as rows are looked up so.
     """
     weights = head.weights
     if form := head.code_format:
         has_suitable_weights = form.bits == 8 and not form.offset and not weights.order
     else:
-        has_suitable_weights = head.element != "int4_pairs"
+        has_suitable_weights = head.element != "int4_pairs" and not weights.input_scales
     return has_suitable_weights and not weights.bias and weights.inputs % SCREEN_SPAN == 0
 
 

@@ -1,0 +1,25 @@
+"""Scale up the inputs of a matrix whose weights are small, and their activations down alike.
+
+The product is as it was, but both round to int16 with less error: small weights are those that lose bits, and
+they tend to meet the largest activations, which set the scale of all their neighbours.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from radixserve.kernels.cpu.functions import ceil_divide
+
+_SAMPLED_ROWS = 256
+_SMALL = 0.8  # of the median input's weights. Any nearer to 1, and ordinary inputs would be doubled
+_LARGEST_FACTOR = 8  # which is also the most that a row outside the sample can lose
+
+
+def weight_factors(parts: Sequence[Tensor]) -> Tensor:
+    """A power of two for each input. They are chosen in float64, so that all processors choose alike."""
+    stride = ceil_divide(sum(map(len, parts)), _SAMPLED_ROWS)
+    squares = torch.cat([part[::stride] for part in parts]).double().square_()
+    sizes = squares.div_(squares.sum(1, keepdim=True)).nansum(0).sqrt()  # each row has a scale of its own
+    shortfalls = (_SMALL * sizes.median() / sizes).nan_to_num().clamp(1, _LARGEST_FACTOR)
+    return shortfalls.log2().ceil().exp2().float()

@@ -1,0 +1,49 @@
+"""Winograd's inner product, which trades a multiplication for two additions.
+
+For inputs a and b, xa * wa + xb * wb = (xa + wb) * (xb + wa) - xa * xb - wa * wb. The last two terms belong
+to a row and to a column, so many products share them. In integers the result is exactly the plain one.
+
+Of every `RUN` steps, the first two are taken so and the rest plainly, which keeps adders and multipliers both
+busy. Their additions must fit an int16, so those inputs of a row leave `HEADROOM` for the weights. They do on
+every processor, as a result must not depend on how it is computed.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from torch import Tensor
+
+from radixserve.kernels.cpu.compiler import CPU_NAME, HAS_AVX512
+from radixserve.kernels.cpu.elements import emit_load
+from radixserve.kernels.cpu.instructions import instruction
+from radixserve.kernels.cpu.integers import PAIRS_IR, emit_multiply_add_pairs
+from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, MASK, shuffle
+
+RUN = 4
+_ADDED = 4  # inputs of a run, of which a step has two
+_SPAN_RUNS = 8  # torch is slow to reduce shorter slices
+HEADROOM = 14336  # weights and activations lose the least accuracy between them
+# Zen 5 has four vector pipes that add and two that multiply. Intel's cores do both on the same two.
+IS_FASTER = CPU_NAME == "znver5" and HAS_AVX512
+FEWEST_ROWS = 32  # fewer wait for memory
+
+
+def largest_added(rows: Tensor) -> Tensor:
+    """Of each row's inputs in the first two steps of a run, as a column."""
+    runs: Tensor = rows.unflatten(1, (-1, _SPAN_RUNS * 2 * RUN)).abs().amax(1).unflatten(1, (-1, 2 * RUN))
+    return runs[:, :, :_ADDED].amax((1, 2))[:, None]
+
+
+@instruction(MASK)
+def added_lanes(_: Any) -> Any:
+    """Those inputs, in a vector of floats."""
+    return ir.VectorType(ir.IntType(1), LANES)([lane % (2 * RUN) < _ADDED for lane in range(LANES)])
+
+
+@instruction(FLOATS, None)
+def row_products(builder: Any, pairs: Any) -> Any:
+    """The xa * xb of 32 steps of a row, as int32 that pose as floats, and zeros."""
+    low, high = (emit_load(builder, "float32", pairs, index) for index in range(2))
+    steps = [shuffle(builder, low, high, range(step, 2 * LANES, RUN)) for step in range(2)]
+    first, second = (shuffle(builder, each, each.type(0.0), range(LANES)) for each in steps)
+    return emit_multiply_add_pairs(builder, first, builder.bitcast(second, PAIRS_IR), FLOATS_IR(0.0))

@@ -1,0 +1,115 @@
+"""Winograd's inner product gives the very results of the plain one."""
+
+import itertools
+import runpy
+from dataclasses import replace
+
+import pytest
+import torch
+
+from radixserve.kernels.cpu import float12, pair_matmul, rounding, winograd
+from radixserve.kernels.cpu.backend import CpuBackend
+from radixserve.kernels.cpu.equalization import weight_factors
+from radixserve.kernels.interface import Projection
+
+
+@pytest.fixture(scope="module")
+def backend():
+    return CpuBackend(precision="int16")
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    """As Zen 5 compiles them."""
+    if not float12.applies(torch.bfloat16, "int16"):
+        pytest.skip("needs AVX-512")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(winograd, "IS_FASTER", True)
+        multiply = runpy.run_path(pair_matmul.__file__, run_name=pair_matmul.__name__)["multiply_pairs"]
+        return multiply.compile("float12_pairs", cache=False), rounding.round_pieces.compile(
+            "int16", cache=False
+        )
+
+
+def with_fields(matrix, **fields):
+    return replace(matrix, weights=matrix.weights._replace(**fields))
+
+
+def assert_equals_row_by_row(backend, kernels, x, projection):
+    matrix = backend.pack_matrix(projection)
+    tiled = with_fields(matrix, task_kernel=kernels[0].address, round_kernel=kernels[1].address)
+    assert torch.equal(
+        backend.linear(x, tiled), torch.cat([backend.linear(row, matrix) for row in x.split(1)])
+    )
+
+
+def heavy_tailed(*shape):
+    return torch.randn(shape) * torch.randn(shape).mul(2).exp()
+
+
+@pytest.mark.parametrize("rows", [31, 32, 39, 47, 264, 301])
+@pytest.mark.parametrize("inputs", [9, 64, 600, 1100])
+@pytest.mark.parametrize("gate", [None, "silu"])
+def test_many_rows_equal_one_at_a_time(backend, kernels, rows, inputs, gate):
+    projection = Projection(heavy_tailed(2, 45, inputs).bfloat16().unbind(), torch.randn(90), gate)
+    assert_equals_row_by_row(backend, kernels, heavy_tailed(rows, inputs), projection)
+
+
+@pytest.mark.parametrize("weight", [winograd.HEADROOM, winograd.HEADROOM + 64, 32640])
+def test_no_addition_overflows_when_both_are_as_large_as_can_be(backend, kernels, weight):
+    signs = torch.tensor([*itertools.product((1, 0, -1), repeat=4)], dtype=torch.float32)
+    rows = torch.cat([torch.nn.functional.pad(signs, (start, 60 - start)) for start in (0, 2, 4, 56)])
+    assert_equals_row_by_row(backend, kernels, rows, Projection.of((rows * weight).bfloat16()))
+
+
+def test_the_tile_is_in_use_and_would_overflow_without_headroom(backend, kernels):
+    weight, x = torch.full((32, 64), 1.0).bfloat16(), torch.zeros(32, 64)
+    weight[:, 0], x[:, 2] = 30000, 1
+    ones = torch.ones(64)
+    tiled = with_fields(
+        backend.pack_matrix(weight),
+        task_kernel=kernels[0].address,
+        round_kernel=kernels[1].address,
+        input_scales=ones.data_ptr(),
+    )
+    product = backend.linear(x, tiled)
+    torch.testing.assert_close(product[:8], torch.ones(8, 32))
+    assert (product[8:] - 1).abs().min() > 1
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_row_that_is_not_finite_spoils_no_other(backend, value):
+    matrix, x = backend.pack_matrix(Projection.of(torch.randn(40, 600).bfloat16())), torch.randn(40, 600)
+    expected = backend.linear(x, matrix)
+    x[17, 1] = value
+    product = backend.linear(x, matrix)
+    assert not product[17].isfinite().any()
+    assert torch.equal(product[torch.arange(40) != 17], expected[torch.arange(40) != 17])
+
+
+def test_only_inputs_with_small_weights_are_scaled_up():
+    sizes = torch.tensor([1, 1, 1, 1, 1, 1, 1, 9, 0.9, 0.7, 0.3, 0.001, 0])
+    parts = [(torch.randn(300, 1).sign() * scale * sizes).bfloat16() for scale in (1, 1000)]
+    parts[0][0], parts[1][0] = 0, torch.nan
+    assert weight_factors(parts).tolist() == [1] * 9 + [2, 4, 8, 8]
+    assert weight_factors([torch.zeros(5, 3).bfloat16()]).tolist() == [1, 1, 1]
+
+
+def test_equalizing_rounds_better_where_large_activations_meet_small_weights(backend):
+    weight, x = torch.randn(64, 512), torch.randn(40, 512)
+    weight[:, ::61] /= 30
+    x[:, ::61] *= 30
+    weight = weight.bfloat16()
+    equalized, plain = (
+        (backend.linear(x, backend.pack_matrix(each)) - x.double() @ weight.double().T).norm()
+        for each in (Projection.of(weight), weight)
+    )
+    assert equalized < plain / 2
+
+
+def test_an_equalized_matrix_gives_its_own_rows_back_and_gets_no_screen(backend):
+    weight = torch.randint(-100, 100, (40, 128)).bfloat16()
+    weight[:, ::5] /= 4
+    matrix = backend.pack_matrix(Projection.of(weight))
+    assert torch.equal(backend.embed(torch.arange(40).int(), matrix), weight.float())
+    assert backend.make_greedy_logits(matrix) is None
