@@ -1,6 +1,7 @@
 """Where the time of a prompt or of decoding goes on CPU, by operation.
 
-A thread looks a thousand times a second at which kernel the pool is running.
+A thread looks a thousand times a second at which kernel the pool is running. Unless it has a core of its
+own, it gets one most easily while another thread waits, and so it overstates waiting.
 """
 
 import argparse

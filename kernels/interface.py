@@ -434,7 +434,7 @@ class Backend(Protocol):
     precision: Precision  # what the inputs of products are rounded to
 
     def pack_matrix(self, weight: Projection | Tensor, quantization: Quantization | None = None) -> Matrix:
-        """Copy a matrix to the device. A layer's is a `Projection`, and a table or an output head is bare."""
+        """Copy a matrix to the device. A tensor stands for a projection of one part, and is rounded least."""
 
     def adapter_slots(self, matrix: Matrix, modules: Tensor, count: int, max_rank: int) -> AdapterSlots:
         """For a packed matrix whose updates all have these `LowRank.modules`."""

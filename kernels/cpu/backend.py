@@ -75,7 +75,7 @@ class CpuBackend:
         compile_replay()
 
     def pack_matrix(self, weight: Projection | Tensor, quantization: Quantization | None = None) -> Matrix:
-        # A table or an output head seldom takes many rows, and its errors reach the logits whole.
+        # Tables and output heads come bare. They seldom take many rows, and their errors reach the logits.
         is_layer, projections = isinstance(weight, Projection), split_by_format(Projection.of(weight))
         packed = [self._packer.pack(each, quantization, for_winograd=is_layer) for each in projections]
         return tuple(packed) if len(packed) > 1 else packed[0]

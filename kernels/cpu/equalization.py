@@ -1,7 +1,7 @@
 """Scale up the inputs of a matrix whose weights are small, and their activations down alike.
 
-The product is as it was, but both round to int16 with less error: small weights are those that lose bits, and
-they tend to meet the largest activations, which set the scale of all their neighbours.
+The product is as it was, and usually rounds to int16 with less error: small weights are those that lose bits,
+and in trained models they tend to meet the largest activations, which set the scale of their neighbours.
 """
 
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from radixserve.kernels.cpu.functions import ceil_divide
 
 _SAMPLED_ROWS = 256
 _SMALL = 0.8  # of the median input's weights. Any nearer to 1, and ordinary inputs would be doubled
-_LARGEST_FACTOR = 8  # which is also the most that a row outside the sample can lose
+_LARGEST_FACTOR = 8  # a row outside the sample may have large weights there, and lose as much precision
 
 
 def weight_factors(parts: Sequence[Tensor]) -> Tensor:
     """A power of two for each input. They are chosen in float64, so that all processors choose alike."""
-    stride = ceil_divide(sum(map(len, parts)), _SAMPLED_ROWS)
+    stride = ceil_divide(sum(map(len, parts)), _SAMPLED_ROWS) | 1  # an even one could meet every head alike
     squares = torch.cat([part[::stride] for part in parts]).double().square_()
     sizes = squares.div_(squares.sum(1, keepdim=True)).nansum(0).sqrt()  # each row has a scale of its own
     shortfalls = (_SMALL * sizes.median() / sizes).nan_to_num().clamp(1, _LARGEST_FACTOR)

@@ -67,7 +67,7 @@ class Weights(NamedTuple):
     round_kernel: int  # or 0, if it takes float32
     rounded_stride: int
     order: Ints = 0  # the input that each step's codes are for, if they are out of order
-    input_scales: Floats = 0  # of the activations, if it is equalized and suits Winograd's inner product
+    input_scales: Floats = 0  # of the activations, if it is equalized. Only then has it Winograd's headroom
 
 
 class Multiplication(NamedTuple):

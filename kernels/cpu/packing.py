@@ -86,7 +86,10 @@ class Packer:
     def pack(
         self, projection: Projection, quantization: Quantization | None, for_winograd: bool = False
     ) -> PackedMatrix:
-        """The parts must have one format. One `for_winograd` rounds its input in a way of its own."""
+        """The parts must have one format.
+
+        `for_winograd` equalizes a matrix whose type allows it. It can't share rounded inputs, as experts do.
+        """
         parts, bias, finish = projection.parts, projection.bias, _FINISHES[projection.gate]
         is_gated = finish >= matmul.SILU_GATED
         columns, read = sum(map(len, parts)), _read_gated_rows if is_gated else _read_rows
@@ -249,6 +252,7 @@ def _is_rotated(quantization: Quantization | None, precision: Precision) -> bool
 
 
 def _has_bits_to_spare(parts: Sequence[Tensor], precision: Precision) -> bool:
+    """bfloat16 fills only 8 of an int16's bits."""
     return precision.startswith("int") and all(part.dtype == torch.bfloat16 for part in parts)
 
 
@@ -309,7 +313,8 @@ def _to_16_bits(rows: Tensor, precision: Precision, factors: Tensor | None) -> t
     rows = rows.to(torch.float32, copy=True) if factors is None else rows * factors
     scales = _int16_scales(torch.linalg.vector_norm(rows.unflatten(1, (-1, GROUP_SIZE)), dim=2))
     if factors is not None:
-        scales = scales.maximum(_power_of_two_above(winograd.largest_added(rows) / winograd.HEADROOM))
+        largest = winograd.largest_added(rows.unflatten(1, (-1, rounding.SPAN_SIZE)))
+        scales = scales.maximum(_round_up_to_power_of_two(largest / winograd.HEADROOM))
     return rows.mul_(1 / scales).round_().to(torch.int16), scales
 
 
@@ -317,10 +322,10 @@ def _int16_scales(group_norms: Tensor) -> Tensor:
     """Powers of two, by which all but the smallest of a 16-bit checkpoint's weights stay exact."""
     spans = group_norms.unflatten(1, (-1, rounding.SPAN_SIZE // GROUP_SIZE))
     largest: Tensor = torch.linalg.vector_norm(spans, dim=2).amax(1, keepdim=True)
-    return _power_of_two_above(largest.clamp(min=1e-18) / rounding.LARGEST_WEIGHT_NORM)
+    return _round_up_to_power_of_two(largest.clamp(min=1e-18) / rounding.LARGEST_WEIGHT_NORM)
 
 
-def _power_of_two_above(numbers: Tensor) -> Tensor:
+def _round_up_to_power_of_two(numbers: Tensor) -> Tensor:
     return numbers.log2().ceil().exp2()
 
 

@@ -121,15 +121,15 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
             first = cast(data, "uint8") + distance + int(row * row_step * (steps // ROUND))
             ahead = prefetch_from(first, strip, int(height * row_step + 0.99))
             factors = rows_from(x, row).data
-            later = Tile(factors, height, widened, steps, column_scales, own, ahead, widened)
+            wide_tile = Tile(factors, height, widened, steps, column_scales, own, ahead, widened)
             if not widens or not row:
                 multiply_tile(Tile(factors, height, strip, steps, column_scales, own, ahead, widened))
                 if by_winograd:
-                    store_column_terms(later, column_terms)
+                    store_column_terms(wide_tile, column_terms)
             elif by_winograd and height == WINOGRAD_ROWS:
-                multiply_winograd_tile(later, column_terms)
+                multiply_winograd_tile(wide_tile, column_terms)
             else:
-                multiply_tile(later)
+                multiply_tile(wide_tile)
             if is_last:
                 _scale_columns(own, height, load(column_scales), load(column_scales + LANES))
                 finish_rows(

@@ -5,6 +5,7 @@ For products in float32 with quantized weights, each group of a row is int16 wit
 For products in 16 bits, rows are cut into pieces, and laid out as [piece, row]. A piece holds its pairs,
 the distance to the row's next piece, and a scale for each span of 64 inputs. In int16, that keeps a span's
 Euclidean norm under 2 ** 16, as the weights' is under 2 ** 15, so their dot product can't overflow an int32.
+For an equalized matrix, rows take its input scales, and get the headroom and terms that `winograd` needs.
 
 For a checkpoint's own codes, rows are cut into pieces too, but each group has a scale. A piece also holds the
 sums of its groups and of their halves, which the weights' offsets multiply.

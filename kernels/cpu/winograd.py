@@ -4,8 +4,8 @@ For inputs a and b, xa * wa + xb * wb = (xa + wb) * (xb + wa) - xa * xb - wa * w
 to a row and to a column, so many products share them. In integers the result is exactly the plain one.
 
 Of every `RUN` steps, the first two are taken so and the rest plainly, which keeps adders and multipliers both
-busy. Their additions must fit an int16, so those inputs of a row leave `HEADROOM` for the weights. They do on
-every processor, as a result must not depend on how it is computed.
+busy. Their additions must fit an int16, so those inputs of a row leave `HEADROOM` for the weights. It is left
+on every processor, so that all give the same bits.
 """
 
 from typing import Any
@@ -21,17 +21,15 @@ from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, MASK, shuffl
 
 RUN = 4
 _ADDED = 4  # inputs of a run, of which a step has two
-_SPAN_RUNS = 8  # torch is slow to reduce shorter slices
 HEADROOM = 14336  # weights and activations lose the least accuracy between them
 # Zen 5 has four vector pipes that add and two that multiply. Intel's cores do both on the same two.
 IS_FASTER = CPU_NAME == "znver5" and HAS_AVX512
 FEWEST_ROWS = 32  # fewer wait for memory
 
 
-def largest_added(rows: Tensor) -> Tensor:
-    """Of each row's inputs in the first two steps of a run, as a column."""
-    runs: Tensor = rows.unflatten(1, (-1, _SPAN_RUNS * 2 * RUN)).abs().amax(1).unflatten(1, (-1, 2 * RUN))
-    return runs[:, :, :_ADDED].amax((1, 2))[:, None]
+def largest_added(spans: Tensor) -> Tensor:
+    """Of the inputs in the first two steps of any run, as a column. Takes [rows, spans, inputs]."""
+    return spans.abs().amax(1).unflatten(1, (-1, 2 * RUN))[:, :, :_ADDED].amax((1, 2))[:, None]
 
 
 @instruction(MASK)

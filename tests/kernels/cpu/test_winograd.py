@@ -95,6 +95,13 @@ def test_only_inputs_with_small_weights_are_scaled_up():
     assert weight_factors([torch.zeros(5, 3).bfloat16()]).tolist() == [1, 1, 1]
 
 
+@pytest.mark.parametrize("rows", [512, 4096])
+def test_the_sample_sees_rows_that_take_turns(rows):
+    weight = torch.ones(rows, 64).bfloat16()
+    weight[::2, :20] = 0
+    assert weight_factors([weight]).max() <= 2
+
+
 def test_equalizing_rounds_better_where_large_activations_meet_small_weights(backend):
     weight, x = torch.randn(64, 512), torch.randn(40, 512)
     weight[:, ::61] /= 30
