@@ -29,7 +29,8 @@ FEWEST_ROWS = 32  # fewer wait for memory
 
 def largest_added(spans: Tensor) -> Tensor:
     """Of the inputs in the first two steps of any run, as a column. Takes [rows, spans, inputs]."""
-    return spans.abs().amax(1).unflatten(1, (-1, 2 * RUN))[:, :, :_ADDED].amax((1, 2))[:, None]
+    runs: Tensor = spans.abs().amax(1).unflatten(1, (-1, 2 * RUN))
+    return runs[:, :, :_ADDED].amax((1, 2))[:, None]
 
 
 @instruction(MASK)
