@@ -27,4 +27,8 @@ def weight_factors(parts: Sequence[Tensor]) -> Tensor:
             totals += squares.div_(squares.sum(1, keepdim=True)).nansum(0)  # each row has a scale of its own
     sizes = totals.sqrt()
     shortfalls = (_SMALL * sizes.median() / sizes).nan_to_num().clamp(1, _LARGEST_FACTOR)
-    return shortfalls.log2().ceil().exp2().float()
+    return round_up_to_power_of_two(shortfalls).float()
+
+
+def round_up_to_power_of_two(numbers: Tensor) -> Tensor:
+    return numbers.log2().ceil().exp2()

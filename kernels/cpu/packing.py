@@ -14,7 +14,7 @@ from radixserve.kernels.cpu import code_matmul, float12, hadamard, matmul, pair_
 from radixserve.kernels.cpu.code_packing import write_codes, write_factors
 from radixserve.kernels.cpu.code_tiles import element_of, factor_offsets
 from radixserve.kernels.cpu.elements import VECTOR_BYTES
-from radixserve.kernels.cpu.equalization import weight_factors
+from radixserve.kernels.cpu.equalization import round_up_to_power_of_two, weight_factors
 from radixserve.kernels.cpu.functions import ceil_divide, round_up
 from radixserve.kernels.cpu.integers import GROUP_STEPS
 from radixserve.kernels.cpu.matmul import Weights
@@ -314,7 +314,7 @@ def _to_16_bits(rows: Tensor, precision: Precision, factors: Tensor | None) -> t
     scales = _int16_scales(torch.linalg.vector_norm(rows.unflatten(1, (-1, GROUP_SIZE)), dim=2))
     if factors is not None:
         largest = winograd.largest_added(rows.unflatten(1, (-1, rounding.SPAN_SIZE)))
-        scales = scales.maximum(_round_up_to_power_of_two(largest / winograd.HEADROOM))
+        scales = scales.maximum(round_up_to_power_of_two(largest / winograd.HEADROOM))
     return rows.mul_(1 / scales).round_().to(torch.int16), scales
 
 
@@ -322,11 +322,7 @@ def _int16_scales(group_norms: Tensor) -> Tensor:
     """Powers of two, by which all but the smallest of a 16-bit checkpoint's weights stay exact."""
     spans = group_norms.unflatten(1, (-1, rounding.SPAN_SIZE // GROUP_SIZE))
     largest: Tensor = torch.linalg.vector_norm(spans, dim=2).amax(1, keepdim=True)
-    return _round_up_to_power_of_two(largest.clamp(min=1e-18) / rounding.LARGEST_WEIGHT_NORM)
-
-
-def _round_up_to_power_of_two(numbers: Tensor) -> Tensor:
-    return numbers.log2().ceil().exp2()
+    return round_up_to_power_of_two(largest.clamp(min=1e-18) / rounding.LARGEST_WEIGHT_NORM)
 
 
 def _read_rows(parts: Sequence[Tensor], start: int, stop: int) -> Tensor:

@@ -197,12 +197,18 @@ def _span_scales(squares: Floats) -> Vector:
 
 
 @inlined
+def _place_of(spans: _Spans, span: int) -> tuple[Floats, int]:
+    """Its piece, and which of that piece's spans it is."""
+    return rows_from(spans.pieces, span // PIECE_SPANS).data, span % PIECE_SPANS
+
+
+@inlined
 def _write_spans(job: Rounding, spans: _Spans, vector_of_scales: Vector) -> None:
     scales, inverses = on_stack(LANES), on_stack(LANES)
     store(scales, vector_of_scales)
     store(inverses, 1.0 / vector_of_scales)
     for span in range(spans.num_spans):
-        piece, within = rows_from(spans.pieces, span // PIECE_SPANS).data, span % PIECE_SPANS
+        piece, within = _place_of(spans, span)
         codes, inverse = piece + within * SPAN_STEPS, inverses[span]
         for offset in range(0, SPAN_STEPS, LANES):
             prefetch_to_write(codes + PIECE_FLOATS + offset)
@@ -216,12 +222,12 @@ def _write_spans(job: Rounding, spans: _Spans, vector_of_scales: Vector) -> None
 def _write_row_terms(spans: _Spans, square: Floats) -> None:
     terms = on_stack(LANES)
     for span in range(spans.num_spans):
-        codes = rows_from(spans.pieces, span // PIECE_SPANS).data + span % PIECE_SPANS * SPAN_STEPS
-        store(square + span * LANES, winograd.row_products(codes))
+        piece, within = _place_of(spans, span)
+        store(square + span * LANES, winograd.row_products(piece + within * SPAN_STEPS))
     store(terms, row_word_sums(square))
     for span in range(spans.num_spans):
-        piece = cast(rows_from(spans.pieces, span // PIECE_SPANS).data, "int32")
-        piece[ROW_TERMS + span % PIECE_SPANS] = -cast(terms, "int32")[span]
+        piece, within = _place_of(spans, span)
+        cast(piece, "int32")[ROW_TERMS + within] = -cast(terms, "int32")[span]
 
 
 @inlined
