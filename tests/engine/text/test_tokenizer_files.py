@@ -8,7 +8,7 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from radixserve.engine import StartupError
 from radixserve.engine.text.tokenizer import Tokenizer
-from tests.tiny_models import CORPUS
+from tests.tiny_models import CORPUS, byte_level_tokenizer
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "gemma2", "gpt2", "granite"])
@@ -70,3 +70,15 @@ def test_mistrals_tokenizer_splits_text_as_its_makers_do(
         json.dumps({"model_type": model_type, "transformers_version": "4.50.0"})
     )
     assert [tokens[each] for each in Tokenizer(tmp_path, len(tokens)).encode("12")] == pieces
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2Tokenizer"])
+def test_the_vocabulary_is_held_only_by_the_backend(tmp_path, name):
+    original, text = byte_level_tokenizer(), "The fox tells the dog"
+    original.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
+    tokenizer = Tokenizer(tmp_path, 512)
+    tables = [each for each in vars(tokenizer.pretrained).values() if isinstance(each, dict | list)]
+    assert max(map(len, tables)) < 50
+    assert tokenizer.encode(text) == original.encode(text)
+    assert original.get_vocab().items() <= tokenizer.pretrained.get_vocab().items()
