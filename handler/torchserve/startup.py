@@ -1,6 +1,7 @@
 """From a worker's settings to a loaded engine."""
 
 import atexit
+import ctypes
 import dataclasses
 import gc
 import logging
@@ -54,6 +55,8 @@ def starting() -> Iterator[None]:
         gc.collect()
         gc.freeze()
         gc.enable()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps what loading has freed
+            trim(0)
 
 
 def _start_following(settings: Settings) -> None:

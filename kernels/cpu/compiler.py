@@ -15,6 +15,7 @@ import numba
 from llvmlite import binding
 from numba import types
 from numba.core.codegen import get_host_cpu_features
+from numba.core.compiler import Compiler
 from numba.extending import register_jitable
 
 from radixserve.kernels.cpu.memory import PointerType, numba_type
@@ -29,8 +30,19 @@ HAS_AVX512 = "avx512f" in CPU_FEATURES
 # Zen 5 reads memory fastest as one stream that is fetched far ahead, and the others timed as several.
 READS_ONE_STREAM = CPU_NAME == "znver5"
 
+
+class _Pipeline(Compiler):  # type: ignore[misc]
+    """Keeps none of a function's intermediate forms, which Numba's disk cache does without as well."""
+
+    def compile_extra(self, function: Any) -> Any:
+        gc.collect(0)  # the last function's cycles, before they are scattered among what lasts
+        result = super().compile_extra(function)
+        result.fndesc.typemap = result.fndesc.calltypes = None
+        return result._replace(type_annotation=None, metadata=None)
+
+
 # Kernels allocate nothing and raise nothing. There is no fastmath: every sum runs in the order written.
-_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "pipeline_class": _Pipeline}
 _compiling = threading.Lock()
 _CKernel = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
@@ -91,7 +103,7 @@ class Kernel:
         signature = types.void(PointerType(numba_type(self._job, stored)), second, types.int64)
         variant = numba.cfunc(signature, cache=cache, **_OPTIONS)(function)
         if not variant.cache_hits:
-            gc.collect(0)  # compiling leaves many cycles, and a worker starts with the collector off
+            gc.collect(1)  # compiling leaves many cycles, and a worker starts with the collector off
         return variant
 
 

@@ -9,9 +9,12 @@ from pathlib import Path
 
 import pytest
 from llvmlite import binding
+from numba.core import ir
 
 from radixserve.kernels import interface
+from radixserve.kernels.cpu.compiler import compiled, kernel
 from radixserve.kernels.cpu.norms import normalize
+from radixserve.kernels.cpu.tiles import Rows
 
 PROGRAM = """
 import ctypes
@@ -65,6 +68,23 @@ def test_compiling_frees_its_cycles_while_the_collector_is_off():
         assert gc.collect() < 1000  # compiling makes over 4,000 such objects
     finally:
         gc.enable()
+
+
+@compiled
+def helper(rows, only_in_helper):
+    rows.data[0] = only_in_helper
+
+
+@kernel(Rows)
+def caller(jobs, task, _):
+    helper(jobs[0], task)
+
+
+def test_compiling_keeps_no_intermediate_code():
+    variant = caller.compile("uint8", cache=False)
+    gc.collect()
+    assert variant.address
+    assert not [each for each in gc.get_objects() if type(each) is ir.Var and each.name == "only_in_helper"]
 
 
 def test_compiling_frees_every_pass_manager(monkeypatch):
