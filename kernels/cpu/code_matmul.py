@@ -3,6 +3,7 @@
 from radixserve.kernels.cpu.code_tiles import (
     DIRECT_ROWS,
     TALLEST,
+    TALLEST_DIRECT,
     UNPACKED_FLOATS,
     Piece,
     Tile,
@@ -47,20 +48,21 @@ def multiply_codes(jobs: Pointer, task: int, _: int) -> None:
     index, first, num_rows = block_of(job, task, TALLEST)
     x, result = rows_from(job.x, first), rows_from(job.result, first)
     sums, unpacked = on_stack(_BLOCK_FLOATS), on_stack(UNPACKED_FLOATS)
+    is_direct = num_rows <= DIRECT_ROWS
     start_sums(job, sums, first, num_rows, index)
     for start in range(0, weights.inputs, PIECE_SIZE):
         piece, row = _piece_of(weights, index, start, unpacked), 0
-        if num_rows > DIRECT_ROWS:
+        if not is_direct:
             unpack(piece)
         while row < num_rows:
-            height = tile_height(num_rows - row, TALLEST)
+            height = tile_height(num_rows - row, TALLEST_DIRECT if is_direct else TALLEST)
             if start + PIECE_SIZE >= weights.inputs:
                 prefetch_destination(destination_of(rows_from(result, row), index, job.finish), height)
             tile = Tile(rows_from(x, row).data, x.stride, height, sums + row * STRIP)
-            if num_rows > DIRECT_ROWS:
-                multiply_unpacked(piece, tile)
-            else:
+            if is_direct:
                 multiply_directly(piece, tile)
+            else:
+                multiply_unpacked(piece, tile)
             row += height
         x = next_piece(x) if weights.round_kernel else Rows(x.data + PIECE_SIZE, x.stride)
     finish_rows(sums, num_rows, result, index, weights.outputs, job.finish, job.scale)

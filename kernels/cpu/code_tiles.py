@@ -39,7 +39,8 @@ from radixserve.kernels.formats.codes import LEVEL_TABLES, CodeFormat
 from radixserve.kernels.formats.quantize import GROUP_SIZE
 
 TALLEST = max(WIDE_ROWS, 4)  # on AVX2 a taller tile spills its sums
-DIRECT_ROWS = 2 * TALLEST if HAS_AVX512 else TALLEST  # so many multiply the codes as they are unpacked
+# So many rows multiply the codes as they are unpacked, which taller tiles do less often.
+DIRECT_ROWS, TALLEST_DIRECT = (16, 8) if HAS_AVX512 else (TALLEST, TALLEST)
 # A group's vectors in an unpacked panel: its steps, then the scale and the offset of each half.
 _GROUP_VECTORS = GROUP_STEPS + 4
 _VECTOR_BYTES = 4 * LANES
@@ -101,7 +102,7 @@ class _Emitter:
 
     def multiply(self, tile: Tile, height: int, is_direct: bool) -> None:
         read_factors = self._scale_and_offset if is_direct else self._unpacked_factors
-        for panels in [(0, 1)] if height <= WIDE_ROWS else [(0,), (1,)]:
+        for panels in [(0, 1)] if HAS_AVX512 or height <= WIDE_ROWS else [(0,), (1,)]:
             with cgutils.for_range(self.builder, self.piece.num_groups) as group:
                 self._prefetch_factors(group.index)
                 for span in range(self.num_spans):
@@ -292,7 +293,7 @@ def _emit_tiles(builder: Any, emitter: _Emitter, packed: Any, heights: range, is
 
 @_on_piece
 def multiply_directly(builder: Any, emitter: _Emitter, tile: Any) -> None:
-    _emit_tiles(builder, emitter, tile, range(1, TALLEST + 1), is_direct=True)
+    _emit_tiles(builder, emitter, tile, range(1, TALLEST_DIRECT + 1), is_direct=True)
 
 
 @_on_piece
