@@ -1,19 +1,17 @@
 """How long a workload would take at the processor's ceilings."""
 
-import functools
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from ceilings import operation_rate, read_rate
-from gguf import GGUFReader
 
 from radixserve.engine.models.config import ModelConfig
 from radixserve.engine.models.loading import quantization_of
-from radixserve.engine.runner.head_screen import screen_bytes
 from radixserve.engine.runner.platform import choose_platform
 from radixserve.engine.types.settings import Settings, parse_settings
 from radixserve.handler.cli.bench.workloads import STANDARD_WORKLOADS
+from radixserve.handler.cli.model_size import ModelSize
 
 from .rows import Row
 
@@ -47,14 +45,6 @@ def cpu_settings(model: Path, assignments: list[str]) -> Settings:
     )
 
 
-@functools.cache
-def _stored_head_width(file: Path) -> float:
-    """In bytes a weight."""
-    tensors = {tensor.name: tensor for tensor in GGUFReader(file).tensors}
-    head = tensors["output.weight" if "output.weight" in tensors else "token_embd.weight"]
-    return head.n_bytes / head.n_elements
-
-
 def limit_seconds(
     checkpoint: Path, row: Row, assignments: list[str], shared_file: Path | None = None
 ) -> float:
@@ -71,8 +61,9 @@ def limit_seconds(
     quantization = "int4" if settings.quantization == "int4_k" else quantization_of(settings)
     width = platform.bytes_per_weight(config.dtype, quantization)
     weight_bytes = shared_file.stat().st_size if shared_file else weights * width
-    head_width = _stored_head_width(shared_file) if shared_file else width
-    copy = screen_bytes(config, settings, platform) if head_width >= 1 else 0  # a narrower head gets none
+    size = ModelSize(cpu_settings(shared_file or checkpoint, assignments))
+    head_width = size.head_block_format.bytes_per_weight if size.head_block_format else width
+    copy = size.screen_bytes(platform)
     if copy and work.clients == 1:  # the other workloads have too many sequences for it
         weight_bytes += copy - costs.head_weights * head_width  # read in place of the head
 

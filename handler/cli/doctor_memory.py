@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 
-from radixserve.engine.runner.head_screen import screen_bytes
 from radixserve.engine.runner.memory import HostMemory, gpu_budget_bytes, models_per_gpu
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.types.settings import Settings
@@ -54,7 +53,7 @@ def examine_memory(models: Sequence[tuple[ModelSize, Platform]]) -> tuple[list[F
 
 def _fixed_bytes(size: ModelSize, platform: Platform) -> int:
     """All but the caches."""
-    weights = size.weight_bytes(platform) + screen_bytes(size.config, size.settings, platform)
+    weights = size.weight_bytes(platform) + size.screen_bytes(platform)
     return num_processes(size.settings) * (weights + _PROCESS_BYTES)
 
 

@@ -29,10 +29,12 @@ from radixserve.engine.models.quantized.rounding import choose_bits, rounded_for
 from radixserve.engine.models.shard import Shard
 from radixserve.engine.models.tensor_files import FLOAT_TYPES, Header, read_headers
 from radixserve.engine.models.weights import TOWERS, is_of_vision, predicts_later_tokens
+from radixserve.engine.runner.head_screen import screen_bytes
 from radixserve.engine.runner.kv_layout import KVLayout
 from radixserve.engine.runner.platform import Platform
 from radixserve.engine.types.errors import StartupError
 from radixserve.engine.types.settings import Settings
+from radixserve.kernels.formats.codes import CodeFormat
 from radixserve.kernels.interface import AttentionSpec, MixerSpec
 
 _TABLES = (
@@ -73,6 +75,17 @@ class ModelSize:
 
     def weight_bytes(self, platform: Platform) -> int:
         return round(sum(self._tensor_bytes(platform))) + self._drafter_bytes + self._adapter_bytes(platform)
+
+    @property
+    def head_block_format(self) -> CodeFormat | None:
+        """Of a GGUF file's output head, if it is quantized."""
+        kinds = {header.name: header.dtype for header in self._headers}
+        block = BLOCK_TYPES.get(kinds.get("lm_head.weight") or kinds.get("embed_tokens.weight", ""))
+        return block.format if block else None
+
+    def screen_bytes(self, platform: Platform) -> int:
+        is_narrow = self.head_block_format and self.head_block_format.bits < 8
+        return 0 if is_narrow else screen_bytes(self.config, self.settings, platform)
 
     def loading_bytes(self, platform: Platform) -> int:
         """Held beside the weights at the start: transformers keeps the files mapped as it converts them."""

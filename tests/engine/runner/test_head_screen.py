@@ -70,6 +70,8 @@ def test_a_gguf_head_of_8_bits_is_screened(tmp_path, screened_rows, kind, expect
     for count in (1, 2, 3):
         assert complete(screened, [GREEDY] * count) == complete(whole, [GREEDY] * count)
     assert set(screened_rows) == expected_rows
+    size = ModelSize(Settings(str(file), "cpu"))
+    assert bool(size.screen_bytes(choose_platform(size.settings, None))) == bool(expected_rows)
 
 
 @pytest.mark.parametrize(
