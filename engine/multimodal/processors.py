@@ -8,16 +8,18 @@ import transformers
 from torch import Tensor
 
 from radixserve.engine.models.families.vision import VisionArchitecture
+from radixserve.engine.text.tokenizer_files import drop_vocabulary_copies
 
 
 def load_processor(folder: Path, config: Any, architecture: VisionArchitecture) -> Any:
     processor = getattr(transformers, architecture.processor).from_pretrained(folder, trust_remote_code=False)
     if stand_in := _STAND_INS.get(architecture.takes):
-        return stand_in(processor, folder, config)
-    if getattr(processor, "patch_size", True) is None:  # older LLaVA checkpoints don't record these
+        processor = stand_in(processor, folder, config)
+    elif getattr(processor, "patch_size", True) is None:  # older LLaVA checkpoints don't record these
         processor.patch_size = config.vision_config.patch_size
         processor.vision_feature_select_strategy = config.vision_feature_select_strategy
         processor.num_additional_image_tokens = int("clip" in config.vision_config.model_type)
+    drop_vocabulary_copies(processor.tokenizer)
     return processor
 
 

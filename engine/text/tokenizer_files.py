@@ -25,12 +25,15 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
             advice = "copy tokenizer.json and tokenizer_config.json from the model that it was made from"
             raise StartupError(f"{folder} has no tokenizer files: {advice}") from error
         raise StartupError(f"can't load a fast tokenizer from {folder}: {error}") from error
-    _drop_copies(tokenizer)
+    drop_vocabulary_copies(tokenizer)
     return tokenizer
 
 
-def _drop_copies(tokenizer: Any) -> None:
-    """transformers' own classes keep the lists that they built the backend from, at 400 bytes a token."""
+def drop_vocabulary_copies(tokenizer: Any) -> None:
+    """transformers' own classes keep the lists that they built the backend from, at 400 bytes a token.
+
+    Without them a tokenizer works as before, but Whisper's can't save its vocabulary in the older format.
+    """
     if type(tokenizer).__module__.startswith("transformers."):
         for name in ("_vocab", "_vocab_scores", "_merges"):
             vars(tokenizer).pop(name, None)

@@ -39,7 +39,7 @@ from radixserve.kernels.formats.codes import LEVEL_TABLES, CodeFormat
 from radixserve.kernels.formats.quantize import GROUP_SIZE
 
 TALLEST = max(WIDE_ROWS, 4)  # on AVX2 a taller tile spills its sums
-# So many rows multiply the codes as they are unpacked, which taller tiles do less often.
+# Up to DIRECT_ROWS multiply the codes as they are unpacked. Each tile unpacks them again, so they are tall.
 DIRECT_ROWS, TALLEST_DIRECT = (16, 8) if HAS_AVX512 else (TALLEST, TALLEST)
 # A group's vectors in an unpacked panel: its steps, then the scale and the offset of each half.
 _GROUP_VECTORS = GROUP_STEPS + 4

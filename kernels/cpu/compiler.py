@@ -35,7 +35,7 @@ class _Pipeline(Compiler):  # type: ignore[misc]
     """Keeps none of a function's intermediate forms, which Numba's disk cache does without as well."""
 
     def compile_extra(self, function: Any) -> Any:
-        gc.collect(0)  # the last function's cycles, before they are scattered among what lasts
+        gc.collect(0)  # so that this function reuses the last one's memory
         result = super().compile_extra(function)
         result.fndesc.typemap = result.fndesc.calltypes = None
         return result._replace(type_annotation=None, metadata=None)
@@ -103,7 +103,8 @@ class Kernel:
         signature = types.void(PointerType(numba_type(self._job, stored)), second, types.int64)
         variant = numba.cfunc(signature, cache=cache, **_OPTIONS)(function)
         if not variant.cache_hits:
-            gc.collect(1)  # compiling leaves many cycles, and a worker starts with the collector off
+            # A worker starts with the collector off. The pipeline's collections have aged these cycles.
+            gc.collect(1)
         return variant
 
 

@@ -28,6 +28,14 @@ def screened_rows(monkeypatch):
     return counts
 
 
+def copy_bytes_by_doctor(model, **values):
+    def fixed_bytes(**limit):
+        settings = Settings(str(model), "cpu", **values, **limit)
+        return _fixed_bytes(ModelSize(settings), choose_platform(settings, None))
+
+    return fixed_bytes() - fixed_bytes(max_head_screen_bytes=0)
+
+
 def complete(engine, crowd):
     completions = dict(
         submit(engine, random_prompt(9 + n, n), SamplingParams(max_tokens=40, ignore_eos=True, **params))
@@ -70,8 +78,7 @@ def test_a_gguf_head_of_8_bits_is_screened(tmp_path, screened_rows, kind, expect
     for count in (1, 2, 3):
         assert complete(screened, [GREEDY] * count) == complete(whole, [GREEDY] * count)
     assert set(screened_rows) == expected_rows
-    size = ModelSize(Settings(str(file), "cpu"))
-    assert bool(size.screen_bytes(choose_platform(size.settings, None))) == bool(expected_rows)
+    assert bool(copy_bytes_by_doctor(file)) == bool(expected_rows)
 
 
 @pytest.mark.parametrize(
@@ -90,8 +97,4 @@ def test_who_gets_no_copy(tmp_path, screened_rows, family, config, settings):
 
 @pytest.mark.parametrize(("tensor_parallel", "expected"), [(1, 49152 * 378), (3, 0)])
 def test_doctor_counts_the_copy(real_model, tensor_parallel, expected):
-    def fixed_bytes(**values):
-        settings = Settings(str(real_model), "cpu", tensor_parallel=tensor_parallel, **values)
-        return _fixed_bytes(ModelSize(settings), choose_platform(settings, None))
-
-    assert fixed_bytes() - fixed_bytes(max_head_screen_bytes=0) == expected
+    assert copy_bytes_by_doctor(real_model, tensor_parallel=tensor_parallel) == expected
