@@ -82,6 +82,7 @@ class Packer:
     def __init__(self, num_threads: int, precision: Precision) -> None:
         self._num_threads, self._precision = num_threads, precision
         self._free, self._region_bytes = torch.empty(0, dtype=torch.uint8), _FIRST_REGION_BYTES
+        self._region: mmap.mmap | None = None
 
     def pack(
         self, projection: Projection, quantization: Quantization | None, for_winograd: bool = False
@@ -233,18 +234,23 @@ class Packer:
 
     def _allocate(self, size: int) -> Tensor:
         """A mapping takes memory only where it is written, and lasts as long as any tensor in it."""
-        free, taken = self._free, round_up(size, CACHE_LINE)
-        if taken > len(free):
-            region = mmap.mmap(
-                -1, max(taken, self._region_bytes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-            )
-            # Each mapping wastes part of its last huge page, so later ones are larger.
-            self._region_bytes = min(2 * self._region_bytes, _LARGEST_REGION_BYTES)
-            free = torch.frombuffer(region, dtype=torch.uint8)
-            prefer_huge_pages(free)
-            interleave(free)
-        self._free = free[taken:]
-        return free[:size]
+        taken = round_up(size, CACHE_LINE)
+        if taken > len(self._free):
+            self._begin_region(max(taken, self._region_bytes))
+        result, self._free = self._free[:size], self._free[taken:]
+        return result
+
+    def _begin_region(self, size: int) -> None:
+        unused = len(self._free) // mmap.PAGESIZE * mmap.PAGESIZE
+        if self._region and unused:  # give back the rest of its last huge page
+            self._region.madvise(mmap.MADV_DONTNEED, len(self._region) - unused)
+        size = round_up(size, mmap.PAGESIZE)
+        self._region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        # That splits the huge page, so later mappings are larger.
+        self._region_bytes = min(2 * self._region_bytes, _LARGEST_REGION_BYTES)
+        self._free = torch.frombuffer(self._region, dtype=torch.uint8)
+        prefer_huge_pages(self._free)
+        interleave(self._free)
 
 
 def _is_rotated(quantization: Quantization | None, precision: Precision) -> bool:
