@@ -246,7 +246,7 @@ class Packer:
             self._region.madvise(mmap.MADV_DONTNEED, len(self._region) - unused)
         size = round_up(size, mmap.PAGESIZE)
         self._region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        # That splits the huge page, so later mappings are larger.
+        # Each mapping's last huge page gets split, so later mappings are larger.
         self._region_bytes = min(2 * self._region_bytes, _LARGEST_REGION_BYTES)
         self._free = torch.frombuffer(self._region, dtype=torch.uint8)
         prefer_huge_pages(self._free)
