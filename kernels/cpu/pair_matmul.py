@@ -35,8 +35,8 @@ from radixserve.kernels.cpu.vector import LANES, Vector
 from radixserve.kernels.cpu.winograd_tiles import (
     COLUMN_TERM_FLOATS,
     WINOGRAD_ROWS,
+    multiply_widening_tile,
     multiply_winograd_tile,
-    store_column_terms,
 )
 
 BLOCK_ROWS = 264
@@ -45,8 +45,9 @@ _ROW_MULTIPLE = 4  # lower tiles can't keep the multipliers busy
 # int8 scales its sums twice as often as int16. A tile this low can do so beside the products that follow.
 _QUAD_ROWS = min(6, HEIGHTS[0])
 _NEAR_BYTES = ONE_STREAM_AHEAD if READS_ONE_STREAM else 512
-_PLANE_BYTES = PIECE_STEPS // PLANES * WIDE_BYTES
-_WIDENED_FLOATS = PIECE_STEPS * STRIP
+_WIDENED_STEPS = PIECE_STEPS + ROUND  # Winograd's tile widens a round ahead
+_PLANE_BYTES = _WIDENED_STEPS // PLANES * WIDE_BYTES
+_WIDENED_FLOATS = _WIDENED_STEPS * STRIP
 
 
 @inlined
@@ -121,11 +122,12 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
             first = cast(data, "uint8") + distance + int(row * row_step * (steps // ROUND))
             ahead = prefetch_from(first, strip, int(height * row_step + 0.99))
             factors = rows_from(x, row).data
+            tile = Tile(factors, height, strip, steps, column_scales, own, ahead, widened)
             wide_tile = Tile(factors, height, widened, steps, column_scales, own, ahead, widened)
-            if not widens or not row:
-                multiply_tile(Tile(factors, height, strip, steps, column_scales, own, ahead, widened))
-                if by_winograd:
-                    store_column_terms(wide_tile, column_terms)
+            if by_winograd and not row:
+                multiply_widening_tile(tile, column_terms)
+            elif not widens or not row:
+                multiply_tile(tile)
             elif by_winograd and height == WINOGRAD_ROWS:
                 multiply_winograd_tile(wide_tile, column_terms)
             else:

@@ -24,7 +24,7 @@ _ADDED = 4  # inputs of a run, of which a step has two
 HEADROOM = 14336  # weights and activations lose the least accuracy between them
 # Zen 5 has four vector pipes that add and two that multiply. Intel's cores do both on the same two.
 IS_FASTER = CPU_NAME == "znver5" and HAS_AVX512
-FEWEST_ROWS = 32  # fewer wait for memory
+FEWEST_ROWS = 14  # fewer wait for memory
 
 
 def largest_added(spans: Tensor) -> Tensor:

@@ -1,17 +1,18 @@
-"""A tile that multiplies by Winograd's inner product, once another has widened the weights."""
+"""Tiles that multiply by Winograd's inner product. A piece's first also widens the weights for the others."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
+from numba.extending import intrinsic
 
 from radixserve.kernels.cpu.elements import emit_load
 from radixserve.kernels.cpu.instructions import INT64, instruction
 from radixserve.kernels.cpu.integers import PAIRS_IR, emit_load_pairs, emit_multiply_add_pairs
 from radixserve.kernels.cpu.memory import emit_move
-from radixserve.kernels.cpu.pair_tiles import Tile, TileEmitter, emit_place_of, unpack_tile
-from radixserve.kernels.cpu.rounding import PIECE_SPANS, ROW_TERMS, SPAN_STEPS
+from radixserve.kernels.cpu.pair_tiles import Tile, TileEmitter, element_of, emit_place_of, unpack_tile
+from radixserve.kernels.cpu.rounding import PIECE_SPANS, ROW_TERMS
 from radixserve.kernels.cpu.tiles import ROUND, STRIP
 from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, WORDS_IR
 from radixserve.kernels.cpu.winograd import RUN
@@ -21,30 +22,8 @@ COLUMN_TERM_FLOATS = PIECE_SPANS * STRIP
 _PANELS = (0, 1)
 
 
-def _emit_step(builder: Any, tile: Tile, index: Any, step: int) -> list[Any]:
-    places = (emit_place_of(builder, "int16x2", tile.widened, index, step, panel) for panel in _PANELS)
-    return [emit_load_pairs(builder, "int16x2", place) for place in places]
-
-
 def _emit_terms_of(builder: Any, column_terms: Any, span: Any, panel: int) -> Any:
     return emit_move(builder, column_terms, (span, 4 * STRIP), (panel, 4 * LANES))
-
-
-@instruction(types.void, None, None)
-def store_column_terms(builder: Any, value: Any, column_terms: Any) -> None:
-    """The wa * wb of each span that a tile has widened, as int32."""
-    tile, rounds = unpack_tile(builder, value), SPAN_STEPS // ROUND
-    with cgutils.for_range(builder, builder.udiv(tile.num_steps, INT64(SPAN_STEPS))) as span:
-        terms = [FLOATS_IR(0.0) for _ in _PANELS]
-        for step in range(0, SPAN_STEPS, RUN):
-            index = builder.add(builder.mul(span.index, INT64(rounds)), INT64(step // ROUND))
-            firsts, seconds = (_emit_step(builder, tile, index, step % ROUND + each) for each in range(2))
-            terms = [
-                emit_multiply_add_pairs(builder, *each) for each in zip(firsts, seconds, terms, strict=True)
-            ]
-        for panel in _PANELS:
-            place = _emit_terms_of(builder, column_terms, span.index, panel)
-            builder.store(terms[panel], builder.bitcast(place, FLOATS_IR.as_pointer()))
 
 
 class _WinogradEmitter(TileEmitter):
@@ -59,32 +38,39 @@ class _WinogradEmitter(TileEmitter):
 
     def _round(self, index: Any, _: Any) -> None:
         for start in range(0, ROUND, RUN):
-            firsts, seconds = (self._weights(index, step) for step in (start, start + 1))
-            for row in range(self.height):
-                first, second = (self._pairs(row, index, step) for step in (start, start + 1))
-                for panel in _PANELS:
-                    add = self.builder.add
-                    self._accumulate(row, panel, add(first, seconds[panel]), add(second, firsts[panel]))
+            self._added_steps(index, start, self._weights(index, start), self._weights(index, start + 1))
             for step in range(start + 2, start + RUN):
                 weights = self._weights(index, step)
                 for row in range(self.height):
                     pairs = self._pairs(row, index, step)
                     for panel in _PANELS:
-                        self._accumulate(row, panel, pairs, weights[panel])
+                        self._accumulate(self.sums[row, panel], pairs, weights[panel])
+
+    def _added_steps(self, index: Any, start: int, firsts: list[Any], seconds: list[Any]) -> None:
+        add = self.builder.add
+        for row in range(self.height):
+            first, second = (self._pairs(row, index, step) for step in (start, start + 1))
+            for panel in _PANELS:
+                self._accumulate(
+                    self.sums[row, panel], add(first, seconds[panel]), add(second, firsts[panel])
+                )
 
     def _weights(self, index: Any, step: int) -> list[Any]:
         self._prefetch(index, step)
-        return _emit_step(self.builder, self.tile, index, step)
+        places = (self._widened_place(index, step, panel) for panel in _PANELS)
+        return [emit_load_pairs(self.builder, "int16x2", place) for place in places]
+
+    def _widened_place(self, index: Any, step: int, panel: int) -> Any:
+        return emit_place_of(self.builder, "int16x2", self.tile.widened, index, step, panel)
 
     def _fetched_offsets(self, step: int) -> Sequence[int]:
-        """Many tiles share the fetching of a piece."""
-        return () if step % 2 else (0,)
+        """At least two tiles share the fetching of a piece."""
+        return (0,)
 
     def _pairs(self, row: int, index: Any, step: int) -> Any:
         return self.builder.bitcast(self._factor(row, (index, 4 * ROUND), (step, 4)), PAIRS_IR)
 
-    def _accumulate(self, row: int, panel: int, a: Any, b: Any) -> None:
-        held = self.sums[row, panel]
+    def _accumulate(self, held: Any, a: Any, b: Any) -> None:
         self.builder.store(emit_multiply_add_pairs(self.builder, a, b, self.builder.load(held)), held)
 
     def _end_span(self, span: Any) -> None:
@@ -96,7 +82,55 @@ class _WinogradEmitter(TileEmitter):
         super()._end_span(span)
 
 
+class _WideningEmitter(_WinogradEmitter):
+    """Widens a round ahead of its products, which so never wait. It sums the columns' terms as it goes."""
+
+    def __init__(self, builder: Any, stored: str, tile: Tile, column_terms: Any) -> None:
+        super().__init__(builder, tile, column_terms)
+        self.stored = stored
+        self.terms = [cgutils.alloca_once_value(builder, FLOATS_IR(0.0)) for _ in _PANELS]
+        for step in range(ROUND):
+            self._widen(INT64(0), step)
+
+    def _widen(self, index: Any, step: int) -> None:
+        builder = self.builder
+        for panel in _PANELS:
+            source = emit_place_of(builder, self.stored, self.tile.strip, index, step, panel)
+            target = builder.bitcast(self._widened_place(index, step, panel), PAIRS_IR.as_pointer())
+            builder.store(emit_load_pairs(builder, self.stored, source), target)
+
+    def _weights(self, index: Any, step: int) -> list[Any]:
+        weights = super()._weights(index, step)
+        self._widen(self.builder.add(index, INT64(1)), step)
+        return weights
+
+    def _added_steps(self, index: Any, start: int, firsts: list[Any], seconds: list[Any]) -> None:
+        for panel in _PANELS:
+            self._accumulate(self.terms[panel], firsts[panel], seconds[panel])
+        super()._added_steps(index, start, firsts, seconds)
+
+    def _end_span(self, span: Any) -> None:
+        builder = self.builder
+        for panel, held in enumerate(self.terms):
+            place = _emit_terms_of(builder, self.column_terms, span, panel)
+            builder.store(builder.load(held), builder.bitcast(place, FLOATS_IR.as_pointer()))
+            builder.store(FLOATS_IR(0.0), held)
+        super()._end_span(span)
+
+
+def _multiply_widening_tile(_: Any, tile_type: Any, terms_type: Any) -> Any:
+    """Of `WINOGRAD_ROWS`. It reads a round past the piece, and `widened` must have room for that one too."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        _WideningEmitter(builder, element_of(tile_type), unpack_tile(builder, values[0]), values[1]).emit()
+
+    return types.void(tile_type, terms_type), emit
+
+
+multiply_widening_tile = intrinsic(_multiply_widening_tile)
+
+
 @instruction(types.void, None, None)
 def multiply_winograd_tile(builder: Any, value: Any, column_terms: Any) -> None:
-    """Of `WINOGRAD_ROWS`, and the widened weights."""
+    """Of `WINOGRAD_ROWS`, with the weights and the terms that a widening tile has left."""
     _WinogradEmitter(builder, unpack_tile(builder, value), column_terms).emit()

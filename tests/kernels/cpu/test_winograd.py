@@ -47,7 +47,7 @@ def heavy_tailed(*shape):
     return torch.randn(shape) * torch.randn(shape).mul(2).exp()
 
 
-@pytest.mark.parametrize("rows", [31, 32, 39, 47, 264, 301])
+@pytest.mark.parametrize("rows", [13, 14, 16, 31, 32, 39, 47, 264, 301])
 @pytest.mark.parametrize("inputs", [9, 64, 600, 1100])
 @pytest.mark.parametrize("gate", [None, "silu"])
 def test_many_rows_equal_one_at_a_time(backend, kernels, rows, inputs, gate):
@@ -63,7 +63,7 @@ def test_no_addition_overflows_when_both_are_as_large_as_can_be(backend, kernels
 
 
 def test_the_tile_is_in_use_and_would_overflow_without_headroom(backend, kernels):
-    weight, x = torch.full((32, 64), 1.0).bfloat16(), torch.zeros(32, 64)
+    weight, x = torch.full((32, 64), 1.0).bfloat16(), torch.zeros(winograd.FEWEST_ROWS, 64)
     weight[:, 0], x[:, 2] = 30000, 1
     ones = torch.ones(64)
     tiled = with_fields(
@@ -72,9 +72,8 @@ def test_the_tile_is_in_use_and_would_overflow_without_headroom(backend, kernels
         round_kernel=kernels[1].address,
         input_scales=ones.data_ptr(),
     )
-    product = backend.linear(x, tiled)
-    torch.testing.assert_close(product[:8], torch.ones(8, 32))
-    assert (product[8:] - 1).abs().min() > 1
+    torch.testing.assert_close(backend.linear(x[1:], tiled), torch.ones(len(x) - 1, 32))
+    assert (backend.linear(x, tiled)[:8] - 1).abs().min() > 1
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
