@@ -60,13 +60,7 @@ def _tile_height(rows_left: int, tallest: int) -> int:
 
 @inlined
 def _suits_winograd(job: Multiplication, num_rows: int) -> bool:
-    is_widened = vector_bytes(job.weights.data) < WIDE_BYTES
-    return (
-        winograd.IS_FASTER
-        and is_widened
-        and bool(job.weights.input_scales)
-        and num_rows >= winograd.FEWEST_ROWS
-    )
+    return winograd.IS_FASTER and bool(job.weights.input_scales) and num_rows >= winograd.FEWEST_ROWS
 
 
 @inlined
@@ -92,7 +86,8 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
     prefetch(column_scales + STRIP)
     prefetch(column_scales + STRIP + LANES)
     tallest = _QUAD_ROWS if is_quads(whole.data) and num_rows > HEIGHTS[0] else HEIGHTS[0]
-    by_winograd, column_terms = _suits_winograd(job, num_rows), on_stack(COLUMN_TERM_FLOATS)
+    is_narrow, column_terms = vector_bytes(whole.data) < WIDE_BYTES, on_stack(COLUMN_TERM_FLOATS)
+    by_winograd = is_narrow and _suits_winograd(job, num_rows)
     if by_winograd:
         tallest = WINOGRAD_ROWS
     # A lone tile fetches just ahead of itself. Several take turns to fetch the next piece.
@@ -100,7 +95,7 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
     distance = _NEAR_BYTES if first_height == num_rows else PIECE_STEPS // ROUND * round_stride
     row_step = round_stride / num_rows
     # A tall first tile widens the piece for the others.
-    widens = vector_bytes(whole.data) < WIDE_BYTES and first_height >= TALL_ROWS
+    widens = is_narrow and first_height >= TALL_ROWS
     room = cast(on_stack(_WIDENED_FLOATS), "int16x2")
     widened = Strip(room, PLANES * _PLANE_BYTES, _PLANE_BYTES, PLANE_STEPS * WIDE_BYTES, whole.scales)
     for start in range(0, weights.depth, PIECE_STEPS):
