@@ -24,7 +24,7 @@ from radixserve.kernels.cpu.compiler import HAS_AVX512, READS_ONE_STREAM
 from radixserve.kernels.cpu.elements import emit_load
 from radixserve.kernels.cpu.instructions import INT64
 from radixserve.kernels.cpu.integers import GROUP_STEPS, PAIRS_IR, emit_look_up, emit_multiply_add_pairs
-from radixserve.kernels.cpu.memory import CACHE_LINE, STREAMS, Bytes, Floats, Stored, emit_move, emit_prefetch
+from radixserve.kernels.cpu.memory import CACHE_LINE, Bytes, Floats, Stored, emit_move, emit_prefetch
 from radixserve.kernels.cpu.rounding import (
     GROUP_SCALES,
     GROUP_SUMS,
@@ -236,15 +236,28 @@ class _Emitter:
         return self.builder.load(scale), self.builder.load(offset) if self.form.offset else None
 
     def _prefetch_codes(self, group: Any, panel: int, step: int) -> None:
-        """From each plane in turn, all through a group. Its lines in one burst are a fifth slower."""
-        builder, piece = self.builder, self.piece
+        """All through a group, as its lines in one burst are a fifth slower."""
+        prefetch = self._prefetch_stream if READS_ONE_STREAM else self._prefetch_planes
+        prefetch(self.builder.add(self.piece.first_group, group), panel, step)
+
+    def _prefetch_stream(self, number: Any, panel: int, step: int) -> None:
+        """In the order of their addresses, which memory serves fastest. The panels take turns."""
+        bits = self.form.bits
+        turn, rest = divmod(step * bits, GROUP_STEPS)
+        if rest < bits:
+            group_bytes = 2 * bits * _VECTOR_BYTES
+            ahead = max(ONE_STREAM_AHEAD, PIECE_GROUPS * group_bytes) + (2 * turn + panel) * CACHE_LINE
+            line = emit_move(self.builder, self.piece.data, (number, group_bytes), (ahead, 1))
+            emit_prefetch(self.builder, line)
+
+    def _prefetch_planes(self, number: Any, panel: int, step: int) -> None:
+        """From each in turn."""
         share = self.form.bits * _VECTOR_BYTES // PLANES  # of each plane, for a group
         turn, rest = divmod(step * PLANES * -(-share // CACHE_LINE), GROUP_STEPS)
         if not rest:
-            line = self._move((panel, turn % PLANES, builder.add(piece.first_group, group)), share)
-            a_piece = PIECE_GROUPS * STREAMS * share
-            ahead = max(ONE_STREAM_AHEAD, a_piece) if READS_ONE_STREAM else _GROUPS_AHEAD * share
-            emit_prefetch(builder, emit_move(builder, line, (ahead + turn // PLANES * CACHE_LINE, 1)))
+            line = self._move((panel, turn % PLANES, number), share)
+            ahead = _GROUPS_AHEAD * share + turn // PLANES * CACHE_LINE
+            emit_prefetch(self.builder, emit_move(self.builder, line, (ahead, 1)))
 
     def _prefetch_factors(self, group: Any) -> None:
         """The group's share of the next piece's."""
