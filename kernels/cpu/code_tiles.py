@@ -236,7 +236,7 @@ class _Emitter:
         return self.builder.load(scale), self.builder.load(offset) if self.form.offset else None
 
     def _prefetch_codes(self, group: Any, panel: int, step: int) -> None:
-        """All through a group, as its lines in one burst are a fifth slower."""
+        """Spread through a group, as its lines in one burst are a fifth slower."""
         prefetch = self._prefetch_stream if READS_ONE_STREAM else self._prefetch_planes
         prefetch(self.builder.add(self.piece.first_group, group), panel, step)
 
@@ -251,7 +251,7 @@ class _Emitter:
             emit_prefetch(self.builder, line)
 
     def _prefetch_planes(self, number: Any, panel: int, step: int) -> None:
-        """From each in turn."""
+        """From each plane in turn."""
         share = self.form.bits * _VECTOR_BYTES // PLANES  # of each plane, for a group
         turn, rest = divmod(step * PLANES * -(-share // CACHE_LINE), GROUP_STEPS)
         if not rest:

@@ -220,7 +220,10 @@ class Packer:
             list(threads.map(run, range(0, num_strips, size)))
 
     def _allocate_planes(self, count: int, size: int) -> tuple[Tensor, int]:
-        """Bytes [panel of a strip, plane, `count` rounds, `size`], and the room that a plane takes."""
+        """Bytes [panel of a strip, plane, `count` rounds, `size`], and the room that a plane takes.
+
+        What staggers the planes also lets a tile read a round past their end.
+        """
         plane_bytes = round_up(count * size, _CACHE_WAY) + _CACHE_WAY // STREAMS
         strides = *plane_strides(plane_bytes, size), 1
         planes = self._allocate(STREAMS * plane_bytes).as_strided((2, PLANES, count, size), strides)

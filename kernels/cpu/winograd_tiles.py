@@ -64,7 +64,7 @@ class _WinogradEmitter(TileEmitter):
         return emit_place_of(self.builder, "int16x2", self.tile.widened, index, step, panel)
 
     def _fetched_offsets(self, step: int) -> Sequence[int]:
-        """At least two tiles share the fetching of a piece."""
+        """A line a step is enough, as no tile has over two thirds of the rows, and so of the fetching."""
         return (0,)
 
     def _pairs(self, row: int, index: Any, step: int) -> Any:
@@ -83,7 +83,7 @@ class _WinogradEmitter(TileEmitter):
 
 
 class _WideningEmitter(_WinogradEmitter):
-    """Widens a round ahead of its products, which so never wait. It sums the columns' terms as it goes."""
+    """Widens a round ahead, so that its products never wait. It sums the columns' terms as it goes."""
 
     def __init__(self, builder: Any, stored: str, tile: Tile, column_terms: Any) -> None:
         super().__init__(builder, tile, column_terms)
@@ -119,7 +119,7 @@ class _WideningEmitter(_WinogradEmitter):
 
 
 def _multiply_widening_tile(_: Any, tile_type: Any, terms_type: Any) -> Any:
-    """Of `WINOGRAD_ROWS`. It reads a round past the piece, and `widened` must have room for that one too."""
+    """Of `WINOGRAD_ROWS`. The matrix and `widened` must both have room for a round past the piece."""
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
         _WideningEmitter(builder, element_of(tile_type), unpack_tile(builder, values[0]), values[1]).emit()

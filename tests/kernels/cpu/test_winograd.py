@@ -10,7 +10,8 @@ import torch
 from radixserve.kernels.cpu import float12, pair_matmul, rounding, winograd
 from radixserve.kernels.cpu.backend import CpuBackend
 from radixserve.kernels.cpu.equalization import weight_factors
-from radixserve.kernels.interface import Projection
+from radixserve.kernels.interface import Adapted, LowRank, Projection
+from radixserve.kernels.testing.synthetic import Chunk, batch_of
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +54,23 @@ def heavy_tailed(*shape):
 def test_many_rows_equal_one_at_a_time(backend, kernels, rows, inputs, gate):
     projection = Projection(heavy_tailed(2, 45, inputs).bfloat16().unbind(), torch.randn(90), gate)
     assert_equals_row_by_row(backend, kernels, heavy_tailed(rows, inputs), projection)
+
+
+def test_rows_with_an_adapter_and_without_equal_one_at_a_time(backend, kernels):
+    projection, modules = Projection.of(heavy_tailed(40, 300).bfloat16()), torch.zeros(40, dtype=torch.int64)
+    matrix = backend.pack_matrix(projection)
+    matrix = with_fields(matrix, task_kernel=kernels[0].address, round_kernel=kernels[1].address)
+    adapted = Adapted(matrix, backend.adapter_slots(matrix, modules, 1, 4))
+    adapted.slots.install(0, adapted.slots.pack(LowRank(torch.randn(1, 4, 300), torch.randn(40, 4), modules)))
+    fused = backend.fuse(lambda ops, rows, _: ops.linear(rows, adapted))
+
+    def multiply(x, slots):
+        return fused(x, replace(batch_of([Chunk(0, 0, len(x))], backend.device), adapters=slots))
+
+    x, slots = torch.randn(16, 300), torch.tensor([0, -1] * 8, dtype=torch.int32)
+    product = multiply(x, slots)
+    assert torch.equal(product, torch.cat(list(map(multiply, x.split(1), slots.split(1)))))
+    assert (product == backend.linear(x, matrix)).all(1).tolist() == [False, True] * 8
 
 
 @pytest.mark.parametrize("weight", [winograd.HEADROOM, winograd.HEADROOM + 64, 32640])
