@@ -238,12 +238,12 @@ def unpack_tile(builder: Any, value: Any) -> Tile:
     return tile._replace(strip=Strip(*strip), ahead=Prefetch(*ahead), widened=Strip(*widened))
 
 
-def element_of(tile_type: Any) -> str:
+def strip_element(tile_type: Any) -> str:
     return str(tile_type[Tile._fields.index("strip")][0].element)
 
 
 def _multiply_tile(_: Any, tile_type: Any) -> Any:
-    element = element_of(tile_type)
+    element = strip_element(tile_type)
     emitter = _QuadEmitter if element == "uint8x4" else TileEmitter
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:

@@ -11,7 +11,7 @@ from radixserve.kernels.cpu.elements import emit_load
 from radixserve.kernels.cpu.instructions import INT64, instruction
 from radixserve.kernels.cpu.integers import PAIRS_IR, emit_load_pairs, emit_multiply_add_pairs
 from radixserve.kernels.cpu.memory import emit_move
-from radixserve.kernels.cpu.pair_tiles import Tile, TileEmitter, element_of, emit_place_of, unpack_tile
+from radixserve.kernels.cpu.pair_tiles import Tile, TileEmitter, emit_place_of, strip_element, unpack_tile
 from radixserve.kernels.cpu.rounding import PIECE_SPANS, ROW_TERMS
 from radixserve.kernels.cpu.tiles import ROUND, STRIP
 from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, WORDS_IR
@@ -122,7 +122,7 @@ def _multiply_widening_tile(_: Any, tile_type: Any, terms_type: Any) -> Any:
     """Of `WINOGRAD_ROWS`. The matrix and `widened` must both have room for a round past the piece."""
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
-        _WideningEmitter(builder, element_of(tile_type), unpack_tile(builder, values[0]), values[1]).emit()
+        _WideningEmitter(builder, strip_element(tile_type), unpack_tile(builder, values[0]), values[1]).emit()
 
     return types.void(tile_type, terms_type), emit
 
