@@ -81,7 +81,7 @@ def test_no_addition_overflows_when_both_are_as_large_as_can_be(backend, kernels
 
 
 def test_the_tile_is_in_use_and_would_overflow_without_headroom(backend, kernels):
-    weight, x = torch.full((32, 64), 1.0).bfloat16(), torch.zeros(winograd.FEWEST_ROWS, 64)
+    weight, x = torch.full((32, 64), 1.0).bfloat16(), torch.zeros(32, 64)
     weight[:, 0], x[:, 2] = 30000, 1
     ones = torch.ones(64)
     tiled = with_fields(
@@ -90,8 +90,9 @@ def test_the_tile_is_in_use_and_would_overflow_without_headroom(backend, kernels
         round_kernel=kernels[1].address,
         input_scales=ones.data_ptr(),
     )
-    torch.testing.assert_close(backend.linear(x[1:], tiled), torch.ones(len(x) - 1, 32))
-    assert (backend.linear(x, tiled)[:8] - 1).abs().min() > 1
+    torch.testing.assert_close(backend.linear(x[:13], tiled), torch.ones(13, 32))
+    assert (backend.linear(x[:14], tiled)[:8] - 1).abs().min() > 1
+    assert (backend.linear(x, tiled) - 1).abs().min() > 1
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
