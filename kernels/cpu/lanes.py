@@ -27,15 +27,22 @@ def transpose(builder: Any, square: Any) -> None:
         builder.store(row, builder.gep(vectors, [INT32(index)]), align=1)
 
 
+def _every_other(builder: Any, two: tuple[Any, Any], size: int, first: int) -> Any:
+    """Of every four runs of `size` lanes, two from each vector. That is one cheap shuffle on x86."""
+    starts = range(0, LANES, 4 * size)
+    runs = (start + side + (first + run) * size for start in starts for side in (0, LANES) for run in (0, 2))
+    return shuffle(builder, *two, (run + lane for run in runs for lane in range(size)))
+
+
 def _row_reduction(combine: Emit) -> Any:
-    """Lane i combines the numbers of row i, in the same order as every other row's."""
+    """Lane i combines the numbers of row i, neighbours first, in the same order as every other row's."""
 
     def reduce(builder: Any, square: Any) -> Any:
-        rows, evens, odds = _load_square(builder, square), range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
-        while len(rows) > 1:
-            pairs = zip(rows[::2], rows[1::2], strict=True)
+        rows = _load_square(builder, square)
+        for size in (1, 1, 4, 4):
             rows = [
-                combine(builder, shuffle(builder, *two, evens), shuffle(builder, *two, odds)) for two in pairs
+                combine(builder, _every_other(builder, two, size, 0), _every_other(builder, two, size, 1))
+                for two in zip(rows[::2], rows[1::2], strict=True)
             ]
         return rows[0]
 
