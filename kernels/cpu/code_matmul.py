@@ -20,7 +20,7 @@ from radixserve.kernels.cpu.matmul import (
     Weights,
     block_of,
     destination_of,
-    finish_rows,
+    finish_sums,
     start_sums,
 )
 from radixserve.kernels.cpu.memory import Floats, Pointer, cast, on_stack
@@ -65,7 +65,7 @@ def multiply_codes(jobs: Pointer, task: int, _: int) -> None:
                 multiply_unpacked(piece, tile)
             row += height
         x = next_piece(x) if weights.round_kernel else Rows(x.data + PIECE_SIZE, x.stride)
-    finish_rows(sums, num_rows, result, index, weights.outputs, job.finish, job.scale)
+    finish_sums(job, sums, first, num_rows, index)
 
 
 @kernel(Lookup)

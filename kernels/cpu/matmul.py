@@ -32,7 +32,7 @@ from radixserve.kernels.cpu.tiles import (
     rows_from,
     step_offset,
 )
-from radixserve.kernels.cpu.vector import LANES, broadcast, lane, maximum, minimum, multiply_add
+from radixserve.kernels.cpu.vector import LANES, Vector, broadcast, lane, maximum, minimum, multiply_add
 from radixserve.kernels.formats.quantize import GROUP_SIZE
 from radixserve.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT
 
@@ -123,7 +123,7 @@ def multiply(jobs: Pointer, task: int, worker: int) -> None:
     destination = destination_of(result, index, job.finish)
     product = Product(x, strip, weights.depth, Rows(sums, STRIP), ahead, destination)
     call_kernel(weights.strip_kernel, address_of(product), height, worker)
-    finish_rows(sums, height, result, index, weights.outputs, job.finish, job.scale)
+    finish_sums(job, sums, first, height, index)
 
 
 @inlined
@@ -144,15 +144,33 @@ def start_sums(job: Multiplication, sums: Floats, first_row: int, height: int, s
         expand(rows_from(job.reduced, first_row), height, strip, sums)
 
 
+@inlined
+def finish_sums(job: Multiplication, sums: Floats, first_row: int, height: int, strip: int) -> None:
+    """Write them to the result. In 16 bits, they are in units of their columns' scales."""
+    scales, low, high = job.weights.column_scales, broadcast(1.0), broadcast(1.0)
+    if scales:
+        low, high = load(scales + strip * STRIP), load(scales + strip * STRIP + LANES)
+    result = rows_from(job.result, first_row)
+    _finish_rows(sums, height, (low, high), result, strip, job.weights.outputs, job.finish, job.scale)
+
+
 @compiled
-def finish_rows(
-    sums: Floats, height: int, result: Rows, strip: int, outputs: int, finish: int, scale: float
+def _finish_rows(
+    sums: Floats,
+    height: int,
+    units: tuple[Vector, Vector],
+    result: Rows,
+    strip: int,
+    outputs: int,
+    finish: int,
+    scale: float,
 ) -> None:
     for row in range(height):
         source, target = sums + row * STRIP, result.data + row * result.stride
+        panels = load(source) * units[0], load(source + LANES) * units[1]
         if finish >= SILU_GATED:
-            gate = steepened = load(source)
-            up = load(source + LANES)
+            gate, up = panels
+            steepened = gate
             if finish == GELU_GATED:
                 steepened = gate * multiply_add(gate * gate, 0.044715 * GELU_SLOPE, GELU_SLOPE)
             elif finish == CLAMPED_GATED:
@@ -164,9 +182,8 @@ def finish_rows(
             column, gate = strip * LANES, gelu(gate) if finish == GEGLU else gate * sigmoid(steepened)
             store_first(target + column, outputs - column, gate * up)
         else:
-            for offset in range(0, STRIP, LANES):
-                column = strip * STRIP + offset
-                vector = load(source + offset)
+            for panel in range(2):
+                column, vector = strip * STRIP + panel * LANES, panels[panel]
                 if finish == ADD:
                     vector = vector * scale + load_first(target + column, outputs - column, 0.0)
                 elif finish == RELU2:

@@ -12,7 +12,7 @@ from radixserve.kernels.cpu.matmul import (
     Multiplication,
     block_of,
     destination_of,
-    finish_rows,
+    finish_sums,
     start_sums,
     strip_of,
 )
@@ -127,10 +127,6 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
                 multiply_winograd_tile(wide_tile, column_terms)
             else:
                 multiply_tile(wide_tile)
-            if is_last:
-                _scale_columns(own, height, load(column_scales), load(column_scales + LANES))
-                finish_rows(
-                    own, height, rows_from(result, row), index, weights.outputs, job.finish, job.scale
-                )
             row += height
         x = next_piece(x)
+    finish_sums(job, sums, first_row, num_rows, index)
