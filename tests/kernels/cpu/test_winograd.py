@@ -10,6 +10,7 @@ import torch
 from radixserve.kernels.cpu import float12, pair_matmul, rounding, winograd
 from radixserve.kernels.cpu.backend import CpuBackend
 from radixserve.kernels.cpu.equalization import weight_factors
+from radixserve.kernels.cpu.tiles import ROUND
 from radixserve.kernels.interface import Adapted, LowRank, Projection
 from radixserve.kernels.testing.synthetic import Chunk, batch_of
 
@@ -93,6 +94,13 @@ def test_the_tile_is_in_use_and_would_overflow_without_headroom(backend, kernels
     torch.testing.assert_close(backend.linear(x[:13], tiled), torch.ones(13, 32))
     assert (backend.linear(x[:14], tiled)[:8] - 1).abs().min() > 1
     assert (backend.linear(x, tiled) - 1).abs().min() > 1
+
+
+@pytest.mark.parametrize("shape", [(32, 64), (90, 600), (1024, 1024)])
+def test_a_matrix_has_room_for_the_round_that_is_widened_past_its_end(backend, shape):
+    weights = backend.pack_matrix(Projection.of(torch.randn(shape).bfloat16())).weights
+    rounds = weights.num_strips * weights.depth // ROUND
+    assert weights.plane_bytes >= (rounds + 1) * weights.round_bytes
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
