@@ -146,7 +146,7 @@ def start_sums(job: Multiplication, sums: Floats, first_row: int, height: int, s
 
 @inlined
 def finish_sums(job: Multiplication, sums: Floats, first_row: int, height: int, strip: int) -> None:
-    """Write them to the result. In 16 bits, they are in units of their columns' scales."""
+    """Write them to the result. If the columns have scales, the sums are in units of those."""
     scales, low, high = job.weights.column_scales, broadcast(1.0), broadcast(1.0)
     if scales:
         low, high = load(scales + strip * STRIP), load(scales + strip * STRIP + LANES)
