@@ -132,8 +132,16 @@ def destination_of(result: Rows, strip: int, finish: int) -> Rows:
 
 
 @inlined
+def _column_units(weights: Weights, strip: int) -> tuple[Vector, Vector]:
+    """What each panel's sums count in. These are powers of two, so scaling by them is exact."""
+    if not weights.column_scales:
+        return broadcast(1.0), broadcast(1.0)
+    return load(weights.column_scales + strip * STRIP), load(weights.column_scales + strip * STRIP + LANES)
+
+
+@inlined
 def start_sums(job: Multiplication, sums: Floats, first_row: int, height: int, strip: int) -> None:
-    """With the bias, and the update of each row's adapter."""
+    """With the bias, and the update of each row's adapter, in the columns' units."""
     low = high = broadcast(0.0)
     if job.weights.bias:
         low, high = load(job.weights.bias + strip * STRIP), load(job.weights.bias + strip * STRIP + LANES)
@@ -142,16 +150,18 @@ def start_sums(job: Multiplication, sums: Floats, first_row: int, height: int, s
         store(sums + row * STRIP + LANES, high)
     if job.reduced.data:
         expand(rows_from(job.reduced, first_row), height, strip, sums)
+    if job.weights.column_scales and (job.weights.bias or job.reduced.data):
+        low, high = _column_units(job.weights, strip)
+        for start in range(0, height * STRIP, STRIP):
+            store(sums + start, load(sums + start) * (1.0 / low))
+            store(sums + start + LANES, load(sums + start + LANES) * (1.0 / high))
 
 
 @inlined
 def finish_sums(job: Multiplication, sums: Floats, first_row: int, height: int, strip: int) -> None:
-    """Write them to the result. If the columns have scales, the sums are in units of those."""
-    scales, low, high = job.weights.column_scales, broadcast(1.0), broadcast(1.0)
-    if scales:
-        low, high = load(scales + strip * STRIP), load(scales + strip * STRIP + LANES)
-    result = rows_from(job.result, first_row)
-    _finish_rows(sums, height, (low, high), result, strip, job.weights.outputs, job.finish, job.scale)
+    """Write them to the result."""
+    units, result = _column_units(job.weights, strip), rows_from(job.result, first_row)
+    _finish_rows(sums, height, units, result, strip, job.weights.outputs, job.finish, job.scale)
 
 
 @compiled

@@ -6,7 +6,7 @@ pass by, however deep the matrix is. A row's pieces are added from first to last
 
 from radixserve.kernels.cpu import winograd
 from radixserve.kernels.cpu.compiler import READS_ONE_STREAM, inlined, kernel
-from radixserve.kernels.cpu.elements import is_quads, load, store, vector_bytes
+from radixserve.kernels.cpu.elements import is_quads, vector_bytes
 from radixserve.kernels.cpu.integers import GROUP_STEPS
 from radixserve.kernels.cpu.matmul import (
     Multiplication,
@@ -16,7 +16,7 @@ from radixserve.kernels.cpu.matmul import (
     start_sums,
     strip_of,
 )
-from radixserve.kernels.cpu.memory import Floats, Pointer, add_bytes, cast, on_stack, prefetch
+from radixserve.kernels.cpu.memory import Pointer, add_bytes, cast, on_stack, prefetch
 from radixserve.kernels.cpu.pair_tiles import HEIGHTS, TALL_ROWS, WIDE_BYTES, Tile, multiply_tile
 from radixserve.kernels.cpu.rounding import PIECE_STEPS, next_piece
 from radixserve.kernels.cpu.tiles import (
@@ -31,7 +31,7 @@ from radixserve.kernels.cpu.tiles import (
     prefetch_from,
     rows_from,
 )
-from radixserve.kernels.cpu.vector import LANES, Vector
+from radixserve.kernels.cpu.vector import LANES
 from radixserve.kernels.cpu.winograd_tiles import (
     COLUMN_TERM_FLOATS,
     WINOGRAD_ROWS,
@@ -61,14 +61,6 @@ def _tile_height(rows_left: int, tallest: int) -> int:
 @inlined
 def _suits_winograd(job: Multiplication, num_rows: int) -> bool:
     return winograd.IS_FASTER and bool(job.weights.input_scales) and num_rows >= winograd.FEWEST_ROWS
-
-
-@inlined
-def _scale_columns(sums: Floats, height: int, low: Vector, high: Vector) -> None:
-    """By powers of two, which is exact."""
-    for start in range(0, height * STRIP, STRIP):
-        store(sums + start, load(sums + start) * low)
-        store(sums + start + LANES, load(sums + start + LANES) * high)
 
 
 @kernel(Multiplication)
@@ -110,8 +102,6 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
             height, own = _tile_height(num_rows - row, tallest), sums + row * STRIP
             if start == 0:
                 start_sums(job, own, first_row + row, height, index)
-                if weights.bias or job.reduced.data:
-                    _scale_columns(own, height, 1.0 / load(column_scales), 1.0 / load(column_scales + LANES))
             if is_last:
                 prefetch_destination(destination_of(rows_from(result, row), index, job.finish), height)
             first = cast(data, "uint8") + distance + int(row * row_step * (steps // ROUND))
