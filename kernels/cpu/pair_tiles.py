@@ -190,25 +190,25 @@ class TileEmitter:
         return range(0, self.round_bytes, CACHE_LINE)
 
     def _end_span(self, span: Any) -> None:
-        builder, weight_scales = self.builder, self._weight_scales(span)
-        totals = builder.bitcast(self.tile.sums, FLOATS_IR.as_pointer())
+        weight_scales = self._weight_scales(span)
         for row in range(self.height):
-            scale = (
-                FLOATS_IR(1.0)
-                if self.element == "bfloat16x2"
-                else self._factor(row, (self.row_scales, 4), (span, 4))
+            self._end_row(row, span, weight_scales)
+
+    def _end_row(self, row: int, span: Any, weight_scales: _ByPanel) -> None:
+        builder, is_float = self.builder, self.element == "bfloat16x2"
+        totals = builder.bitcast(self.tile.sums, FLOATS_IR.as_pointer())
+        scale = FLOATS_IR(1.0) if is_float else self._factor(row, (self.row_scales, 4), (span, 4))
+        next_sums = self._first_sums(row, builder.add(span, INT64(1)))
+        for panel in self.panels:
+            partial, total = (
+                builder.load(self.sums[row, panel]),
+                builder.gep(totals, [INT32(2 * row + panel)]),
             )
-            next_sums = self._first_sums(row, builder.add(span, INT64(1)))
-            for panel in self.panels:
-                partial, total = (
-                    builder.load(self.sums[row, panel]),
-                    builder.gep(totals, [INT32(2 * row + panel)]),
-                )
-                if self.element != "bfloat16x2":
-                    partial = builder.sitofp(builder.bitcast(partial, WORDS_IR), FLOATS_IR)
-                partial = builder.fmul(partial, weight_scales[panel])
-                builder.store(emit_multiply_add(builder, partial, scale, builder.load(total)), total)
-                builder.store(next_sums, self.sums[row, panel])
+            if not is_float:
+                partial = builder.sitofp(builder.bitcast(partial, WORDS_IR), FLOATS_IR)
+            partial = builder.fmul(partial, weight_scales[panel])
+            builder.store(emit_multiply_add(builder, partial, scale, builder.load(total)), total)
+            builder.store(next_sums, self.sums[row, panel])
 
     def _first_sums(self, row: int, span: Any) -> Any:
         return FLOATS_IR(0.0)

@@ -12,7 +12,7 @@ from radixserve.kernels.cpu.instructions import INT64, instruction
 from radixserve.kernels.cpu.integers import PAIRS_IR, emit_load_pairs, emit_multiply_add_pairs
 from radixserve.kernels.cpu.memory import emit_move
 from radixserve.kernels.cpu.pair_tiles import Tile, TileEmitter, emit_place_of, strip_element, unpack_tile
-from radixserve.kernels.cpu.rounding import PIECE_SPANS, ROW_TERMS
+from radixserve.kernels.cpu.rounding import PIECE_SPANS, ROW_TERMS, SPAN_STEPS
 from radixserve.kernels.cpu.tiles import ROUND, STRIP
 from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, WORDS_IR
 from radixserve.kernels.cpu.winograd import RUN
@@ -20,6 +20,7 @@ from radixserve.kernels.cpu.winograd import RUN
 WINOGRAD_ROWS = 8  # a taller tile stalls at the end of each span, and a lower one loads more
 COLUMN_TERM_FLOATS = PIECE_SPANS * STRIP
 _PANELS = (0, 1)
+_SPAN_ROUNDS, _LAST_STEP = SPAN_STEPS // ROUND, ROUND - 1
 
 
 def _emit_terms_of(builder: Any, column_terms: Any, span: Any, panel: int) -> Any:
@@ -27,7 +28,10 @@ def _emit_terms_of(builder: Any, column_terms: Any, span: Any, panel: int) -> An
 
 
 class _WinogradEmitter(TileEmitter):
-    """A span's sums start from the row's term, and lose the column's at its end. On the way they may wrap."""
+    """A span's sums start from the row's term, and lose the column's at its end. On the way they may wrap.
+
+    Each round's last step waits for the span's end, to give the multipliers work while the sums are scaled.
+    """
 
     def __init__(self, builder: Any, tile: Tile, column_terms: Any) -> None:
         super().__init__(builder, "int16x2", tile, WINOGRAD_ROWS, _PANELS)
@@ -41,10 +45,13 @@ class _WinogradEmitter(TileEmitter):
             self._added_steps(index, start, self._weights(index, start), self._weights(index, start + 1))
             for step in range(start + 2, start + RUN):
                 weights = self._weights(index, step)
-                for row in range(self.height):
-                    pairs = self._pairs(row, index, step)
-                    for panel in _PANELS:
-                        self._accumulate(self.sums[row, panel], pairs, weights[panel])
+                for row in range(self.height) if step != _LAST_STEP else ():
+                    self._plain_step(row, index, step, weights)
+
+    def _plain_step(self, row: int, index: Any, step: int, weights: list[Any]) -> None:
+        pairs = self._pairs(row, index, step)
+        for panel in _PANELS:
+            self._accumulate(self.sums[row, panel], pairs, weights[panel])
 
     def _added_steps(self, index: Any, start: int, firsts: list[Any], seconds: list[Any]) -> None:
         add = self.builder.add
@@ -57,6 +64,9 @@ class _WinogradEmitter(TileEmitter):
 
     def _weights(self, index: Any, step: int) -> list[Any]:
         self._prefetch(index, step)
+        return self._load_widened(index, step)
+
+    def _load_widened(self, index: Any, step: int) -> list[Any]:
         places = (self._widened_place(index, step, panel) for panel in _PANELS)
         return [emit_load_pairs(self.builder, "int16x2", place) for place in places]
 
@@ -74,12 +84,19 @@ class _WinogradEmitter(TileEmitter):
         self.builder.store(emit_multiply_add_pairs(self.builder, a, b, self.builder.load(held)), held)
 
     def _end_span(self, span: Any) -> None:
-        builder = self.builder
-        for (_, panel), held in self.sums.items():
-            terms = emit_load(builder, "float32", _emit_terms_of(builder, self.column_terms, span, panel))
-            words = (builder.bitcast(each, WORDS_IR) for each in (builder.load(held), terms))
-            builder.store(builder.bitcast(builder.sub(*words), FLOATS_IR), held)
-        super()._end_span(span)
+        builder, first = self.builder, self.builder.mul(span, INT64(_SPAN_ROUNDS))
+        rounds = [builder.add(first, INT64(each)) for each in range(_SPAN_ROUNDS)]
+        last_weights = [self._load_widened(index, _LAST_STEP) for index in rounds]
+        places = (_emit_terms_of(builder, self.column_terms, span, panel) for panel in _PANELS)
+        terms = [emit_load(builder, "float32", place) for place in places]
+        for row in range(self.height):
+            for index, weights in zip(rounds, last_weights, strict=True):
+                self._plain_step(row, index, _LAST_STEP, weights)
+            for panel in _PANELS:
+                held = self.sums[row, panel]
+                words = (builder.bitcast(each, WORDS_IR) for each in (builder.load(held), terms[panel]))
+                builder.store(builder.bitcast(builder.sub(*words), FLOATS_IR), held)
+            self._end_row(row, span, self._weight_scales(span))
 
 
 class _WideningEmitter(_WinogradEmitter):
