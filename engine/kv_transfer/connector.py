@@ -131,7 +131,7 @@ def describe_layout(settings: Settings, forward: ForwardPass) -> dict[str, Any]:
         "windows": [kind.window for kind in forward.kv_store.layout.kinds],
         "rope": sorted({" ".join(f"{value:.3g}" for value in row) for row in turns}),
         # The version of the CPU's 16-bit arithmetic. Raise it when that changes any bit of a result.
-        **({"arithmetic": 3} if backend.device.type == "cpu" and backend.precision != "float32" else {}),
+        **({"arithmetic": 4} if backend.device.type == "cpu" and backend.precision != "float32" else {}),
         # Its matrices run as they are stored, and not widened to the activations' type.
         **({"weights": "codes"} if forward.model.config.quantization_config else {}),
         **({"tensor_parallel": settings.tensor_parallel} if settings.tensor_parallel > 1 else {}),

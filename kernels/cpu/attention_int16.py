@@ -1,209 +1,156 @@
 """Attention's arithmetic in int16.
 
-Each query, key and value is scaled to a Euclidean norm just under 2 ** 15, and a row's weights in a block to
-such a sum, so no dot product overflows an int32. No scale depends on another token, or on another row.
+A row's weights in a block are scaled to a sum just under 2 ** 15, so their product with the values can't
+overflow an int32. No scale depends on another row. A few rows multiply an int16 pool's pages where they lie.
 
-An int16 pool holds its keys and values so already, and a few rows multiply them where they lie. Any other
-pool is rounded as it is read.
-
-A word of the keys holds two neighbouring elements, and one of the values or weights two positions.
+With AVX-512, products leave adders idle, so the softmax of some rows runs beside the products of others.
 """
 
 from typing import NamedTuple
 
-from radixserve.kernels.cpu.attention_tiles import FEW_ROWS, Fetch, Panels, block_product, four_from
-from radixserve.kernels.cpu.compiler import HAS_AVX512, inlined, kernel
-from radixserve.kernels.cpu.elements import is_int16, is_quantized, load, load_first, store, vector_bytes
-from radixserve.kernels.cpu.functions import ROUNDER, ceil_divide, exp2, round_up
-from radixserve.kernels.cpu.integers import load_interleaved
-from radixserve.kernels.cpu.lanes import SQUARE, row_maxima, row_sums
-from radixserve.kernels.cpu.memory import CACHE_LINE, Bytes, Floats, Pointer, cast, on_stack, prefetch
-from radixserve.kernels.cpu.norms import sum_of_squares
-from radixserve.kernels.cpu.pages import (
-    BLOCK,
-    LARGEST_NORM,
-    Ahead,
-    Chunk,
-    chunk_in_place,
-    int16_scales,
-    open_chunk,
+from radixserve.kernels.cpu.attention_rounding import (
+    CHUNK_STEPS,
+    VALUE_STEPS,
+    round_block,
+    round_query,
+    store_scales,
 )
+from radixserve.kernels.cpu.attention_tiles import (
+    FEW_ROWS,
+    TILE_HEIGHT,
+    Fetch,
+    Panels,
+    block_product,
+    count_left_over,
+    four_from,
+)
+from radixserve.kernels.cpu.compiler import HAS_AVX512, inlined, kernel
+from radixserve.kernels.cpu.elements import is_int16, load, store
+from radixserve.kernels.cpu.functions import ceil_divide, rough_exp2, round_up
+from radixserve.kernels.cpu.lanes import row_sums
+from radixserve.kernels.cpu.memory import CACHE_LINE, Floats, Pointer, cast, on_stack, prefetch
+from radixserve.kernels.cpu.pages import BLOCK, LARGEST_NORM, Ahead, Chunk, chunk_in_place
 from radixserve.kernels.cpu.softmax import (
     HIGHEST,
     TOTALS,
     Arithmetic,
     Block,
-    QueryHead,
     Softmax,
     cap_and_mask,
+    is_plain,
+    raise_highest,
 )
 from radixserve.kernels.cpu.tiles import Rows, rows_from
 from radixserve.kernels.cpu.vector import (
     LANES,
-    Vector,
     bits_of,
     broadcast,
-    from_bits,
-    lanes_between,
     maximum,
     multiply_add,
     to_floats,
-    where,
+    true_lanes,
 )
 from radixserve.kernels.interface import KVDtype
 
-_VALUE_STEPS, _CHUNK_STEPS = BLOCK // 2, LANES // 2
-_WEIGHT_FLOATS = LANES * _VALUE_STEPS
+_MAX_ROWS = 64
+_CODE_FLOATS, _SUM_FLOATS = _MAX_ROWS * VALUE_STEPS, _MAX_ROWS * LANES
 _BURST_BYTES = 8 * CACHE_LINE  # of each chunk
+# How far a score may exceed its row's highest before that is raised, so most rows raise it once a segment.
+# `merge` drops a state whose highest is 64 behind, and with this margin that is still under a rounding error.
+_MARGIN = 24.0
+
+
+class Scoring(NamedTuple):
+    softmax: Softmax
+    is_plain: bool
+    weight_sums: Floats  # a vector for each row, to be summed over its lanes
 
 
 class Update(NamedTuple):
-    """states = states * shrinks + sums * scales, with a factor of each kind for each row."""
+    """states += (codes @ values) * scales, where codes = weights * inverses, with factors for each row."""
 
     states: Rows
-    columns: int
+    first_column: int
+    value_dim: int
+    weights: Floats  # [rows, BLOCK]
+    codes: Rows
     scales: Floats
-    shrinks: Floats
+    inverses: Floats
 
 
 def arithmetic(kv_dtype: KVDtype) -> Arithmetic:
     kernels = round_query.address(), round_block.address(kv_dtype), take_integers.address()
-    copied = Arithmetic(*kernels, product_kernel=0, max_rows=LANES, segment=8 * BLOCK)
+    copied = Arithmetic(*kernels, product_kernel=0, max_rows=_MAX_ROWS, segment=8 * BLOCK)
     if kv_dtype != "int16" or not HAS_AVX512:  # with AVX2, a copy is as fast
         return copied
     return copied._replace(direct_kernel=take_in_place.address(kv_dtype), direct_rows=FEW_ROWS)
 
 
 @inlined
-def _pairs(low: Pointer, high: Pointer, low_factor: Vector, high_factor: Vector) -> Vector:
-    """Of two stored vectors, times their factors and rounded."""
-    if is_int16(low):
-        return load_interleaved(cast(low, "int16"), cast(high, "int16"))
-    first, second = (
-        multiply_add(load(low), low_factor, ROUNDER),
-        multiply_add(load(high), high_factor, ROUNDER),
-    )
-    return from_bits((bits_of(first) & 0xFFFF) ^ (bits_of(second) << 16))
-
-
-@kernel(QueryHead)
-def round_query(heads: Pointer, _task: int, _worker: int) -> None:
-    """The scale comes first, in every lane."""
-    source, head_dim, factor, target = heads[0]
-    scale = int16_scales(broadcast(sum_of_squares(source, head_dim)))
-    store(target, scale * factor)
-    inverse = 1.0 / scale
-    for start in range(0, head_dim, LANES):
-        store(
-            cast(target + LANES, "int16") + start, load_first(source + start, head_dim - start, 0.0) * inverse
-        )
-
-
-@kernel(Block)
-def round_block(blocks: Pointer, _task: int, _worker: int) -> None:
-    block = blocks[0]
-    read, first = block.read, block.read.start // BLOCK * BLOCK
-    for index in range(BLOCK // LANES):
-        start, key_scales, value_scales = first + index * LANES, broadcast(0.0), broadcast(0.0)
-        if read.start < start + LANES and start < read.stop:
-            chunk, ahead = open_chunk(read, start), read.ahead[index]
-            key_scales = _round_keys(block, chunk, index, ahead)
-            value_scales = _round_values(block, chunk, index, ahead + read.cache.chunk_bytes // 2)
-            if is_quantized(chunk.keys):
-                key_scales *= load(chunk.key_scales)
-                value_scales *= load(chunk.value_scales)
-        _store_scales(block, index, key_scales, value_scales)
+def _store_scores(scoring: Scoring, first: int, stop: int, sums: Floats) -> None:
+    """A tile's rows share one test for a new highest score."""
+    softmax, excess = scoring.softmax, broadcast(0.0)
+    for within in range(TILE_HEIGHT):
+        row, highest = first + within, broadcast(0.0)
+        if row < stop:
+            scale = load(rows_from(softmax.queries, row).data)
+            for column in range(0, BLOCK, LANES):
+                products = to_floats(bits_of(load(sums + within * BLOCK + column)))
+                scores = products * load(softmax.block.key_scales + column) * scale
+                store(softmax.scores + row * BLOCK + column, scores)
+                highest = maximum(scores, highest) if column else scores
+            excess = maximum(highest - load(rows_from(softmax.states, row + 1).data + HIGHEST), excess)
+    if not scoring.is_plain:
+        cap_and_mask(softmax, first, stop)
+    if not scoring.is_plain or true_lanes(excess > _MARGIN):
+        raise_highest(softmax, first, stop, _MARGIN)
 
 
 @inlined
-def _store_scales(block: Block, index: int, key_scales: Vector, value_scales: Vector) -> None:
-    """A chunk's. Values outside the range get a scale of zero, and so their integers may be anything."""
-    start = block.read.start // BLOCK * BLOCK + index * LANES
-    is_read = lanes_between(block.read.start - start, block.read.stop - start)
-    store(block.key_scales + index * LANES, key_scales)
-    store(block.value_scales + index * LANES, where(is_read, value_scales, 0.0))
-
-
-@inlined
-def _round_keys(block: Block, chunk: Chunk, index: int, ahead: Bytes) -> Vector:
-    steps, keys = ceil_divide(block.read.cache.head_dim, 2), chunk.keys
-    scales = broadcast(1.0) if is_int16(keys) else _key_scales(keys, steps)
-    panel, inverse = block.keys + index * steps * LANES, 1.0 / scales
-    for step in range(steps):
-        low = keys + 2 * step * LANES
-        _prefetch_pair(ahead, keys, step)
-        store(panel + step * LANES, _pairs(low, low + LANES, inverse, inverse))
-    return scales
-
-
-@inlined
-def _key_scales(keys: Pointer, steps: int) -> Vector:
-    even = odd = broadcast(0.0)
-    for step in range(steps):
-        low, high = load(keys + 2 * step * LANES), load(keys + (2 * step + 1) * LANES)
-        even, odd = multiply_add(low, low, even), multiply_add(high, high, odd)
-    return int16_scales(even + odd)
-
-
-@inlined
-def _round_values(block: Block, chunk: Chunk, index: int, ahead: Bytes) -> Vector:
-    size, inverses, values = round_up(block.value_dim, LANES), on_stack(LANES), chunk.values
-    scales = broadcast(1.0) if is_int16(values) else _value_scales(values, size)
-    store(inverses, 1.0 / scales)
-    for element in range(0, size, LANES):
-        panel = block.values + element * _VALUE_STEPS + index * _CHUNK_STEPS * LANES
-        for step in range(_CHUNK_STEPS):
-            low, factors = values + 2 * step * size + element, inverses + 2 * step
-            _prefetch_pair(ahead, values, element // 2 + step)
-            store(panel + step * LANES, _pairs(low, low + size, broadcast(factors[0]), broadcast(factors[1])))
-    return scales
-
-
-@inlined
-def _value_scales(values: Pointer, size: int) -> Vector:
-    square = on_stack(SQUARE)
-    for token in range(LANES):
-        squares = broadcast(0.0)
-        for element in range(token * size, (token + 1) * size, LANES):
-            vector = load(values + element)
-            squares = multiply_add(vector, vector, squares)
-        store(square + token * LANES, squares)
-    return int16_scales(row_sums(square))
-
-
-@inlined
-def _prefetch_pair(start: Bytes, stored: Pointer, index: int) -> None:
-    size = 2 * vector_bytes(stored)
-    for offset in range(0, size, CACHE_LINE):
-        prefetch(start + index * size + offset)
-
-
-@inlined
-def _store_scores(softmax: Softmax, row: int, sums: Floats) -> None:
-    scale = load(rows_from(softmax.queries, row).data)
+def _weigh(scoring: Scoring, row: int) -> None:
+    """Turn the scores into weights, times the values' scales."""
+    softmax = scoring.softmax
+    end, scores = rows_from(softmax.states, row + 1).data, softmax.scores + row * BLOCK
+    highest, total, scaled_total = load(end + HIGHEST), load(end + TOTALS), broadcast(0.0)
     for column in range(0, BLOCK, LANES):
-        scores = to_floats(bits_of(load(sums + column))) * load(softmax.block.key_scales + column) * scale
-        store(softmax.scores + row * BLOCK + column, scores)
+        weights = rough_exp2(load(scores + column) - highest)
+        scaled = weights * load(softmax.block.value_scales + column)
+        total, scaled_total = total + weights, scaled_total + scaled if column else scaled
+        store(scores + column, scaled)
+    store(end + TOTALS, total)
+    store(scoring.weight_sums + row * LANES, scaled_total)
 
 
 @inlined
-def _add_values(update: Update, row: int, sums: Floats) -> None:
-    state, scale, shrink = rows_from(update.states, row).data, update.scales[row], update.shrinks[row]
-    for column in range(0, BLOCK, LANES):
-        if column < update.columns:
-            values = to_floats(bits_of(load(sums + column)))
-            store(state + column, multiply_add(values, scale, load(state + column) * shrink))
+def _round_weights(update: Update, row: int) -> None:
+    if update.first_column == 0:  # later columns find them rounded
+        codes, inverse = cast(rows_from(update.codes, row).data, "int16"), update.inverses[row]
+        for column in range(0, BLOCK, LANES):
+            store(codes + column, load(update.weights + row * BLOCK + column) * inverse)
 
 
-_multiply_keys, _multiply_values = block_product(_store_scores), block_product(_add_values)
+@inlined
+def _add_values(update: Update, first: int, stop: int, sums: Floats) -> None:
+    for within in range(TILE_HEIGHT):
+        row = first + within
+        if row < stop:
+            state, scale = rows_from(update.states, row).data + update.first_column, update.scales[row]
+            for column in range(0, BLOCK, LANES):
+                if update.first_column + column < update.value_dim:
+                    values = to_floats(bits_of(load(sums + within * BLOCK + column)))
+                    store(state + column, multiply_add(values, scale, load(state + column)))
+
+
+_multiply_keys = block_product(_store_scores, _weigh, -TILE_HEIGHT)
+_multiply_values = block_product(_add_values, _round_weights, TILE_HEIGHT)
 
 
 @kernel(Softmax)
 def take_integers(jobs: Pointer, rows: int, size: int) -> None:
     block, steps = jobs[0].block, ceil_divide(jobs[0].block.read.cache.head_dim, 2)
     keys = Panels((four_from(block.keys, steps * LANES),), steps, LANES, 0)
-    values = Panels((four_from(block.values, _VALUE_STEPS * LANES),), ceil_divide(size, 2), LANES, 0)
-    _take(jobs[0], rows, keys, values, _VALUE_STEPS)
+    values = Panels((four_from(block.values, VALUE_STEPS * LANES),), ceil_divide(size, 2), LANES, 0)
+    _take(jobs[0], rows, keys, values, VALUE_STEPS)
 
 
 @kernel(Softmax)
@@ -215,14 +162,15 @@ def take_in_place(jobs: Pointer, rows: int, _: int) -> None:
         ((a.keys, b.keys, c.keys, d.keys),), ceil_divide(block.read.cache.head_dim, 2), 2 * LANES, 0
     )
     runs = _value_panels(a), _value_panels(b), _value_panels(c), _value_panels(d)
-    _take(jobs[0], rows, keys, Panels(runs, _CHUNK_STEPS, 2 * round_up(block.value_dim, LANES), 0), 1)
+    values = Panels(runs, CHUNK_STEPS, 2 * round_up(block.value_dim, LANES), 0)
+    _take(jobs[0], min(rows, FEW_ROWS), keys, values, 1)  # so that no code is compiled for more
 
 
 @inlined
 def _open(block: Block, index: int) -> Chunk:
     """Only its scales are copied."""
     chunk = chunk_in_place(block.read, index)
-    _store_scales(block, index, load(chunk.key_scales), load(chunk.value_scales))
+    store_scales(block, index, load(chunk.key_scales), load(chunk.value_scales))
     return chunk
 
 
@@ -234,25 +182,28 @@ def _value_panels(chunk: Chunk) -> tuple[Pointer, ...]:
 @inlined
 def _take(softmax: Softmax, rows: int, keys: Panels, values: Panels, column_stride: int) -> None:
     """`values` has the first 64 columns. Later ones start `column_stride` elements on for each column."""
-    block, states = softmax.block, softmax.states
+    block, left_over = softmax.block, count_left_over(rows)
     ahead, half = block.read.ahead, block.read.cache.chunk_bytes // 2
-    codes = Rows(softmax.queries.data + LANES, softmax.queries.stride)
-    _multiply_keys(softmax, codes, rows, keys, Fetch(ahead, 0, half))
-    cap_and_mask(softmax, rows)
-
-    weights, scales, shrinks = Rows(on_stack(_WEIGHT_FLOATS), _VALUE_STEPS), on_stack(LANES), on_stack(LANES)
+    scoring = Scoring(softmax, is_plain(softmax, rows), on_stack(_SUM_FLOATS))
+    queries = Rows(softmax.queries.data + LANES, softmax.queries.stride)
+    _multiply_keys(scoring, queries, rows, keys, Fetch(ahead, 0, half))
     _fetch_burst(keys, ahead, half)
-    store(shrinks, _raise_all_highest(softmax, rows))
+    for row in range(rows - left_over, rows):
+        _weigh(scoring, row)
+
+    codes = Rows(on_stack(_CODE_FLOATS), VALUE_STEPS)
+    scales, inverses = on_stack(_MAX_ROWS), on_stack(_MAX_ROWS)
     _fetch_burst(keys, ahead, half + _BURST_BYTES)
-    store(scales, _weigh(softmax, rows, shrinks))
+    _choose_scales(scoring.weight_sums, rows, scales, inverses)
     _fetch_burst(keys, ahead, half + 2 * _BURST_BYTES)
-    _round_weights(softmax.scores, rows, scales, weights)
 
     share = half // ceil_divide(block.value_dim, BLOCK)
     for first in range(0, block.value_dim, BLOCK):
-        update = Update(Rows(states.data + first, states.stride), block.value_dim - first, scales, shrinks)
+        update = Update(softmax.states, first, block.value_dim, softmax.scores, codes, scales, inverses)
+        for row in range(left_over):
+            _round_weights(update, row)
         columns = Panels(values.runs, values.steps, values.stride, first * column_stride)
-        _multiply_values(update, weights, rows, columns, Fetch(ahead, half + first // BLOCK * share, share))
+        _multiply_values(update, codes, rows, columns, Fetch(ahead, half + first // BLOCK * share, share))
 
 
 @inlined
@@ -265,46 +216,10 @@ def _fetch_burst(keys: Panels, ahead: Ahead, start: int) -> None:
 
 
 @inlined
-def _raise_all_highest(softmax: Softmax, rows: int) -> Vector:
-    """Gives what each row's state must shrink by. It takes all rows at once, to spare them a branch each."""
-    square, highest, previous = on_stack(SQUARE), on_stack(LANES), broadcast(0.0)
-    for row in range(LANES):
-        own = broadcast(0.0)
-        if row < rows:
-            own = load(rows_from(softmax.states, row + 1).data + HIGHEST)
-            previous = where(lanes_between(row, row + 1), own, previous)
-            for column in range(0, BLOCK, LANES):
-                own = maximum(load(softmax.scores + row * BLOCK + column), own)
-        store(square + row * LANES, own)
-    store(highest, row_maxima(square))
-    for row in range(rows):
-        store(rows_from(softmax.states, row + 1).data + HIGHEST, highest[row])
-    return exp2(previous - load(highest))
-
-
-@inlined
-def _weigh(softmax: Softmax, rows: int, shrinks: Floats) -> Vector:
-    """Turn the scores into weights, times the values' scales. Gives each row's scale for rounding them."""
-    square = on_stack(SQUARE)
-    for row in range(rows, LANES):
-        store(square + row * LANES, 0.0)
-    for row in range(rows):
-        end, scores = rows_from(softmax.states, row + 1).data, softmax.scores + row * BLOCK
-        highest, total, scaled_total = load(end + HIGHEST), load(end + TOTALS) * shrinks[row], broadcast(0.0)
-        for column in range(0, BLOCK, LANES):
-            weights, scales = exp2(load(scores + column) - highest), load(softmax.block.value_scales + column)
-            total, scaled_total = total + weights, multiply_add(weights, scales, scaled_total)
-            store(scores + column, weights * scales)
-        store(end + TOTALS, total)
-        store(square + row * LANES, scaled_total)
-    return maximum(1e-30, row_sums(square) * (1 / LARGEST_NORM))
-
-
-@inlined
-def _round_weights(weights: Floats, rows: int, scales: Floats, result: Rows) -> None:
-    inverses = on_stack(LANES)
-    store(inverses, 1.0 / load(scales))
-    for row in range(rows):
-        codes, inverse = cast(rows_from(result, row).data, "int16"), inverses[row]
-        for column in range(0, BLOCK, LANES):
-            store(codes + column, load(weights + row * BLOCK + column) * inverse)
+def _choose_scales(weight_sums: Floats, rows: int, scales: Floats, inverses: Floats) -> None:
+    """For rounding each row's weights."""
+    for row in range(rows, round_up(rows, LANES)):
+        store(weight_sums + row * LANES, 0.0)
+    for row in range(0, rows, LANES):
+        store(scales + row, maximum(1e-30, row_sums(weight_sums + row * LANES) * (1 / LARGEST_NORM)))
+        store(inverses + row, 1.0 / load(scales + row))

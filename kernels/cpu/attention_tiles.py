@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from radixserve.kernels.cpu.compiler import HAS_AVX512, inlined
-from radixserve.kernels.cpu.elements import emit_load
+from radixserve.kernels.cpu.elements import emit_load, store
 from radixserve.kernels.cpu.functions import ceil_divide
 from radixserve.kernels.cpu.instructions import INT64
 from radixserve.kernels.cpu.integers import emit_load_interleaved, emit_load_pairs, emit_multiply_add_pairs
@@ -19,9 +19,10 @@ from radixserve.kernels.cpu.tiles import Rows, rows_from
 from radixserve.kernels.cpu.vector import FLOATS_IR, LANES, splat
 
 _PANELS = BLOCK // LANES  # that a tile takes at once
-_TILE_ROWS = 4 if HAS_AVX512 else 1
-_TILE_FLOATS = _TILE_ROWS * BLOCK
+TILE_HEIGHT = 4 if HAS_AVX512 else 1
+_TILE_FLOATS = TILE_HEIGHT * BLOCK
 FEW_ROWS = 8  # up to so many wait for memory, so their tiles prefetch
+_INTERLEAVES = HAS_AVX512  # AVX2 has neither registers nor adders to spare for other work within a tile
 
 
 class Fetch(NamedTuple):
@@ -54,16 +55,17 @@ def _emit_vector(builder: Any, element: str, panels: Panels, start: Any, step: A
 
 
 def _tile(height: int, fetches: bool) -> Any:
-    """An instruction that writes the int32 products of `height` rows and four panels."""
+    """An instruction that adds some steps of each run to the int32 sums of `height` rows and four panels."""
 
     def emit(element: str, context: Any, builder: Any, _: Any, values: Any) -> None:
         unpack = partial(cgutils.unpack_tuple, builder)
         x, panels, fetch = Rows(*unpack(values[0])), Panels(*unpack(values[1])), Fetch(*unpack(values[2]))
-        runs = [unpack(run) for run in unpack(panels.runs)]
+        runs, (first, stop, result) = [unpack(run) for run in unpack(panels.runs)], values[3:]
         pace = builder.sdiv(fetch.size, builder.mul(panels.steps, INT64(len(runs))))
-        sums = [cgutils.alloca_once_value(builder, FLOATS_IR(0.0)) for _ in range(height * _PANELS)]
+        first_sums = (emit_load(builder, "float32", result, index) for index in range(height * _PANELS))
+        sums = [cgutils.alloca_once_value(builder, each) for each in first_sums]
         for number, starts in enumerate(runs):
-            with cgutils.for_range(builder, panels.steps) as loop:
+            with cgutils.for_range(builder, stop, start=first) as loop:
                 step = builder.add(loop.index, builder.mul(panels.steps, INT64(number)))
                 vectors = [_emit_vector(builder, element, panels, start, loop.index) for start in starts]
                 for chunk in unpack(fetch.chunks) if fetches else ():
@@ -75,38 +77,54 @@ def _tile(height: int, fetches: bool) -> Any:
                         total = emit_multiply_add_pairs(builder, factor, vector, builder.load(held))
                         builder.store(total, held)
         for index, held in enumerate(sums):
-            place = builder.gep(builder.bitcast(values[3], FLOATS_IR.as_pointer()), [INT64(index)])
+            place = builder.gep(builder.bitcast(result, FLOATS_IR.as_pointer()), [INT64(index)])
             builder.store(emit_load(builder, "float32", held), place, align=1)
 
-    def define(_: Any, x: Any, panels: Any, fetch: Any, result: Any) -> Any:
-        return types.void(x, panels, fetch, result), partial(emit, panels[0][0][0].element)
+    def define(_: Any, x: Any, panels: Any, fetch: Any, first: Any, stop: Any, result: Any) -> Any:
+        signature = types.void(x, panels, fetch, types.int64, types.int64, result)
+        return signature, partial(emit, panels[0][0][0].element)
 
     return intrinsic(define)
 
 
-_TILE, _FETCHING_TILE = _tile(_TILE_ROWS, fetches=False), _tile(_TILE_ROWS, fetches=True)
+_TILE, _FETCHING_TILE = _tile(TILE_HEIGHT, fetches=False), _tile(TILE_HEIGHT, fetches=True)
 _ONE_ROW_TILE = _tile(1, fetches=True)
 
 
-def block_product(finish_row: Callable[[Any, int, Floats], None]) -> Any:
-    """A product that hands each row's sums to `finish_row`, while they are still in registers."""
+@inlined
+def count_left_over(rows: int) -> int:
+    """The rows at one end of a `block_product` that it doesn't give to `work_on_row`."""
+    return TILE_HEIGHT if _INTERLEAVES and rows > FEW_ROWS else rows
+
+
+def block_product(
+    finish_tile: Callable[[Any, int, int, Floats], None], work_on_row: Callable[[Any, int], None], lead: int
+) -> Any:
+    """A product that hands the sums of a range of rows to `finish_tile`, while they are still in registers.
+
+    Between parts of a tile, it calls `work_on_row` for each row of the tile that lies `lead` rows ahead.
+    """
 
     def multiply(job: Any, x: Rows, rows: int, panels: Panels, fetch: Fetch) -> None:
         """The sums are exact, whatever the tile."""
-        share, sums = ceil_divide(fetch.size, ceil_divide(rows, _TILE_ROWS)), on_stack(_TILE_FLOATS)
+        share, sums = ceil_divide(fetch.size, ceil_divide(rows, TILE_HEIGHT)), on_stack(_TILE_FLOATS)
         # A tile may read rows past the last, which have room. That is cheaper than a tile of each height.
-        for row in range(0, rows, _TILE_ROWS):
-            source = rows_from(x, row)
-            own = Fetch(fetch.chunks, fetch.start + row // _TILE_ROWS * share, share)
+        for row in range(0, rows, TILE_HEIGHT):
+            source, steps = rows_from(x, row), panels.steps
+            own = Fetch(fetch.chunks, fetch.start + row // TILE_HEIGHT * share, share)
+            for offset in range(0, _TILE_FLOATS, LANES):
+                store(sums + offset, 0.0)
             if rows > FEW_ROWS:
-                _TILE(source, panels, own, sums)
+                for part in range(TILE_HEIGHT):
+                    first, stop = part * steps // TILE_HEIGHT, (part + 1) * steps // TILE_HEIGHT
+                    _TILE(source, panels, own, first, stop, sums)
+                    if _INTERLEAVES and row + part < rows and 0 <= row + part + lead < rows:
+                        work_on_row(job, row + part + lead)
             elif rows > 1:
-                _FETCHING_TILE(source, panels, own, sums)
+                _FETCHING_TILE(source, panels, own, 0, steps, sums)
             else:
-                _ONE_ROW_TILE(source, panels, own, sums)
-            for within in range(_TILE_ROWS):
-                if row + within < rows:
-                    finish_row(job, row + within, sums + within * BLOCK)
+                _ONE_ROW_TILE(source, panels, own, 0, steps, sums)
+            finish_tile(job, row, min(row + TILE_HEIGHT, rows), sums)
 
-    multiply.__qualname__ = f"multiply{finish_row.__name__}"  # cached machine code is linked by name
+    multiply.__qualname__ = f"multiply{finish_tile.__name__}"  # cached machine code is linked by name
     return inlined(multiply)

@@ -1,9 +1,22 @@
 """Elementary functions."""
 
 import math
+from typing import Any
 
-from radixserve.kernels.cpu.compiler import inlined
-from radixserve.kernels.cpu.vector import Vector, bits_of, from_bits, maximum, minimum, multiply_add, where
+from radixserve.kernels.cpu.compiler import HAS_AVX512, inlined
+from radixserve.kernels.cpu.instructions import INT16, INT32, call_external, instruction
+from radixserve.kernels.cpu.vector import (
+    FLOATS,
+    FLOATS_IR,
+    LANES,
+    WORDS_IR,
+    Vector,
+    broadcast,
+    maximum,
+    minimum,
+    multiply_add,
+    where,
+)
 
 LOG2_E = math.log2(math.e)
 _PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
@@ -20,17 +33,39 @@ def round_up(count: int, size: int) -> int:
     return (count + size - 1) // size * size
 
 
+@instruction(FLOATS, FLOATS)
+def _nearest_integer(builder: Any, x: Any) -> Any:
+    return call_external(builder, f"llvm.rint.v{LANES}f32", FLOATS_IR, x)
+
+
+@instruction(FLOATS, FLOATS, FLOATS)
+def _ldexp(builder: Any, x: Any, exponent: Any) -> Any:
+    """x * 2 ** exponent, for a whole exponent and a normal result."""
+    if HAS_AVX512:
+        name, all_lanes, usual_rounding = "llvm.x86.avx512.mask.scalef.ps.512", INT16(-1), INT32(4)
+        return call_external(builder, name, FLOATS_IR, x, exponent, x, all_lanes, usual_rounding)
+    shifted = builder.shl(builder.bitcast(builder.fadd(exponent, FLOATS_IR(ROUNDER)), WORDS_IR), WORDS_IR(23))
+    return builder.bitcast(builder.add(builder.bitcast(x, WORDS_IR), shifted), FLOATS_IR)
+
+
+@inlined
+def _exp2_by_polynomial(x: Vector, coefficients: tuple[float, ...]) -> Vector:
+    whole, power = _nearest_integer(x), broadcast(coefficients[0])
+    for index in range(1, len(coefficients)):
+        power = multiply_add(x - whole, power, coefficients[index])
+    return where(x < -64.0, 0.0, _ldexp(power, whole))
+
+
 @inlined
 def exp2(x: Vector) -> Vector:
     """2 ** x for x up to 127, within 3e-7. It is exactly 1 at 0, and 0 below -64, so never subnormal."""
-    shifted = x + ROUNDER
-    fraction = x - (shifted - ROUNDER)
-    power = multiply_add(fraction, 0.00132647234, 0.00967151833)
-    power = multiply_add(fraction, power, 0.055507338)
-    power = multiply_add(fraction, power, 0.24022242)
-    power = multiply_add(fraction, power, 0.693146978)
-    power = multiply_add(fraction, power, 1.0)
-    return where(x < -64.0, 0.0, from_bits(bits_of(power) + (bits_of(shifted) << 23)))
+    return _exp2_by_polynomial(x, (0.00132647234, 0.00967151833, 0.055507338, 0.24022242, 0.693146978, 1.0))
+
+
+@inlined
+def rough_exp2(x: Vector) -> Vector:
+    """The same within 3e-6, for results that are then rounded to 15 bits."""
+    return _exp2_by_polynomial(x, (0.00958285531, 0.0559064304, 0.240240986, 0.693124193, 1.0))
 
 
 @inlined

@@ -1,7 +1,8 @@
 """The running softmax of attention, for rows that are each one head of one query.
 
 A row's state is its weighted values, a vector of total weights to be summed over its lanes, and a vector with
-the highest score in every lane. Scores are powers of 2. Positions that a row can't see leave it as it was.
+the highest score in every lane, or one within a margin of it. Scores are powers of 2. Positions that a row
+can't see leave it as it was.
 """
 
 from typing import NamedTuple
@@ -127,9 +128,9 @@ def finish(state: Floats, value_dim: int, gates: Floats, is_gated: bool, result:
 def weigh(softmax: Softmax, rows: int) -> None:
     """Turn the scores into weights, and add those to the rows' totals."""
     scores, states = softmax.scores, softmax.states
-    cap_and_mask(softmax, rows)
-    for row in range(rows):
-        _raise_highest(rows_from(states, row).data, states.stride, scores + row * BLOCK)
+    if not is_plain(softmax, rows):
+        cap_and_mask(softmax, 0, rows)
+    raise_highest(softmax, 0, rows, 0.0)
     for row in range(rows):
         end = rows_from(states, row + 1).data
         highest, total = load(end + HIGHEST), load(end + TOTALS)
@@ -142,44 +143,49 @@ def weigh(softmax: Softmax, rows: int) -> None:
 
 
 @inlined
-def _raise_highest(state: Floats, size: int, scores: Floats) -> None:
-    """If a row has a new highest score, shrink what came before to its scale."""
-    highest = previous = load(state + size + HIGHEST)
-    for column in range(0, BLOCK, LANES):
-        highest = maximum(load(scores + column), highest)
-    if true_lanes(highest > previous):
-        highest = broadcast(largest_lane(highest))
-        shrink = exp2(previous - highest)
-        store(state + size + HIGHEST, highest)
-        for column in range(0, size + HIGHEST, LANES):
-            store(state + column, load(state + column) * shrink)
+def raise_highest(softmax: Softmax, first_row: int, stop_row: int, margin: float) -> None:
+    """Where a score exceeds its row's highest by over `margin`, shrink what came before to its scale."""
+    for row in range(first_row, stop_row):
+        state, size = rows_from(softmax.states, row).data, softmax.states.stride
+        highest = previous = load(state + size + HIGHEST)
+        for column in range(0, BLOCK, LANES):
+            highest = maximum(load(softmax.scores + row * BLOCK + column), highest)
+        if true_lanes(highest - previous > margin):
+            highest = broadcast(largest_lane(highest))
+            store(state + size + HIGHEST, highest)
+            if true_lanes(previous > _UNSEEN):
+                shrink = exp2(previous - highest)
+                for column in range(0, size + HIGHEST, LANES):
+                    store(state + column, load(state + column) * shrink)
 
 
 @inlined
-def cap_and_mask(softmax: Softmax, rows: int) -> None:
-    """Apply the soft cap or the bias, and hide the scores that a row doesn't see, whatever they hold."""
-    scores, cap, first = softmax.scores, softmax.soft_cap * LOG2_E, softmax.block.read.start // BLOCK * BLOCK
-    for offset in range(0, rows * BLOCK if cap else 0, LANES):
-        store(scores + offset, tanh(load(scores + offset) * (1 / cap)) * cap)
-    if softmax.biases:
-        _add_biases(softmax, rows, first)
-    last_start, first_stop = first, first + BLOCK
+def _block_start(softmax: Softmax) -> int:
+    return softmax.block.read.start // BLOCK * BLOCK
+
+
+@inlined
+def is_plain(softmax: Softmax, rows: int) -> bool:
+    """Whether `cap_and_mask` would change nothing, as in most blocks."""
+    last_start, first_stop = _block_start(softmax), _block_start(softmax) + BLOCK
     for row in range(rows):
         last_start, first_stop = max(last_start, softmax.starts[row]), min(first_stop, softmax.stops[row])
-    hides_any = first_stop - last_start < BLOCK  # rarely, so most blocks are spared a branch for each row
-    for row in range(rows if hides_any else 0):
-        start, stop = softmax.starts[row] - first, softmax.stops[row] - first
-        if start > 0 or stop < BLOCK:
-            for column in range(0, BLOCK, LANES):
-                place = scores + row * BLOCK + column
-                own = settle(load(place))  # or LLVM uses a masked store, which is slow on AMD's cores
-                store(place, where(lanes_between(start - column, stop - column), own, _HIDDEN))
+    return first_stop - last_start == BLOCK and not softmax.soft_cap and not bool(softmax.biases)
 
 
 @inlined
-def _add_biases(softmax: Softmax, rows: int, first: int) -> None:
-    for row in range(rows):
-        scores, stop = softmax.scores + row * BLOCK, softmax.stops[row] - first
-        for column in range(0, min(stop, BLOCK), LANES):
+def cap_and_mask(softmax: Softmax, first_row: int, stop_row: int) -> None:
+    """Apply the soft cap or the bias, and hide the scores that a row doesn't see, whatever they hold."""
+    cap, first = softmax.soft_cap * LOG2_E, _block_start(softmax)
+    for row in range(first_row, stop_row):
+        scores = softmax.scores + row * BLOCK
+        start, stop = softmax.starts[row] - first, softmax.stops[row] - first
+        for column in range(0, BLOCK if cap else 0, LANES):
+            store(scores + column, tanh(load(scores + column) * (1 / cap)) * cap)
+        for column in range(0, min(stop, BLOCK) if softmax.biases else 0, LANES):
             bias = load_first(softmax.biases + softmax.bias_starts[row] + first + column, stop - column, 0.0)
             store(scores + column, multiply_add(bias, LOG2_E, load(scores + column)))
+        if start > 0 or stop < BLOCK:
+            for column in range(0, BLOCK, LANES):
+                own = settle(load(scores + column))  # or LLVM masks the store, which is slow on AMD's cores
+                store(scores + column, where(lanes_between(start - column, stop - column), own, _HIDDEN))

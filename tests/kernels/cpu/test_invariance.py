@@ -10,6 +10,7 @@ import torch
 from radixserve.kernels.blocks import pack, stack
 from radixserve.kernels.cpu.attention_direct import DIRECT_ROWS
 from radixserve.kernels.cpu.backend import CpuBackend
+from radixserve.kernels.cpu.functions import LOG2_E
 from radixserve.kernels.cpu.threads import ThreadPool
 from radixserve.kernels.interface import LayerCache, PoolSpec
 from radixserve.kernels.testing.synthetic import (
@@ -94,6 +95,46 @@ def test_few_rows_that_read_pages_in_place_equal_many_that_share_a_copy(kv_dtype
     sequences.pool.pages.fill_(0xFF)
     pieces = [sequences.attend([Chunk(0, start, stop)]) for start, stop in pairwise([0, *stops])]
     assert torch.equal(torch.cat(pieces), whole)
+
+
+def steady_sequence(scores, **options):
+    """Each query scores the keys about so, in powers of 2, or a little less on its second and third head."""
+    spec = attention_spec(3, 1, 16, rotary_dim=0, **options)
+    sequences = Sequences(CpuBackend(ThreadPool(2), "int16"), spec, [len(scores)])
+    queries_and_keys = sequences.qkv[0][:, :64].unflatten(1, (4, 16))
+    queries_and_keys[:, :3, 0] = torch.tensor([8, 7, 5])
+    queries_and_keys[:, 3, 0] = scores / (8 * spec.scale * LOG2_E)
+    return sequences
+
+
+# Attention in int16 raises a row's highest score only for one that is over 24 higher.
+POSITIONS = torch.arange(1100)
+SCORES = {
+    "rising slowly": POSITIONS * 0.1,
+    "rising by about the margin a block": POSITIONS // 64 * 24.0 - 200,
+    "falling": POSITIONS * -0.3,
+    "a leap, then a slightly higher segment": 60.0 * (POSITIONS >= 64) + 6.0 * (POSITIONS >= 512),
+    "leaps past a float's range": 150.0 * (POSITIONS % 300 == 299) - 100,
+}
+
+
+@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize("shape", SCORES)
+def test_scores_that_move_far_are_right_and_equal_in_any_chunks(shape, window):
+    sequences = steady_sequence(SCORES[shape], window=window)
+    sequences.check([Chunk(0, 0, 1100)])
+    stops = [*accumulate([1, 2, 3, 5, 9, 22, 47] * 12), 1100]
+    pieces = [sequences.attend([Chunk(0, start, stop)]) for start, stop in pairwise([0, *stops])]
+    assert torch.equal(torch.cat(pieces), sequences.attend([Chunk(0, 0, 1100)]))
+
+
+def test_a_query_that_is_not_a_number_leaves_its_tile_alone():
+    sequences = steady_sequence(POSITIONS[:300] * 0.7)
+    clean, spoiled = sequences.attend([Chunk(0, 0, 300)]), POSITIONS[:300] % 3 == 0
+    sequences.qkv[0][spoiled, :48] = torch.nan
+    result = sequences.attend([Chunk(0, 0, 300)])
+    assert result[spoiled].isnan().all()
+    assert torch.equal(result[~spoiled], clean[~spoiled])
 
 
 def test_shared_pages(precision):
