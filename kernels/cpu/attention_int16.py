@@ -55,6 +55,7 @@ from radixserve.kernels.interface import KVDtype
 _MAX_ROWS = 64
 _CODE_FLOATS, _SUM_FLOATS = _MAX_ROWS * VALUE_STEPS, _MAX_ROWS * LANES
 _BURST_BYTES = 8 * CACHE_LINE  # of each chunk
+_SCALE_BYTES = 2 * CACHE_LINE  # that end a chunk of int16
 # How far a score may exceed its row's highest before that is raised, so most rows raise it once a segment.
 # `merge` drops a state whose highest is 64 behind, and with this margin that is still under a rounding error.
 _MARGIN = 24.0
@@ -168,8 +169,10 @@ def take_in_place(jobs: Pointer, rows: int, _: int) -> None:
 
 @inlined
 def _open(block: Block, index: int) -> Chunk:
-    """Only its scales are copied."""
-    chunk = chunk_in_place(block.read, index)
+    """Only its scales are copied. The next block's are fetched first, as they are needed first."""
+    chunk, chunk_bytes = chunk_in_place(block.read, index), block.read.cache.chunk_bytes
+    for offset in range(-_SCALE_BYTES, 0, CACHE_LINE):
+        prefetch(block.read.ahead[index] + chunk_bytes + offset)
     store_scales(block, index, load(chunk.key_scales), load(chunk.value_scales))
     return chunk
 
@@ -183,7 +186,7 @@ def _value_panels(chunk: Chunk) -> tuple[Pointer, ...]:
 def _take(softmax: Softmax, rows: int, keys: Panels, values: Panels, column_stride: int) -> None:
     """`values` has the first 64 columns. Later ones start `column_stride` elements on for each column."""
     block, left_over = softmax.block, count_left_over(rows)
-    ahead, half = block.read.ahead, block.read.cache.chunk_bytes // 2
+    ahead, half = block.read.ahead, (block.read.cache.chunk_bytes - _SCALE_BYTES) // 2
     scoring = Scoring(softmax, is_plain(softmax, rows), on_stack(_SUM_FLOATS))
     queries = Rows(softmax.queries.data + LANES, softmax.queries.stride)
     _multiply_keys(scoring, queries, rows, keys, Fetch(ahead, 0, half))
