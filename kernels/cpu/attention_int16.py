@@ -56,8 +56,8 @@ _MAX_ROWS = 64
 _CODE_FLOATS, _SUM_FLOATS = _MAX_ROWS * VALUE_STEPS, _MAX_ROWS * LANES
 _BURST_BYTES = 8 * CACHE_LINE  # of each chunk
 _SCALE_BYTES = 2 * CACHE_LINE  # that end a chunk of int16
-# How far a score may exceed its row's highest before that is raised, so most rows raise it once a segment.
-# `merge` drops a state whose highest is 64 behind, and with this margin that is still under a rounding error.
+# A state's highest score may fall this far behind the true one, so most rows raise it only once a segment.
+# `merge` drops a state whose highest is 64 below another's, which with this margin is under a rounding error.
 _MARGIN = 24.0
 
 
@@ -103,7 +103,7 @@ def _store_scores(scoring: Scoring, first: int, stop: int, sums: Floats) -> None
             excess = maximum(highest - load(rows_from(softmax.states, row + 1).data + HIGHEST), excess)
     if not scoring.is_plain:
         cap_and_mask(softmax, first, stop)
-    if not scoring.is_plain or true_lanes(excess > _MARGIN):
+    if not scoring.is_plain or true_lanes(excess > _MARGIN):  # `excess` knows of no cap or bias
         raise_highest(softmax, first, stop, _MARGIN)
 
 
@@ -186,6 +186,7 @@ def _value_panels(chunk: Chunk) -> tuple[Pointer, ...]:
 def _take(softmax: Softmax, rows: int, keys: Panels, values: Panels, column_stride: int) -> None:
     """`values` has the first 64 columns. Later ones start `column_stride` elements on for each column."""
     block, left_over = softmax.block, count_left_over(rows)
+    # Each product fetches half of the next block's chunks, short of where int16 has its scales.
     ahead, half = block.read.ahead, (block.read.cache.chunk_bytes - _SCALE_BYTES) // 2
     scoring = Scoring(softmax, is_plain(softmax, rows), on_stack(_SUM_FLOATS))
     queries = Rows(softmax.queries.data + LANES, softmax.queries.stride)

@@ -93,7 +93,7 @@ _ONE_ROW_TILE = _tile(1, fetches=True)
 
 @inlined
 def count_left_over(rows: int) -> int:
-    """The rows at one end of a `block_product` that it doesn't give to `work_on_row`."""
+    """The rows that a `block_product` doesn't give to `work_on_row`: all, unless it interleaves."""
     return TILE_HEIGHT if _INTERLEAVES and rows > FEW_ROWS else rows
 
 
@@ -102,7 +102,8 @@ def block_product(
 ) -> Any:
     """A product that hands the sums of a range of rows to `finish_tile`, while they are still in registers.
 
-    Between parts of a tile, it calls `work_on_row` for each row of the tile that lies `lead` rows ahead.
+    Between parts of a tile, it calls `work_on_row` for the rows that lie `lead` ahead, or behind if that is
+    negative. `count_left_over` rows are left to the caller: the first ones, or for a negative lead the last.
     """
 
     def multiply(job: Any, x: Rows, rows: int, panels: Panels, fetch: Fetch) -> None:

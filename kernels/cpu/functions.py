@@ -44,8 +44,8 @@ def _ldexp(builder: Any, x: Any, exponent: Any) -> Any:
     if HAS_AVX512:
         name, all_lanes, usual_rounding = "llvm.x86.avx512.mask.scalef.ps.512", INT16(-1), INT32(4)
         return call_external(builder, name, FLOATS_IR, x, exponent, x, all_lanes, usual_rounding)
-    shifted = builder.shl(builder.bitcast(builder.fadd(exponent, FLOATS_IR(ROUNDER)), WORDS_IR), WORDS_IR(23))
-    return builder.bitcast(builder.add(builder.bitcast(x, WORDS_IR), shifted), FLOATS_IR)
+    biased = builder.bitcast(builder.fadd(exponent, FLOATS_IR(ROUNDER + 127)), WORDS_IR)
+    return builder.fmul(x, builder.bitcast(builder.shl(biased, WORDS_IR(23)), FLOATS_IR))
 
 
 @inlined
@@ -64,7 +64,7 @@ def exp2(x: Vector) -> Vector:
 
 @inlined
 def rough_exp2(x: Vector) -> Vector:
-    """The same within 3e-6, for results that are then rounded to 15 bits."""
+    """The same within 3e-6, which is enough for weights that are multiplied in 15 bits."""
     return _exp2_by_polynomial(x, (0.00958285531, 0.0559064304, 0.240240986, 0.693124193, 1.0))
 
 

@@ -1,8 +1,8 @@
 """The running softmax of attention, for rows that are each one head of one query.
 
 A row's state is its weighted values, a vector of total weights to be summed over its lanes, and a vector with
-the highest score in every lane, or one within a margin of it. Scores are powers of 2. Positions that a row
-can't see leave it as it was.
+the highest score in every lane, or one at most a margin below it. Scores are powers of 2. Positions that a
+row can't see leave it as it was.
 """
 
 from typing import NamedTuple
@@ -153,7 +153,7 @@ def raise_highest(softmax: Softmax, first_row: int, stop_row: int, margin: float
         if true_lanes(highest - previous > margin):
             highest = broadcast(largest_lane(highest))
             store(state + size + HIGHEST, highest)
-            if true_lanes(previous > _UNSEEN):
+            if true_lanes(load(state + size + TOTALS) > 0.0):  # an empty state has nothing to shrink
                 shrink = exp2(previous - highest)
                 for column in range(0, size + HIGHEST, LANES):
                     store(state + column, load(state + column) * shrink)

@@ -44,9 +44,10 @@ class _WinogradEmitter(TileEmitter):
         for start in range(0, ROUND, RUN):
             self._added_steps(index, start, self._weights(index, start), self._weights(index, start + 1))
             for step in range(start + 2, start + RUN):
-                weights = self._weights(index, step)
-                for row in range(self.height) if step != _LAST_STEP else ():
-                    self._plain_step(row, index, step, weights)
+                weights = self._weights(index, step)  # also prefetches and widens, so every step calls it
+                if step != _LAST_STEP:
+                    for row in range(self.height):
+                        self._plain_step(row, index, step, weights)
 
     def _plain_step(self, row: int, index: Any, step: int, weights: list[Any]) -> None:
         pairs = self._pairs(row, index, step)

@@ -39,9 +39,12 @@ def test_relative_error(row, bound):
 
 
 def test_the_edges():
-    results = powers_of(torch.tensor([0, 127, -64, -64.01, -1e30, -torch.inf, torch.nan]))
-    assert results[:, :-1].tolist() == [[1, 2.0**127, 2.0**-64, 0, 0, 0]] * 2
-    assert results[:, -1].isnan().all()
+    results = powers_of(torch.tensor([0, 127, -64, -64.01, -1e30, -torch.inf]))
+    assert results.tolist() == [[1, 2.0**127, 2.0**-64, 0, 0, 0]] * 2
+
+
+def test_every_kind_of_nan_stays_one():
+    assert powers_of((torch.arange(512, dtype=torch.int32) + 0x7FC00000).view(torch.float32)).isnan().all()
 
 
 def test_exp2_has_the_bits_of_the_first_release():

@@ -128,6 +128,14 @@ def test_scores_that_move_far_are_right_and_equal_in_any_chunks(shape, window):
     assert torch.equal(torch.cat(pieces), sequences.attend([Chunk(0, 0, 1100)]))
 
 
+@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize(("far", "near"), [(0.0, 200.0), (-1e30 / LOG2_E, 0.0)])  # an empty state's is -1e30
+def test_a_bias_can_raise_the_highest_score(precision, far, near):
+    bias = torch.where(torch.arange(-256, 256).abs() > 20, far, near).repeat(3, 1)
+    spec = attention_spec(3, 1, 16, position_bias=bias)
+    Sequences(CpuBackend(ThreadPool(2), precision), spec, [200]).check([Chunk(0, 0, 200)])
+
+
 def test_a_query_that_is_not_a_number_leaves_its_tile_alone():
     sequences = steady_sequence(POSITIONS[:300] * 0.7)
     clean, spoiled = sequences.attend([Chunk(0, 0, 300)]), POSITIONS[:300] % 3 == 0
