@@ -10,7 +10,6 @@ from typing import Any
 
 import ray
 
-from radixserve.engine.core.interface import STEP_SECONDS
 from radixserve.engine.distributed.replicas.messages import (
     Answer,
     Cancel,
@@ -86,7 +85,7 @@ class Replica:
             wait(self._in_background(), _SLICE_SECONDS, FIRST_COMPLETED)
         self._collect_background()
         while self._engine.has_work:
-            if self._step() or time.perf_counter() >= deadline:
+            if self._step(deadline - time.perf_counter()) or time.perf_counter() >= deadline:
                 break
         return self._report()
 
@@ -150,9 +149,9 @@ class Replica:
                 logger.warning("A prompt's KV couldn't be sent: %r", error)
             self._answers.append(Prefilled(request_id) if error else sending.result())
 
-    def _step(self) -> bool:
+    def _step(self, seconds: float) -> bool:
         """True if a request has ended."""
-        outputs = self._engine.step(STEP_SECONDS)
+        outputs = self._engine.step(seconds)
         for output in outputs:
             self._pass_on(output)
         return any(not output.choices for output in outputs)

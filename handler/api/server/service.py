@@ -22,7 +22,7 @@ from radixserve.handler.api.server.routes import Router
 from radixserve.handler.api.server.tasks import Tasks
 
 # A trip through the host costs one or two milliseconds, so quick steps share one. This is also the
-# longest that a token waits to be sent, or a new request to be seen, beyond the step in progress.
+# longest that a token waits to be sent, or a new request to be seen, beyond the forward pass in progress.
 SLICE_SECONDS = STEP_SECONDS
 # The host keeps a body in memory until its reply ends, so a large one takes several places in the queue.
 BODY_BYTES_PER_PLACE = 512 * 1024
@@ -111,7 +111,7 @@ class Service:
             if not self._running and not self._has_quick_reply:
                 self._collect_tasks(wait_seconds=SLICE_SECONDS)
             while not self.has_failed and self._engine.has_work:
-                if self._step() or time.monotonic() >= slice_end:
+                if self._step(slice_end - time.monotonic()) or time.monotonic() >= slice_end:
                     break
                 self._collect_tasks()
         self._has_quick_reply = False
@@ -186,10 +186,10 @@ class Service:
             self._engine.add(request)
             self._running[engine_id] = exchange, generation
 
-    def _step(self) -> bool:
+    def _step(self, seconds: float) -> bool:
         """Run one engine step. True if it produced something that should be sent at once."""
         try:
-            outputs = self._engine.step(SLICE_SECONDS)
+            outputs = self._engine.step(seconds)
             self._observe(outputs)
         except Exception as error:
             self._fail({exchange for exchange, _ in self._running.values()}, error)

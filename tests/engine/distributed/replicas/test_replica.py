@@ -1,11 +1,13 @@
 """The actor's class, in this process, with Ray's object store stood in for."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import ray
 
 from radixserve.engine import Grammar, SamplingParams
+from radixserve.engine.distributed.replicas import replica as replica_module
 from radixserve.engine.distributed.replicas.messages import (
     Generate,
     MissingBlocks,
@@ -46,6 +48,17 @@ def answers_to(replica, order):
     while reports[-1].has_work:
         reports.append(replica.exchange([]))
     return [answer for report in reports for answer in report.answers], reports[-1].stats
+
+
+def test_a_step_gets_only_what_is_left_of_the_slice(replica, monkeypatch):
+    engine, granted = replica._engine, []
+    request = engine.prepare("r", [TokenData(random_prompt(5))], SamplingParams(ignore_eos=True))
+    step = engine.step
+    monkeypatch.setattr(engine, "step", lambda seconds: granted.append(seconds) or step())
+    monkeypatch.setattr(replica_module, "time", SimpleNamespace(perf_counter=lambda: 8 * len(granted)))
+    monkeypatch.setattr(replica_module, "_SLICE_SECONDS", 20)
+    replica.exchange([Generate(request, None)])
+    assert granted == [20, 12, 4]
 
 
 @pytest.mark.parametrize("get", [lost, foreign])

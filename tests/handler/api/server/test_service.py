@@ -1,4 +1,5 @@
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -31,6 +32,17 @@ def test_a_first_token_goes_at_once_and_later_steps_share_a_call(host, engine, m
     host.service.advance()
     assert reply.take_piece().count(b"data: {") == 8
     assert reply.is_delivered
+
+
+def test_a_step_gets_only_what_is_left_of_the_slice(host, engine, monkeypatch):
+    host.open("v1/completions", LONG)
+    host.service.advance()
+    granted, step = [], engine.step
+    monkeypatch.setattr(engine, "step", lambda seconds: granted.append(seconds) or step())
+    monkeypatch.setattr(service, "time", SimpleNamespace(monotonic=lambda: 15 * len(granted)))
+    monkeypatch.setattr(service, "SLICE_SECONDS", 40)
+    host.service.advance()
+    assert granted == [40, 25, 10]
 
 
 def test_polling_cannot_halt_generation(host, engine, monkeypatch):
