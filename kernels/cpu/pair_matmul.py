@@ -58,11 +58,6 @@ def _tile_height(rows_left: int, tallest: int) -> int:
     return 1
 
 
-@inlined
-def _suits_winograd(job: Multiplication, num_rows: int) -> bool:
-    return winograd.IS_FASTER and bool(job.weights.input_scales) and num_rows >= winograd.FEWEST_ROWS
-
-
 @kernel(Multiplication)
 def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
     """One block of rows times one strip."""
@@ -79,7 +74,7 @@ def multiply_pairs(jobs: Pointer, task: int, _: int) -> None:
     prefetch(column_scales + STRIP + LANES)
     tallest = _QUAD_ROWS if is_quads(whole.data) and num_rows > HEIGHTS[0] else HEIGHTS[0]
     is_narrow, column_terms = vector_bytes(whole.data) < WIDE_BYTES, on_stack(COLUMN_TERM_FLOATS)
-    by_winograd = is_narrow and _suits_winograd(job, num_rows)
+    by_winograd = is_narrow and winograd.applies(weights.input_scales, num_rows)
     if by_winograd:
         tallest = WINOGRAD_ROWS
     # A lone tile fetches just ahead of itself. Several take turns to fetch the next piece.

@@ -164,14 +164,20 @@ class TileEmitter:
                 place = emit_place_of(builder, self.element, self.tile.strip, index, step, panel)
                 vectors[panel] = _emit_weights(builder, self.element, place, multipliers.get(panel))
                 if self.height >= TALL_ROWS and VECTOR_BYTES[self.element] < WIDE_BYTES:
-                    place = emit_place_of(builder, "int16x2", self.tile.widened, index, step, panel)
-                    builder.store(vectors[panel], builder.bitcast(place, PAIRS_IR.as_pointer()))
+                    self._store_widened(vectors[panel], index, step, panel)
             for row in range(self.height):
                 factor = self._factor(row, (index, 4 * ROUND), (step, 4))
                 for panel, vector in vectors.items():
                     sums[row, panel] = add(builder, factor, vector, sums[row, panel])
         for place, held in self.sums.items():
             builder.store(sums[place], held)
+
+    def _widened_place(self, index: Any, step: int, panel: int) -> Any:
+        return emit_place_of(self.builder, "int16x2", self.tile.widened, index, step, panel)
+
+    def _store_widened(self, vector: Any, index: Any, step: int, panel: int) -> None:
+        place = self._widened_place(index, step, panel)
+        self.builder.store(vector, self.builder.bitcast(place, PAIRS_IR.as_pointer()))
 
     def _prefetch(self, index: Any, step: int) -> None:
         """A round has as many steps as there are streams. It also fetches its share of the next rows."""

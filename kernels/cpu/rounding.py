@@ -166,7 +166,7 @@ def round_pieces(jobs: Pointer, task: int, _: int) -> None:
             spans = _Spans(count, numbers, Rows(piece, job.num_rows * PIECE_FLOATS))
             _read_spans(job, spans, job.x.data + row * job.x.stride, start, squares)
             _write_spans(job, spans, _span_scales(squares) if is_quantized(job.result) else broadcast(1.0))
-            if winograd.IS_FASTER and job.input_scales and job.num_rows >= winograd.FEWEST_ROWS:
+            if winograd.applies(job.input_scales, job.num_rows):
                 _write_row_terms(spans, squares + 2 * SQUARE)
 
 

@@ -13,10 +13,11 @@ from typing import Any
 from llvmlite import ir
 from torch import Tensor
 
-from radixserve.kernels.cpu.compiler import CPU_NAME, HAS_AVX512
+from radixserve.kernels.cpu.compiler import CPU_NAME, HAS_AVX512, inlined
 from radixserve.kernels.cpu.elements import emit_load
 from radixserve.kernels.cpu.instructions import instruction
 from radixserve.kernels.cpu.integers import PAIRS_IR, emit_multiply_add_pairs
+from radixserve.kernels.cpu.memory import Floats
 from radixserve.kernels.cpu.vector import FLOATS, FLOATS_IR, LANES, MASK, shuffle
 
 RUN = 4
@@ -25,6 +26,12 @@ HEADROOM = 14336  # weights and activations lose the least accuracy between them
 # Zen 5 has four vector pipes that add and two that multiply. Intel's cores do both on the same two.
 IS_FASTER = CPU_NAME == "znver5" and HAS_AVX512
 FEWEST_ROWS = 14  # fewer wait for memory
+
+
+@inlined
+def applies(input_scales: Floats, num_rows: int) -> bool:
+    """Only an equalized matrix has the headroom."""
+    return IS_FASTER and bool(input_scales) and num_rows >= FEWEST_ROWS
 
 
 def largest_added(spans: Tensor) -> Tensor:

@@ -71,9 +71,6 @@ class _WinogradEmitter(TileEmitter):
         places = (self._widened_place(index, step, panel) for panel in _PANELS)
         return [emit_load_pairs(self.builder, "int16x2", place) for place in places]
 
-    def _widened_place(self, index: Any, step: int, panel: int) -> Any:
-        return emit_place_of(self.builder, "int16x2", self.tile.widened, index, step, panel)
-
     def _fetched_offsets(self, step: int) -> Sequence[int]:
         """A line a step is enough, as no tile has over two thirds of the rows, and so of the fetching."""
         return (0,)
@@ -111,11 +108,9 @@ class _WideningEmitter(_WinogradEmitter):
             self._widen(INT64(0), step)
 
     def _widen(self, index: Any, step: int) -> None:
-        builder = self.builder
         for panel in _PANELS:
-            source = emit_place_of(builder, self.stored, self.tile.strip, index, step, panel)
-            target = builder.bitcast(self._widened_place(index, step, panel), PAIRS_IR.as_pointer())
-            builder.store(emit_load_pairs(builder, self.stored, source), target)
+            source = emit_place_of(self.builder, self.stored, self.tile.strip, index, step, panel)
+            self._store_widened(emit_load_pairs(self.builder, self.stored, source), index, step, panel)
 
     def _weights(self, index: Any, step: int) -> list[Any]:
         weights = super()._weights(index, step)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from radixserve.kernels.cpu import float12, pair_matmul, rounding, winograd
+from radixserve.kernels.cpu import compiler, float12, pair_matmul, rounding, winograd
 from radixserve.kernels.cpu.backend import CpuBackend
 from radixserve.kernels.cpu.equalization import weight_factors
 from radixserve.kernels.cpu.tiles import ROUND
@@ -26,11 +26,11 @@ def kernels():
     if not float12.applies(torch.bfloat16, "int16"):
         pytest.skip("needs AVX-512")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(winograd, "IS_FASTER", True)
-        multiply = runpy.run_path(pair_matmul.__file__, run_name=pair_matmul.__name__)["multiply_pairs"]
-        return multiply.compile("float12_pairs", cache=False), rounding.round_pieces.compile(
-            "int16", cache=False
-        )
+        patch.setattr(compiler, "CPU_NAME", "znver5")
+        fresh = runpy.run_path(winograd.__file__, run_name=winograd.__name__)  # Numba keeps what it compiled
+        patch.setattr(winograd, "applies", fresh["applies"])
+        multiply = pair_matmul.multiply_pairs.compile("float12_pairs", cache=False)
+        return multiply, rounding.round_pieces.compile("int16", cache=False)
 
 
 def with_fields(matrix, **fields):
