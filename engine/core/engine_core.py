@@ -22,7 +22,7 @@ from radixserve.engine.types.faults import DrafterFault, Fault, catch_fault
 _IDLE_SECONDS = 0.002
 # In a row. Far more than tracing a fault takes, even while each halving finds another culprit.
 _MAX_FRUITLESS_FAULTS = 100
-_MAX_PASSES = 8
+_MAX_PASSES = 16
 # On a GPU, the host's work for this many sequences hides behind one pass, so they need no more.
 _SEQUENCES_PER_PASS = 32
 
@@ -119,17 +119,23 @@ class EngineCore:
     def _decode(
         self, step: ScheduledRequests[Choice], previous: LaunchedStep | None, seconds: float
     ) -> LaunchedStep:
-        most = min(_MAX_PASSES, math.ceil(seconds / self._pass_seconds))
-        if self._overlap:  # nothing then stops the passes at a reply's end, which a recurrent state needs
-            keeps_states = self._scheduler.cache.keeps_states
-            most = 1 if keeps_states else min(most, math.ceil(len(step.generation) / _SEQUENCES_PER_PASS))
-        if most > 1 and self._bisector.trial is None:
+        if (most := self._count_passes(step, seconds)) > 1 and self._bisector.trial is None:
             self._scheduler.add_passes(step, most)
-        launched = self._runner.decode(step, self._speculator.follower, stops_early=not self._overlap)
+        deadline = None if self._overlap else time.perf_counter() + seconds
+        launched = self._runner.decode(step, self._speculator.follower, deadline)
         self._advance(step)
         if previous:
             self._collect(previous)
         return launched
+
+    def _count_passes(self, step: ScheduledRequests[Choice], seconds: float) -> int:
+        """The most that a step may run, going by the speed of the last."""
+        expected = seconds / self._pass_seconds
+        if not self._overlap:  # the deadline then ends the step, so it has passes to spare
+            return min(_MAX_PASSES, math.ceil(1.5 * expected))
+        if self._scheduler.cache.keeps_states:  # a recurrent state needs the passes to stop at a reply's end
+            return 1
+        return min(_MAX_PASSES, math.ceil(expected), math.ceil(len(step.generation) / _SEQUENCES_PER_PASS))
 
     def _launch(self, step: ScheduledRequests[Choice], previous: LaunchedStep | None) -> LaunchedStep:
         """If a reply has to be read before the next token is drawn, that overlaps the forward pass."""

@@ -1,5 +1,6 @@
 """Launches a scheduled step: the forward pass, prompt logprobs and sampling."""
 
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -60,15 +61,15 @@ class Runner:
         self.forward.kv_store.prepare(step)
 
     def decode(
-        self, step: ScheduledRequests[Choice], follower: PassFollower | None, stops_early: bool
+        self, step: ScheduledRequests[Choice], follower: PassFollower | None, deadline: float | None
     ) -> LaunchedStep:
         """Queue all the passes of a step in which every sequence decodes, and none reads its reply.
 
-        With `stops_early` each pass is waited for, and one that may have ended a reply is the last.
+        With a `deadline` each pass is waited for. One that reaches it or may end a reply is the last.
         """
         self._connector.save()
-        if self._whole_passes and self._whole_passes.can_run(step):
-            return self._decode_whole(step, self._whole_passes.run(step, follower))
+        if deadline is not None and self._whole_passes and self._whole_passes.can_run(step):
+            return self._decode_whole(step, self._whole_passes.run(step, follower), deadline)
         passes, drawn = self.forward.decode(step), []
         hidden, get_batch = next(passes)
         draws = self._sampler.prepare([SampleRow(chunk.sequence, chunk.stop) for chunk in step.generation])
@@ -77,17 +78,21 @@ class Runner:
             token_ids = drawn[-1][0]
             if follower:
                 follower(hidden, token_ids, get_batch())
-            if len(drawn) == step.num_passes or (stops_early and _ends_a_reply(step, token_ids.tolist())):
+            if len(drawn) == step.num_passes or (
+                deadline is not None and _is_last_pass(step, token_ids.tolist(), deadline)
+            ):
                 step.num_passes = len(drawn)
                 return LaunchedStep(step, PendingSamples(drawn, draws.scored))
             draws.positions.add_(1)
             hidden, get_batch = passes.send(token_ids)
 
-    def _decode_whole(self, step: ScheduledRequests[Choice], passes: Iterator[list[int]]) -> LaunchedStep:
+    def _decode_whole(
+        self, step: ScheduledRequests[Choice], passes: Iterator[list[int]], deadline: float
+    ) -> LaunchedStep:
         drawn: list[int] = []
         for token_ids in islice(passes, step.num_passes):
             drawn += token_ids
-            if _ends_a_reply(step, token_ids):
+            if _is_last_pass(step, token_ids, deadline):
                 break
         step.num_passes = len(drawn) // len(step.generation)
         return LaunchedStep(step, ReadSamples(drawn))
@@ -164,6 +169,8 @@ def _find_candidates(beam: Choice, logprobs: Tensor) -> Download:
     )
 
 
-def _ends_a_reply(step: ScheduledRequests[Choice], token_ids: list[int]) -> bool:
+def _is_last_pass(step: ScheduledRequests[Choice], token_ids: list[int], deadline: float) -> bool:
+    if time.perf_counter() >= deadline:
+        return True
     pairs = zip(step.generation, token_ids, strict=True)
     return any(token_id in chunk.sequence.request.ending_token_ids for chunk, token_id in pairs)

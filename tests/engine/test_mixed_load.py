@@ -4,10 +4,12 @@
 """
 
 import functools
+import math
 import os
 import random
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +17,7 @@ from radixserve.engine import Draft, Grammar, SamplingParams
 from radixserve.engine.distributed.replicas.routed_request import RoutedRequest
 from radixserve.engine.kv_transfer.remote import KVTransfer
 from radixserve.engine.llm import Completion, Reply, gather
+from radixserve.engine.runner import runner
 from radixserve.engine.types.data import TokenData
 from tests.engine.helpers import gpu_style_platform, make_engine, random_prompt, run
 from tests.engine.models.recent import HYBRIDS
@@ -172,6 +175,8 @@ def test_a_random_crowd_changes_no_reply_and_leaks_nothing(
     prefiller = make_engine(folders[0], **settings) if settings.get("prefill_replicas") else None
     crowd_size = generator.choice([1, 4, 14, 14])
     owners = [(None, ""), *generator.choice([[], [(None, ""), ("salt", ""), (None, "a"), (None, "b")]])]
+    clock = functools.partial(random.Random(draw).choice, [0] * 9 + [math.inf])  # some steps run out of time
+    monkeypatch.setattr(runner, "time", SimpleNamespace(perf_counter=clock))
 
     arrivals, live = list(jobs), {}
     for _ in range(MAX_STEPS_PER_REQUEST * NUM_REQUESTS):

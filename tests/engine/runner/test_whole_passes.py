@@ -1,6 +1,10 @@
+import time
+from types import SimpleNamespace
+
 import pytest
 
 from radixserve.engine import SamplingParams
+from radixserve.engine.runner import runner
 from tests.engine.helpers import drain, make_engine, random_prompt, replies, submit
 
 
@@ -19,3 +23,18 @@ def test_they_draw_the_tokens_that_separate_passes_do(tiny_model, count, params)
     separate.runner._whole_passes = None
     whole.runner.forward.decode = None  # so that only whole passes can decode
     assert complete(whole) == complete(separate)
+
+
+@pytest.mark.parametrize("params", [{}, {"logprobs": 1}], ids=["whole", "separate"])
+def test_a_step_stops_with_the_pass_that_uses_up_its_time(tiny_model, monkeypatch, params):
+    engine = make_engine(tiny_model)
+    submit(engine, random_prompt(9), SamplingParams(max_tokens=60, ignore_eos=True, **params))
+
+    def count_tokens(seconds):
+        return sum(len(delta.token_ids) for output in engine.step(seconds) for delta in output.choices)
+
+    assert [count_tokens(1000) for _ in range(3)] == [1, 1, 16]
+    started = time.perf_counter()
+    ends = iter([started + 400, started + 800, started + 1200])
+    monkeypatch.setattr(runner, "time", SimpleNamespace(perf_counter=ends.__next__))
+    assert count_tokens(1000) == 3
