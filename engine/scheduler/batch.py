@@ -87,6 +87,10 @@ class ScheduledRequests(Generic[S]):
         for cached in ("chunks", "state"):
             vars(self).pop(cached, None)
 
+    def add_passes(self, count: int) -> None:
+        self.num_passes += count
+        vars(self).pop("state", None)  # whose `max_kv_len` covers them
+
     @cached_property
     def state(self) -> BatchState:
         drafts = [chunk.draft for chunk in self.context]

@@ -117,12 +117,15 @@ class Scheduler(Generic[S]):
         return True
 
     def add_passes(self, step: ScheduledRequests[S], num_passes: int) -> None:
-        """Let a step that only decodes run up to this many passes, if there are pages for all of them."""
+        """Let a step that only decodes run up to this many passes, or as many as there are pages for."""
         chunks, page_size = step.generation, self.cache.page_size
         num_more = min(num_passes, *[chunk.sequence.max_length - chunk.stop for chunk in chunks]) - 1
-        crossing = (chunk for chunk in chunks if chunk.start % page_size + num_more >= page_size)
-        if num_more > 0 and all(self.reserve_ahead(chunk, num_more) for chunk in crossing):
-            step.num_passes += num_more
+        for chunk in chunks:
+            left_in_page = -chunk.stop % page_size
+            if num_more > left_in_page and not self.reserve_ahead(chunk, num_more):
+                num_more = left_in_page
+        if num_more > 0:
+            step.add_passes(num_more)
 
     def schedule(
         self, max_tokens: int | None = None, admissible: Container[S] | None = None

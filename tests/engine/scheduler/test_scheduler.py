@@ -170,3 +170,15 @@ def test_a_running_reply_is_reused_by_runs_or_with_a_window_by_pages(windows, nu
     (second,) = simulation.add([*first.token_ids, 2], 1)
     simulation.step()
     assert second.num_cached_tokens == num_reused
+
+
+@pytest.mark.parametrize(("num_pages", "num_passes"), [(100, 9), (4, 3)])
+def test_a_step_gets_the_passes_that_there_are_pages_for_and_its_state_covers_them(num_pages, num_passes):
+    simulation = Simulation(num_pages)
+    simulation.add([1] * 4, 10)
+    simulation.add([2] * 5, 10)
+    simulation.step()
+    step = simulation.scheduler.schedule()
+    assert step.state.max_kv_len == 6  # as a drafter reads it first
+    simulation.scheduler.add_passes(step, 16)
+    assert (step.num_passes, step.state.max_kv_len) == (num_passes, 5 + num_passes)
