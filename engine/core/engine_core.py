@@ -40,7 +40,7 @@ class EngineCore:
         self._in_flight: LaunchedStep | None = None
         self._num_tokens = 0  # of the step under way
         self._num_fruitless_faults = 0
-        self._pass_seconds = math.inf  # of the last step that only decoded
+        self._pass_seconds: float | None = None  # of the last step that only decoded
 
     def step(self, seconds: float) -> None:
         """Leaves its output with the requests."""
@@ -130,12 +130,12 @@ class EngineCore:
 
     def _count_passes(self, step: ScheduledRequests[Choice], seconds: float) -> int:
         """The most that a step may run, going by the speed of the last."""
-        expected = seconds / self._pass_seconds
+        expected = min(_MAX_PASSES, seconds / self._pass_seconds) if self._pass_seconds else 0
         if not self._overlap:  # the deadline then ends the step, so it has passes to spare
             return min(_MAX_PASSES, math.ceil(1.5 * expected))
         if self._scheduler.cache.keeps_states:  # a recurrent state needs the passes to stop at a reply's end
             return 1
-        return min(_MAX_PASSES, math.ceil(expected), math.ceil(len(step.generation) / _SEQUENCES_PER_PASS))
+        return min(math.ceil(expected), math.ceil(len(step.generation) / _SEQUENCES_PER_PASS))
 
     def _launch(self, step: ScheduledRequests[Choice], previous: LaunchedStep | None) -> LaunchedStep:
         """If a reply has to be read before the next token is drawn, that overlaps the forward pass."""

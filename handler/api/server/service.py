@@ -22,7 +22,7 @@ from radixserve.handler.api.server.routes import Router
 from radixserve.handler.api.server.tasks import Tasks
 
 # A trip through the host costs one or two milliseconds, so quick steps share one. This is also the
-# longest that a token waits to be sent, or a new request to be seen, beyond the forward pass in progress.
+# longest that a token waits to be sent, or a new request to be seen, beyond the work in progress.
 SLICE_SECONDS = STEP_SECONDS
 # The host keeps a body in memory until its reply ends, so a large one takes several places in the queue.
 BODY_BYTES_PER_PLACE = 512 * 1024

@@ -1,3 +1,4 @@
+import math
 import time
 from types import SimpleNamespace
 
@@ -33,7 +34,7 @@ def test_a_step_stops_with_the_pass_that_uses_up_its_time(tiny_model, monkeypatc
     def count_tokens(seconds):
         return sum(len(delta.token_ids) for output in engine.step(seconds) for delta in output.choices)
 
-    assert [count_tokens(1000) for _ in range(3)] == [1, 1, 16]
+    assert [count_tokens(math.inf) for _ in range(3)] == [1, 1, 16]
     started = time.perf_counter()
     ends = iter([started + 400, started + 800, started + 1200])
     monkeypatch.setattr(runner, "time", SimpleNamespace(perf_counter=ends.__next__))
